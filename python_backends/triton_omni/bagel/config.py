@@ -1,0 +1,173 @@
+"""A model's sizes, read from its two config files and its tensor shapes."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from triton_omni.errors import SetupError, quote
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+LATENT_PATCH = 2
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
+    rope_theta: float
+    norm_eps: float
+
+    def kv_shape(self, tokens: int) -> tuple[int, int, int, int, int]:
+        """The layout of KV everywhere: layers, key or value, heads, tokens, head size."""
+        return (self.layers, 2, self.kv_heads, tokens, self.head_size)
+
+
+@dataclass(frozen=True)
+class VitConfig:
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    patch: int
+    grid: int  # the side of the position table
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    widths: tuple[int, ...]  # one a level, from the pixels inwards
+    blocks: int
+    channels: int
+
+
+@dataclass(frozen=True)
+class BagelConfig:
+    transformer: TransformerConfig
+    vit: VitConfig
+    vae: VaeConfig
+    latent_grid: int  # the side of the position table
+
+    @property
+    def latent_stride(self) -> int:
+        """Pixels along one side of a latent token."""
+        return LATENT_PATCH << (len(self.vae.widths) - 1)
+
+    @property
+    def latent_size(self) -> int:
+        """Numbers in one latent token."""
+        return LATENT_PATCH**2 * self.vae.channels
+
+    @property
+    def largest_side(self) -> int:
+        return self.latent_grid * self.latent_stride
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and UTF-16
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_config(folder: Path, shapes: Shapes) -> BagelConfig:
+    """`config.json` is not read: early revisions of it are not JSON, and its table size is stale."""
+    return BagelConfig(
+        transformer=_read_transformer(folder / "llm_config.json", shapes),
+        vit=_read_vit(folder / "vit_config.json", shapes),
+        vae=_read_vae(shapes),
+        latent_grid=_table_side(shapes, "latent_pos_embed.pos_embed"),
+    )
+
+
+def _read_transformer(path: Path, shapes: Shapes) -> TransformerConfig:
+    values = read_json(path)
+    rope = values.get("rope_parameters") or values.get("rope_scaling") or {}  # transformers 5, then 4
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise SetupError(f"{path}: scaled rotary positions are not supported, got {quote(rope)}")
+    values = {"rms_norm_eps": 1e-6, **rope, **values}
+
+    layers = _whole(path, values, "num_hidden_layers")
+    stored = _count(shapes, r"language_model\.model\.layers\.(\d+)\.")
+    if stored > layers:
+        raise SetupError(f"{path} declares {layers} layers, but the weights have {stored}")
+    width, heads = _whole(path, values, "hidden_size"), _whole(path, values, "num_attention_heads")
+    return TransformerConfig(
+        layers=layers,
+        width=width,
+        mlp_width=_whole(path, values, "intermediate_size"),
+        heads=heads,
+        kv_heads=_whole(path, values, "num_key_value_heads"),
+        head_size=width // heads,
+        vocabulary=_whole(path, values, "vocab_size"),
+        context=_whole(path, values, "max_position_embeddings"),
+        rope_theta=_positive(path, values, "rope_theta"),
+        norm_eps=_positive(path, values, "rms_norm_eps"),
+    )
+
+
+def _read_vit(path: Path, shapes: Shapes) -> VitConfig:
+    values = read_json(path)
+    return VitConfig(
+        layers=_whole(path, values, "num_hidden_layers") - 1,  # BAGEL drops SigLIP's last layer
+        width=_whole(path, values, "hidden_size"),
+        mlp_width=_whole(path, values, "intermediate_size"),
+        heads=_whole(path, values, "num_attention_heads"),
+        patch=_whole(path, values, "patch_size"),
+        grid=_table_side(shapes, "vit_pos_embed.pos_embed"),
+    )
+
+
+def _read_vae(shapes: Shapes) -> VaeConfig:
+    channels = _leading_size(shapes, "encoder.conv_out.weight") // 2  # a mean and a log variance each
+    levels = range(_count(shapes, r"(?:encoder\.down|decoder\.up)\.(\d+)\."))
+    return VaeConfig(
+        widths=tuple(_leading_size(shapes, f"encoder.down.{level}.block.0.conv1.weight") for level in levels),
+        blocks=_count(shapes, r"encoder\.down\.\d+\.block\.(\d+)\."),
+        channels=channels,
+    )
+
+
+def _positive(path: Path, values: Mapping[str, Any], key: str) -> float:
+    value = values.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise SetupError(f"{path}: {key} must be a positive number, got {quote(value)}")
+    return value
+
+
+def _whole(path: Path, values: Mapping[str, Any], key: str) -> int:
+    value = _positive(path, values, key)
+    if value != int(value):
+        raise SetupError(f"{path}: {key} must be a whole number, got {value}")
+    return int(value)
+
+
+def _count(shapes: Shapes, numbered: str) -> int:
+    return 1 + max((int(match[1]) for name in shapes if (match := re.match(numbered, name))), default=-1)
+
+
+def _leading_size(shapes: Shapes, name: str) -> int:
+    if not shapes.get(name):
+        raise SetupError(f"the checkpoint is missing the tensor {name}")
+    return shapes[name][0]
+
+
+def _table_side(shapes: Shapes, name: str) -> int:
+    rows = _leading_size(shapes, name)
+    if math.isqrt(rows) ** 2 != rows:
+        raise SetupError(f"the checkpoint's {name} has {rows} rows, which is not a square table")
+    return math.isqrt(rows)
