@@ -1,0 +1,1 @@
+"""The PyTorch AR engine: `scheduler` decides, `runner` computes, and `engine` connects the two."""

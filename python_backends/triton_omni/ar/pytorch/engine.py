@@ -1,0 +1,157 @@
+"""Carries out the scheduler's decisions: steps on one thread in order, copies on threads of their own."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from triton_omni.ar.contract import why_unrunnable
+from triton_omni.ar.pytorch.blocks import BlockPool, blocks_for
+from triton_omni.ar.pytorch.messages import (
+    Abort,
+    Decision,
+    Input,
+    Install,
+    Load,
+    Piece,
+    Save,
+    Stale,
+    Step,
+    StepDone,
+    TimedOut,
+    TransferDone,
+)
+from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.runner import Runner
+from triton_omni.ar.pytorch.scheduler import Scheduler
+from triton_omni.bagel.models import TextModel
+from triton_omni.errors import Cancelled, RequestError, StageFailed, blame
+from triton_omni.inbox import Inbox
+from triton_omni.jobs import Decoding, Emit, Failed, Finished, TextJob, Tokens
+from triton_omni.kv.ledger import Ledger
+from triton_omni.kv.tensors import SpanStore
+from triton_omni.kv.ticket import Ticket
+from triton_omni.metrics import Metric, Metrics
+from triton_omni.settings import Settings
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+_TICK_S = 0.25  # how late an expiry can be noticed
+
+
+class PyTorchEngine:
+    def __init__(
+        self,
+        model: TextModel,
+        spans: SpanStore,
+        settings: Settings,
+        metrics: Metrics,
+        transfer_timeout_s: float = 30,
+    ) -> None:
+        config, weight = model.config.transformer, model.embed_tokens.weight
+        self._spans, self._metrics = spans, metrics
+        self._blocks = BlockPool(blocks_for(settings.pool_tokens(config.context)))
+        self._pool = KvPool(config, self._blocks.size, weight.device, weight.dtype)
+        self._runner = Runner(model, self._pool)
+        self._runner.run(Step(0, (Piece("warm-up", (0,), 0, 0, (0, 0), Decoding(1), 0),)))
+        self._scheduler = Scheduler(
+            self._blocks,
+            Ledger(transfer_timeout_s),
+            max_batch_tokens=settings.max_batch_tokens,
+            steps_in_flight=2 if settings.async_scheduling else 1,
+        )
+        self._record_gauges()
+        metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
+        self._emitters: dict[str, Emit] = {}
+        self._warned_of_stale = False
+        self._inbox: Inbox[Input | None] = Inbox()
+        self._device = ThreadPoolExecutor(1, "ar-runner")
+        self._thread = threading.Thread(target=self._loop, name="ar-scheduler", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: TextJob, emit: Emit) -> None:
+        if reason := why_unrunnable(job, self._pool.config.vocabulary):
+            emit(Failed(job.id, str(StageFailed(f"ar: {reason}"))))
+            return
+        self._emitters[job.id] = emit
+        self._inbox.put(job)
+
+    def abort(self, job_id: str) -> None:
+        self._inbox.put(Abort(job_id, Cancelled("the job was aborted")))
+
+    def close(self) -> None:
+        for job_id in list(self._emitters):
+            self.abort(job_id)
+        self._inbox.put(None)
+        self._thread.join()
+        self._device.shutdown(cancel_futures=True)
+
+    def _loop(self) -> None:
+        """Completions come through the inbox, never with a step's output, so an idle engine hears them."""
+        while True:
+            inputs = self._inbox.take_all(_TICK_S)
+            decisions = self._scheduler.advance(filter(None, inputs), time.monotonic())
+            self._record_gauges()  # first, so that whoever hears of an ending finds its blocks free
+            for decision in decisions:
+                self._carry_out(decision)
+            if None in inputs:
+                return
+
+    def _record_gauges(self) -> None:
+        self._metrics.record(Metric.KV_BLOCKS_IN_USE, self._blocks.in_use)
+        self._metrics.record(Metric.REQUESTS_WAITING, self._scheduler.waiting, stage="ar")
+
+    def _carry_out(self, decision: Decision) -> None:
+        match decision:
+            case Step():
+                self._device.submit(self._run, decision)
+            case Install():
+                self._device.submit(self._install, decision)
+            case Load():
+                self._transfer(decision.transfer_id, lambda: self._spans.load(decision.prefix))
+            case Save():
+                self._transfer(decision.transfer_id, lambda: self._save(decision))
+            case Tokens():
+                self._emitters[decision.job_id](decision)
+            case Finished() | Failed():
+                self._emitters.pop(decision.job_id)(decision)
+            case TimedOut():
+                self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=decision.direction.value)
+            case Stale():
+                self._metrics.record(Metric.STALE_COMPLETIONS_TOTAL)
+                if not self._warned_of_stale:
+                    self._warned_of_stale = True
+                    _log.warning(
+                        "ignored a late completion of %s; later ones are only counted", decision.what
+                    )
+
+    def _install(self, install: Install) -> None:
+        if error := _attempt(lambda: self._pool.install(install.blocks, install.kv)):
+            self._inbox.put(Abort(install.job_id, error))  # heard before any step that read the prefix
+
+    def _run(self, step: Step) -> None:
+        self._inbox.put(StepDone(step.id, _attempt(lambda: self._runner.run(step))))
+
+    def _save(self, save: Save) -> Ticket:
+        kv = self._pool.read(save.blocks, save.slots)
+        return self._spans.publish(save.key, save.prefix, kv, positions=len(save.slots))
+
+    def _transfer(self, transfer_id: int, copy: Callable[[], object]) -> None:
+        """A thread each, so that a copy that is stuck delays neither its retry nor any other."""
+
+        def report() -> None:
+            self._inbox.put(TransferDone(transfer_id, _attempt(copy)))
+
+        threading.Thread(target=report, name=f"ar-transfer-{transfer_id}", daemon=True).start()
+
+
+def _attempt(work: Callable[[], _Result]) -> _Result | RequestError:
+    try:
+        return work()
+    except Exception as error:
+        if not isinstance(error, RequestError):
+            _log.exception("the AR engine failed")
+        return blame("ar", error)

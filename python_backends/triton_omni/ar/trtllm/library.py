@@ -1,0 +1,102 @@
+"""Our calls to TensorRT-LLM 1.2's LLM API."""
+
+import os
+import secrets
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+from tensorrt_llm import LLM, SamplingParams
+from tensorrt_llm.inputs.utils import get_cache_salt_id
+from tensorrt_llm.llmapi.llm_args import KvCacheConfig, KvCacheConnectorConfig
+from torch import Tensor
+
+from triton_omni.ar.exchange import Exchange, Handoff
+from triton_omni.ar.foreign_pool import BLOCK_TOKENS, ForeignPool
+from triton_omni.ar.trtllm import connector
+from triton_omni.ar.trtllm.limits import Limits
+from triton_omni.bagel.config import TransformerConfig
+from triton_omni.errors import SetupError
+
+
+class _Chooser:
+    """A logits processor. The executor pickles it for other ranks, even with none, and keeps the original."""
+
+    def __init__(self, handoff: Handoff) -> None:
+        self._handoff = handoff
+
+    def __call__(
+        self, request_id: int, logits: Tensor, token_ids: list[list[int]], stream: object, client_id: object
+    ) -> None:
+        self._handoff.choose(logits, token_ids)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()  # the copy is thrown away, and an error while making it would end the executor
+
+
+class Library:
+    def __init__(self, folder: Path, config: TransformerConfig, dtype: str, limits: Limits) -> None:
+        """Load the Qwen3 model in `folder`."""
+        os.environ["TLLM_WORKER_USE_SINGLE_PROCESS"] = "1"  # or the connector would live in an MPI worker
+        self._exchange = Exchange()
+        with connector.wired(self._exchange) as wiring:
+            self._llm = LLM(
+                model=str(folder),
+                dtype=dtype,
+                skip_tokenizer_init=True,
+                attn_backend="TRTLLM",  # decides the order inside a block
+                cuda_graph_config=None,
+                disable_overlap_scheduler=True,  # a step must know the last one's token to draw its own
+                enable_chunked_prefill=False,
+                max_batch_size=limits.jobs,
+                max_seq_len=limits.job_tokens,
+                max_num_tokens=limits.job_tokens,  # a prompt must fit whole, with its placeholders
+                kv_cache_config=KvCacheConfig(
+                    enable_block_reuse=True,  # without it the connector is never asked for a prefix
+                    tokens_per_block=BLOCK_TOKENS,
+                    max_tokens=(limits.blocks + 1) * BLOCK_TOKENS,  # one spare, for the library's rounding
+                ),
+                kv_connector_config=KvCacheConnectorConfig(
+                    connector_module=connector.__name__,
+                    connector_scheduler_class=connector.Scheduler.__name__,
+                    connector_worker_class=connector.Worker.__name__,
+                ),
+            )
+        try:
+            if not wiring.pools:
+                raise SetupError("it gave the connector no KV pool")
+            self.pool = self._exchange.pool = ForeignPool(wiring.pools[-1], config)
+        except SetupError:
+            self.close()
+            raise
+
+    @property
+    def silent_s(self) -> float:
+        return self._exchange.silent_s
+
+    async def generate(self, handoff: Handoff) -> AsyncGenerator[list[int] | None, None]:
+        """Yield all the tokens so far at each step, then None. Closing this withdraws the hand-off."""
+        decoding = handoff.decoding
+        parameters = SamplingParams(
+            max_tokens=decoding.max_tokens,
+            end_id=-1,  # none: only for a stop token can we ask that it be returned
+            stop_token_ids=list(decoding.stop_ids) or None,
+            include_stop_str_in_output=True,
+            detokenize=False,
+            logits_processor=_Chooser(handoff) if decoding.temperature else None,
+        )
+        # Reuse is keyed on ids and salt, and all placeholders look alike: no two jobs may share a salt.
+        salt = secrets.token_hex(16)
+        with self._exchange.offering(get_cache_salt_id(salt), handoff):
+            prompt = {"prompt_token_ids": list(handoff.prompt)}
+            request = self._llm.generate_async(prompt, parameters, streaming=True, cache_salt=salt)
+            try:
+                async for output in request:
+                    yield list(output.outputs[0].token_ids)
+                handoff.answered = True
+                yield None
+            finally:
+                if not request.finished:
+                    request.abort()
+
+    def close(self) -> None:
+        self._llm.shutdown()

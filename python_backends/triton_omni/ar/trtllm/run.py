@@ -1,0 +1,147 @@
+"""One job's way through TensorRT-LLM: load its prefix, stream its tokens, await its receipt, publish."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from triton_omni.ar.contract import Timesheet
+from triton_omni.ar.exchange import Handoff
+from triton_omni.errors import StageFailed
+from triton_omni.jobs import Emit, Finished, TextJob, Tokens
+from triton_omni.kv.ledger import Direction
+from triton_omni.kv.tensors import SpanStore
+from triton_omni.metrics import Metric, Metrics
+
+_Result = TypeVar("_Result")
+_Stream = AsyncGenerator[list[int] | None, None]
+
+
+class Generator(Protocol):
+    """`library.Library`, which cannot be imported everywhere."""
+
+    @property
+    def silent_s(self) -> float: ...
+
+    def generate(self, handoff: Handoff) -> _Stream: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Services:
+    library: Generator
+    spans: SpanStore
+    metrics: Metrics
+    transfer_timeout_s: float = 30
+    silence_timeout_s: float = 120
+
+
+class Silence(Exception):
+    """The library's executor has died, which it tells nobody."""
+
+
+class Run:
+    def __init__(self, job: TextJob, emit: Emit, services: Services) -> None:
+        self.job, self.emit, self._services = job, emit, services
+        self.admitted, self._settled = asyncio.Event(), asyncio.Event()
+        self._timesheet = Timesheet(time.monotonic())
+
+    async def complete(self) -> Finished:
+        job, spans, loop = self.job, self._services.spans, asyncio.get_running_loop()
+        await self.admitted.wait()
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # the engine has closed
+                loop.call_soon_threadsafe(self._settled.set)
+
+        handoff = Handoff(
+            job,
+            await self._copy(Direction.LOAD, lambda: spans.load(job.prefix)) if job.prefix else [],
+            notify,
+        )
+        self._clock("prefill")
+        ticket = None
+        async with aclosing(self._services.library.generate(handoff)) as stream:
+            decoded = await self._decode(stream, handoff)
+            if key := job.publish_key:
+                self._clock("transfer")
+                # The last response may come before the library offers the KV, or after it.
+                await _within(self._services.transfer_timeout_s, self._settled.wait())
+                try:
+                    kv = handoff.confirmed_kv(decoded)
+                except Exception:
+                    self._count_failure(Direction.SAVE)
+                    raise
+                ticket = await self._copy(
+                    Direction.SAVE, lambda: spans.publish(key, job.prefix, kv, positions=kv.shape[3])
+                )
+        self._clock("ended")
+        return Finished(job.id, dict(self._timesheet.seconds), ticket)
+
+    async def _decode(self, stream: _Stream, handoff: Handoff) -> list[int]:
+        decoded: list[int] = []
+        library, limit_s = self._services.library, self._services.silence_timeout_s
+        while True:
+            step = await _within(limit_s / 60, anext(stream), again=lambda: library.silent_s < limit_s)
+            if step is None:
+                raise Silence(f"TensorRT-LLM sent nothing for {limit_s:g} s")
+            if (tokens := step.result()) is None:
+                break
+            handoff.vouch_for(len(tokens))
+            if self.job.decoding:
+                self._clock("decode")
+                for token in tokens[len(decoded) :]:
+                    self.emit(Tokens(self.job.id, (token,)))
+            decoded = tokens
+        wanted = handoff.decoding
+        if len(decoded) != wanted.max_tokens and not (decoded and decoded[-1] in wanted.stop_ids):
+            raise StageFailed(f"TensorRT-LLM stopped after {len(decoded)} of {wanted.max_tokens} tokens")
+        return decoded
+
+    async def _copy(self, direction: Direction, copy: Callable[[], _Result]) -> _Result:
+        """On a thread of its own, so that a copy that is stuck delays no other. It never touches the pool."""
+        self._clock("transfer")
+        outcome: Future[_Result] = Future()
+
+        def work() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(copy())
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=work, name=f"ar-transfer-{self.job.id}", daemon=True).start()
+        done = await _within(self._services.transfer_timeout_s, asyncio.wrap_future(outcome))
+        if done is None:
+            self._count_failure(direction)
+            raise StageFailed(f"a KV {direction.value} took over {self._services.transfer_timeout_s:g} s")
+        return done.result()
+
+    def _count_failure(self, direction: Direction) -> None:
+        self._services.metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction.value)
+
+    def _clock(self, activity: str) -> None:
+        self._timesheet.begin(activity, time.monotonic())
+
+
+async def _within(
+    seconds: float, work: Awaitable[_Result], again: Callable[[], bool] = lambda: False
+) -> "asyncio.Future[_Result] | None":
+    """The finished work, or None once `seconds` have passed and `again()` grants no more.
+
+    `asyncio.wait_for` can swallow a cancellation before Python 3.12.
+    """
+    future = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([future], timeout=seconds))[0]:
+            if not again():
+                return None
+        return future
+    finally:
+        if future.cancel():
+            await asyncio.wait([future])  # a generator cannot be closed while a step of it runs

@@ -1,0 +1,224 @@
+"""Gives each admitted request a thread, and ends every request in one place."""
+
+import itertools
+import logging
+import math
+import threading
+import time
+from contextlib import nullcontext
+
+from PIL import Image
+
+from triton_omni import __version__, demo, images, intake
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.geometry import Size, fit_for_vae
+from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.coordinator.admission import Admission
+from triton_omni.coordinator.errand import Errand
+from triton_omni.coordinator.generation import Generation, Stages
+from triton_omni.errors import Cancelled, RequestError, StageFailed, blame, parse_error
+from triton_omni.jobs import Answer, Emit, Failed, Picture, RequestJob
+from triton_omni.metrics import Metric, Metrics
+from triton_omni.plan import ImageSpan, Plan, Planner
+from triton_omni.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_PHASES = ("queue", "prefill", "decode", "transfer", "denoise", "vae", "total")
+_OUTCOMES = ("success", *(kind.code for kind in RequestError.__subclasses__()))
+_LARGE_IMAGE_PIXELS = 4_000_000
+_REPLY_COPIES, _REGION_GROWTH_BYTES = 3, 2 << 20
+
+
+class Coordinator:
+    def __init__(
+        self, checkpoint: Checkpoint, stages: Stages, settings: Settings, store_bytes: int, metrics: Metrics
+    ) -> None:
+        self._config, self._stages, self._settings, self._metrics = (
+            checkpoint.config,
+            stages,
+            settings,
+            metrics,
+        )
+        context = self._config.transformer.context
+        pool = settings.pool_tokens(context)
+        self._planner = Planner(
+            self._config,
+            Tokenizer(checkpoint),
+            longest_branch=min(context, pool),
+            longest_branch_reason="kv_cache_tokens" if pool < context else "the model's context length",
+            size_advice=f". {demo.NOTICE}" if checkpoint.folder == demo.CHECKPOINT else "",
+        )
+        self._fingerprint = {
+            "version": __version__,
+            "weights": checkpoint.fingerprint,
+            "dtype": settings.dtype,
+            "engine": settings.ar_engine,
+        }
+        self._lock = threading.Lock()  # over the next three
+        self._admission = Admission(settings.max_requests, settings.max_image_requests, store_bytes)
+        self._errands: dict[str, Errand] = {}
+        self._threads: list[threading.Thread] = []
+        self._large_decodes = threading.Semaphore(2)  # one can take half a gigabyte
+        self._admission_changed([])
+        # An alert cannot see the first increase of a counter that did not exist before.
+        metrics.record(Metric.CACHE_HITS_TOTAL, 0)
+        for modality, outcome in itertools.product(("image", "text"), _OUTCOMES):
+            metrics.record(Metric.REQUESTS_TOTAL, 0, modality=modality, outcome=outcome)
+
+    @property
+    def busy(self) -> bool:
+        """Whether any admitted request has yet to emit its ending."""
+        with self._lock:
+            return any(thread.is_alive() for thread in self._threads)
+
+    @property
+    def refusal(self) -> str | None:
+        return self._admission.refusal
+
+    def submit(self, job: RequestJob, emit: Emit) -> None:
+        modality = "text" if job.order.inputs.get("modality") == "text" else "image"
+        try:
+            checked = intake.check(job.order.inputs, job.order.files, self._settings)
+            timeout_ms = checked.request.timeout_ms or self._settings.timeout_ms
+            errand = Errand(job, emit, timeout_ms, self._stages.store)
+            with self._lock:
+                self._admission.admit(job.id, draws=modality == "image")
+                self._errands[job.id] = errand
+                self._admission_changed([])
+                thread = threading.Thread(target=self._serve, args=(errand, checked, emit), daemon=True)
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        except RequestError as error:
+            self._end(job.id, job.request_id, modality, error, emit)
+
+    def abort(self, job_id: str) -> None:
+        with self._lock:
+            if errand := self._errands.get(job_id):
+                errand.interrupt(Cancelled("the request was cancelled"))
+
+    def refuse_new(self, error_text: str) -> None:
+        with self._lock:
+            self._admission.refusal = error_text
+
+    def fail_admitted(self, error_text: str) -> None:
+        with self._lock:
+            for errand in self._errands.values():
+                errand.interrupt(parse_error(error_text))
+
+    def close(self) -> None:
+        closed = str(StageFailed("coordinator: it has been closed"))
+        self.refuse_new(closed)
+        self.fail_admitted(closed)
+        for thread in self._threads:
+            thread.join()
+
+    def _serve(self, errand: Errand, checked: intake.Checked, emit: Emit) -> None:
+        outcome: Answer | RequestError
+        try:
+            try:
+                outcome = self._generate(errand, checked)
+            finally:
+                errand.close()
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                _log.exception("request %s failed in the coordinator", errand.request_id)
+            outcome = error if isinstance(error, RequestError) else blame("coordinator", error)
+        # Before the ending, so that a client who has its answer finds the place free.
+        with self._lock:
+            del self._errands[errand.id]
+            self._admission_changed(self._admission.leave(errand.id))
+        self._end(errand.id, errand.request_id, checked.request.modality, outcome, emit)
+
+    def _generate(self, errand: Errand, checked: intake.Checked) -> Answer:
+        request = checked.request.model_copy(update={"timeout_ms": errand.timeout_ms})
+        # Planned from the headers first, so that a request that is too long is refused before any decoding.
+        stored = [item if isinstance(item, str) else item.stored_size for item in checked.context]
+        plan = self._planner.plan(request, stored)
+        files = {i: item for i, item in enumerate(checked.context) if isinstance(item, intake.ImageFile)}
+        upright, decoded = stored.copy(), {}
+        # Likely damage first, and then the cheapest, so that a refusal does not wait for the other images.
+        for index in sorted(files, key=lambda i: (images.ends_properly(files[i].data), len(files[i].data))):
+            upright[index], decoded[index] = self._decode(errand, files[index])
+        sources = [decoded[index] for index in files]
+        if upright != stored:
+            plan = self._planner.plan(request, upright)
+
+        asked = time.monotonic()
+        with self._lock:
+            self._admission_changed(self._admission.reserve(errand.id, self._store_bytes_for(plan)))
+        errand.report("queued")
+        errand.wait(lambda: errand.leased, "queue for the KV store")
+        errand.seconds["queue"] += time.monotonic() - asked
+
+        self._metrics.record(Metric.CACHE_HITS_TOTAL, sum(map(len, plan.branches.values())) - len(plan.spans))
+        generation = Generation(plan, sources, self._planner, self._stages, errand)
+        generation.run()
+        return self._answer(errand, plan, generation)
+
+    def _decode(self, errand: Errand, file: intake.ImageFile) -> tuple[Size, Image.Image]:
+        """Return the upright size, and the image at the size from which its spans are made."""
+        with self._large_decodes if math.prod(file.stored_size) > _LARGE_IMAGE_PIXELS else nullcontext():
+            errand.check()
+            image = images.decode(file.data, file.field)
+            size = Size(*image.size)
+            return size, image.resize(fit_for_vae(size, self._config), Image.Resampling.BICUBIC)
+
+    def _store_bytes_for(self, plan: Plan) -> int:
+        item_bytes = 4 if self._settings.dtype == "float32" else 2
+        kv = (
+            math.prod(self._config.transformer.kv_shape(sum(span.tokens for span in plan.spans))) * item_bytes
+        )
+        sources = sum(3 * math.prod(span.size) for span in plan.spans if isinstance(span, ImageSpan))
+        picture = 3 * math.prod(plan.drawing.size) + 4 * plan.drawing.noise.count if plan.drawing else 0
+        return kv + sources + picture
+
+    def _answer(self, errand: Errand, plan: Plan, generation: Generation) -> Answer:
+        picture, latent = None, b""
+        if plan.drawing and generation.picture:
+            # Inside the ensemble, Triton would report a lack of room without our code.
+            self._stages.store.require_room(_REPLY_COPIES * generation.picture.size + _REGION_GROWTH_BYTES)
+            data, pixel_bytes = self._stages.store.get(generation.picture), 3 * math.prod(plan.drawing.size)
+            picture = Picture(plan.drawing.size, data[:pixel_bytes].tobytes(), plan.request.output_format)
+            if plan.request.return_latent:
+                latent = data[pixel_bytes:].tobytes()
+        errand.seconds["total"] = time.monotonic() - errand.started
+        effective = plan.request.model_dump(mode="json", exclude={"messages"}, exclude_none=True)
+        info = {
+            "request_id": errand.request_id,
+            "seed": plan.seed,
+            "request": {name: value for name, value in effective.items() if value != []},
+            "fingerprint": self._fingerprint,
+            "finish_reason": generation.finish_reason,
+            "usage": {
+                "prompt_tokens": plan.prompt_tokens,
+                "completion_tokens": len(generation.transcript.ids),
+            },
+            "timings_ms": {phase: round(1000 * errand.seconds[phase], 2) for phase in _PHASES},
+            "branches": generation.branch_sizes,
+            "spans": plan.outline(generation.branch_sizes["gen"]["tokens"] - plan.prompt_tokens),
+            "latent_shape": [len(latent) // (4 * self._config.latent_size), self._config.latent_size],
+        }
+        return Answer(errand.id, info, generation.transcript.text, picture, latent)
+
+    def _end(
+        self, job_id: str, request_id: str, modality: str, outcome: Answer | RequestError, emit: Emit
+    ) -> None:
+        if isinstance(outcome, RequestError):
+            self._metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome=outcome.code)
+            _log.info("request %s: %s", request_id, outcome)
+            emit(Failed(job_id, str(outcome)))
+            return
+        self._metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome="success")
+        for phase, milliseconds in outcome.info["timings_ms"].items():
+            if milliseconds:
+                self._metrics.record(Metric.STAGE_LATENCY_SECONDS, milliseconds / 1000, stage=phase)
+        _log.info("request %s: %s in %.0f ms", request_id, modality, outcome.info["timings_ms"]["total"])
+        emit(outcome)
+
+    def _admission_changed(self, granted: list[str]) -> None:
+        self._metrics.record(Metric.REQUESTS_IN_FLIGHT, self._admission.in_flight)
+        self._metrics.record(Metric.REQUESTS_WAITING, self._admission.waiting, stage="store")
+        self._metrics.record(Metric.KV_LEASED_BYTES, self._admission.leased_bytes)
+        for job_id in granted:
+            self._errands[job_id].grant_lease()

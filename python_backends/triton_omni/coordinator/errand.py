@@ -1,0 +1,109 @@
+"""What one request has under way, and the one place where it waits."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from triton_omni.errors import RequestError, Timeout, parse_error
+from triton_omni.inbox import Inbox
+from triton_omni.jobs import Emit, Event, Failed, Finished, Progress, RequestJob, StageJob, Worker
+from triton_omni.kv.store import SharedMemoryStore
+
+
+class JobHeader(TypedDict):
+    id: str
+    request_id: str
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class _Running:
+    stage_name: str
+    stage: Worker[Any]
+    listener: Emit
+
+
+class Errand:
+    """Other threads may call `interrupt` and `grant_lease`. All else runs on the request's own thread."""
+
+    def __init__(self, job: RequestJob, emit: Emit, timeout_ms: int, store: SharedMemoryStore) -> None:
+        self.id, self.request_id, self.timeout_ms = job.id, job.request_id, timeout_ms
+        self.started = time.monotonic()
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.leased = False
+        self._emit, self._store = emit, store
+        self._deadline = self.started + timeout_ms / 1000
+        self._inbox: Inbox[Event | None] = Inbox()  # None only wakes the thread
+        self._unread: deque[Event | None] = deque()
+        self._interruption: RequestError | None = None
+        self._running: dict[str, _Running] = {}
+        self._jobs_made = 0
+        self._slots: list[str] = []
+
+    def interrupt(self, error: RequestError) -> None:
+        self._interruption = error
+        self._inbox.put(None)
+
+    def grant_lease(self) -> None:
+        self.leased = True
+        self._inbox.put(None)
+
+    def report(self, event: str, text: str = "", **details: int) -> None:
+        self._emit(Progress(self.id, {"event": event, "request_id": self.request_id, **details}, text))
+
+    def open_slot(self) -> str:
+        self._slots.append(self._store.open_slot())
+        return self._slots[-1]
+
+    def header(self) -> JobHeader:
+        """The fields that every stage job has. Its id is new, so a late event cannot pass for another's."""
+        self._jobs_made += 1
+        remaining = self._deadline - time.monotonic()
+        return JobHeader(id=f"{self.id}.{self._jobs_made}", request_id=self.request_id, timeout_s=remaining)
+
+    def start(self, stage_name: str, stage: Worker[Any], job: StageJob, listener: Emit) -> None:
+        """`listener` hears the job's events during `wait`. The job's failure is raised there."""
+        self._running[job.id] = _Running(stage_name, stage, listener)
+        stage.submit(job, self._inbox.put)
+
+    def stop(self, job_id: str) -> None:
+        self._running.pop(job_id).stage.abort(job_id)
+
+    def check(self, place: str = "coordinator") -> None:
+        """Raise if the request must end: it was interrupted, or its deadline has passed."""
+        if self._interruption:
+            raise self._interruption
+        if time.monotonic() >= self._deadline:
+            stages = " and ".join(sorted({running.stage_name for running in self._running.values()}))
+            raise Timeout(f"{stages or place}: the request ran past timeout_ms, {self.timeout_ms}")
+
+    def wait(self, done: Callable[[], object], place: str = "coordinator") -> None:
+        """Hand out events until `done()`, which is asked again after each."""
+        while not done():
+            if not self._unread:
+                self._unread.extend(self._inbox.take_all(self._deadline - time.monotonic()))
+            self.check(place)
+            if self._unread and (event := self._unread.popleft()):
+                self._handle(event)
+
+    def wait_for_all(self) -> None:
+        self.wait(lambda: not self._running)
+
+    def close(self) -> None:
+        for job_id in list(self._running):
+            self.stop(job_id)
+        for key in self._slots:
+            self._store.release(key)
+
+    def _handle(self, event: Event) -> None:
+        if (running := self._running.get(event.job_id)) is None:
+            return  # from a job that has ended
+        if isinstance(event, Failed):
+            raise parse_error(event.message)
+        if isinstance(event, Finished):
+            del self._running[event.job_id]
+            for activity, seconds in event.seconds.items():
+                self.seconds[activity] += seconds
+        running.listener(event)

@@ -1,0 +1,202 @@
+"""One planned request, from its first span to its picture or answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+
+from triton_omni.coordinator.errand import Errand
+from triton_omni.coordinator.join import Join
+from triton_omni.coordinator.transcript import Transcript
+from triton_omni.errors import StageFailed
+from triton_omni.jobs import (
+    Decoding,
+    DenoiseJob,
+    Event,
+    Finished,
+    ImageSpanJob,
+    Stepped,
+    TextJob,
+    Tokens,
+    Worker,
+)
+from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.kv.ticket import Blob, Prefix, Ticket, next_position, slot_count
+from triton_omni.plan import Drawing, ImageSpan, Plan, Planner, TextSpan, Thought, ThoughtEnd
+
+
+@dataclass(frozen=True)
+class Stages:
+    ar: Worker[TextJob]
+    dit: Worker[ImageSpanJob | DenoiseJob]
+    store: SharedMemoryStore
+
+
+class Generation:
+    def __init__(
+        self, plan: Plan, sources: Sequence[Image.Image], planner: Planner, stages: Stages, errand: Errand
+    ) -> None:
+        self._plan, self._request, self._sources = plan, plan.request, sources
+        self._planner, self._markers = planner, planner.tokenizer.markers
+        self._stages, self._errand = stages, errand
+        self._join = Join(plan.parents, plan.branches)
+        self._thought_end: tuple[int, ...] = ()
+        self._after_trigger: Prefix | None = None  # where decoding can go on from
+        self.transcript = Transcript(
+            planner.tokenizer, () if plan.drawing else plan.request.stop, plan.request.think
+        )
+        self.finish_reason = "stop"
+        self.picture: Blob | None = None
+        self.branch_sizes: dict[str, dict[str, int]] = {}
+
+    def run(self) -> None:
+        self._errand.wait(self._advance_spans)
+        branches = self._join.branches()
+        assert branches is not None
+        extra = len(self._plan.question)
+        self.branch_sizes = {
+            name: {"tokens": slot_count(prefix) + extra, "next_position": next_position(prefix) + extra}
+            for name, prefix in branches.items()
+        }
+        if self._plan.drawing is None:
+            self._decode(branches["gen"], (*self._plan.question, self._markers.text_start))
+        else:
+            self._denoise(self._plan.drawing, branches)
+            if self._request.think and not self._request.stop_after_transfer:
+                self._decode_beside_denoising(branches["gen"])
+        self._errand.wait_for_all()
+        self._say(self.transcript.finish())
+
+    # Spans
+
+    def _advance_spans(self) -> bool:
+        for index in self._join.start_ready():
+            self._start_span(index)
+        return self._join.branches() is not None
+
+    def _start_span(self, index: int) -> None:
+        span, prefix, key = self._plan.spans[index], self._join.prefix_of(index), self._errand.open_slot()
+
+        def publish(event: Event) -> None:
+            ticket = _ticket(event)
+            self._join.publish(
+                index, self._end_thought(prefix, ticket) if isinstance(span, Thought) else ticket
+            )
+
+        match span:
+            case Thought():
+                self._decode(prefix, (self._markers.text_start,), key, publish)
+            case TextSpan() | ThoughtEnd():
+                ids = span.ids if isinstance(span, TextSpan) else self._thought_end
+                text_job = TextJob(**self._errand.header(), prefix=prefix, ids=ids, publish_key=key)
+                self._errand.start("ar", self._stages.ar, text_job, publish)
+            case ImageSpan():
+                resized = self._sources[span.source].resize(span.size, Image.Resampling.BICUBIC)
+                image_job = ImageSpanJob(
+                    **self._errand.header(),
+                    prefix=prefix,
+                    pixels=self._stages.store.put(self._errand.open_slot(), resized.tobytes()),
+                    size=span.size,
+                    noise=span.noise,
+                    publish_key=key,
+                )
+                self._errand.start("dit", self._stages.dit, image_job, publish)
+
+    def _end_thought(self, prefix: Prefix, ticket: Ticket) -> Ticket:
+        """BAGEL is conditioned on the thought's text, tokenised again. Keep the KV that agrees with that."""
+        tokenizer, decoded = self._planner.tokenizer, self.transcript.ids
+        if decoded[-1:] == [self._plan.trigger] and self._has_trigger:
+            self._after_trigger = (*prefix, ticket)
+        again = tokenizer.encode_with_markers(tokenizer.decode(decoded))
+        if len(again) > (room := self._planner.longest_branch - slot_count(prefix) - 2):
+            again, self.finish_reason = again[:room], "length"
+        agreeing = 0
+        while agreeing < min(ticket.tokens - 1, len(again)) and decoded[agreeing] == again[agreeing]:
+            agreeing += 1
+        self._thought_end = (*again[agreeing:], self._markers.text_end)
+        return ticket.trimmed(1 + agreeing)
+
+    # Decoding
+
+    @property
+    def _has_trigger(self) -> bool:
+        """The closing marker as a trigger is just the thought's natural end."""
+        return self._plan.trigger != self._markers.text_end
+
+    def _decode(
+        self,
+        prefix: Prefix,
+        ids: tuple[int, ...],
+        thought_key: str | None = None,
+        then: Callable[[Finished], None] | None = None,
+    ) -> None:
+        """Add to the transcript. With `thought_key`, stop at the trigger too and publish the KV."""
+        request, so_far = self._request, len(self.transcript.ids)
+        natural_end = () if request.ignore_eos else (self._markers.text_end,)
+        decoding = Decoding(
+            max_tokens=self._plan.max_tokens - so_far,
+            stop_ids=(*natural_end, self._plan.trigger) if thought_key and self._has_trigger else natural_end,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            seed=self._plan.seed,
+            first_draw=so_far,
+        )
+        job = TextJob(
+            **self._errand.header(), prefix=prefix, ids=ids, decoding=decoding, publish_key=thought_key
+        )
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Tokens):
+                self._say(
+                    "".join(self.transcript.add(token) for token in event.ids if token not in natural_end)
+                )
+                stopped = self.transcript.stopped or event.ids[-1] in decoding.stop_ids
+                self.finish_reason = "stop" if stopped else "length"
+                if self.transcript.stopped:
+                    self._errand.stop(job.id)
+            elif isinstance(event, Finished) and then:
+                then(event)
+
+        self._errand.start("ar", self._stages.ar, job, listen)
+
+    def _decode_beside_denoising(self, gen: Prefix) -> None:
+        if self._request.kv_transfer_criteria == "prefill_finished":
+            self._decode(gen, (self._markers.text_start,))
+        elif self._after_trigger and len(self.transcript.ids) < self._plan.max_tokens:
+            self._decode(self._after_trigger, (self._plan.trigger,))
+        elif self._after_trigger:
+            self.finish_reason = "length"
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._errand.report("text", text)
+
+    # Denoising
+
+    def _denoise(self, drawing: Drawing, branches: dict[str, Prefix]) -> None:
+        job = DenoiseJob(
+            **self._errand.header(),
+            branches=branches,
+            size=drawing.size,
+            noise=drawing.noise,
+            time_points=self._request.num_inference_steps,
+            timestep_shift=self._request.timestep_shift,
+            guidance=drawing.guidance,
+            publish_key=self._errand.open_slot(),
+        )
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Stepped):
+                self._errand.report("step", step=event.step, steps=event.steps)
+            elif isinstance(event, Finished) and event.picture:
+                self.picture = event.picture
+            else:
+                raise StageFailed("dit: denoising ended without a picture")
+
+        self._errand.start("dit", self._stages.dit, job, listen)
+
+
+def _ticket(event: Event) -> Ticket:
+    if not isinstance(event, Finished) or event.ticket is None:
+        raise StageFailed("missing KV: a span's job ended without a ticket")
+    return event.ticket

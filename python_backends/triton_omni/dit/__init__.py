@@ -1,0 +1,1 @@
+"""The diffusion stage: image spans, denoising and VAE decoding."""

@@ -1,0 +1,67 @@
+"""Spans as tensors, in and out of a store. Every engine and stage goes through here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+import torch
+from torch import Tensor
+
+from triton_omni.bagel.config import TransformerConfig
+from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.kv.ticket import Prefix, Ticket, check_prefix, layout_after
+from triton_omni.metrics import Metric, Metrics
+
+
+class SpanStore:
+    """Tensors have the shape `TransformerConfig.kv_shape`."""
+
+    def __init__(
+        self,
+        store: SharedMemoryStore,
+        config: TransformerConfig,
+        dtype: torch.dtype,
+        fingerprint: str,
+        metrics: Metrics,
+    ) -> None:
+        self.blobs = store
+        self.model = f"{fingerprint}/{str(dtype).removeprefix('torch.')}"
+        self._config, self._dtype, self._metrics = config, dtype, metrics
+        for counter in (
+            Metric.KV_TRANSFERS_TOTAL,
+            Metric.KV_TRANSFER_BYTES_TOTAL,
+            Metric.KV_TRANSFER_FAILURES_TOTAL,
+        ):
+            for direction in "load", "save":
+                metrics.record(counter, 0, direction=direction)
+
+    def publish(self, key: str, prefix: Prefix, kv: Tensor, positions: int) -> Ticket:
+        """Store the KV of a span that was computed after `prefix` and takes up `positions`."""
+        layout = layout_after(prefix, self.model, kv.shape[3], positions)
+        with self._counted("save", kv.nbytes):
+            data = kv.contiguous().cpu().view(torch.uint8).flatten().numpy().data
+            return Ticket(self.blobs.put(key, data, label=msgspec.msgpack.encode(layout)), layout)
+
+    def load(self, prefix: Prefix, loaded: dict[Ticket, Tensor] | None = None) -> list[Tensor]:
+        """The checked KV of each span, on the CPU. Prefixes that share `loaded` read a span only once."""
+        check_prefix(prefix, self.model)
+        loaded = {} if loaded is None else loaded
+        for ticket in prefix:
+            if ticket not in loaded:
+                with self._counted("load", ticket.blob.size):
+                    data = self.blobs.get(ticket.blob, label=msgspec.msgpack.encode(ticket.layout))
+                kv = (
+                    torch.from_numpy(data).view(self._dtype).view(self._config.kv_shape(ticket.layout.tokens))
+                )
+                loaded[ticket] = kv[:, :, :, : ticket.tokens]
+        return [loaded[ticket] for ticket in prefix]
+
+    @contextmanager
+    def _counted(self, direction: str, size: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction)
+            raise
+        self._metrics.record(Metric.KV_TRANSFERS_TOTAL, direction=direction)
+        self._metrics.record(Metric.KV_TRANSFER_BYTES_TOTAL, size, direction=direction)

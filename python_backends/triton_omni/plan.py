@@ -1,0 +1,260 @@
+"""A request as a tree of spans. A span that several branches share appears once."""
+
+import itertools
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from triton_omni.bagel.config import BagelConfig
+from triton_omni.bagel.geometry import Size, fit_for_vae, fit_for_vit
+from triton_omni.bagel.tokenizer import THINK_PROMPTS, Tokenizer
+from triton_omni.errors import InvalidArgument, quote
+from triton_omni.jobs import Guidance, Noise
+from triton_omni.request import Request
+
+
+@dataclass(frozen=True)
+class TextSpan:
+    ids: tuple[int, ...]  # with both markers
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    source: int
+    size: Size
+    tokens: int
+    noise: Noise | None  # a VAE span has noise, a ViT span none
+
+
+@dataclass(frozen=True)
+class Thought:
+    """The KV that decoding leaves, as far as the thought tokenises the same again."""
+
+    tokens: int  # at most
+
+
+@dataclass(frozen=True)
+class ThoughtEnd:
+    """The rest of the thought's span. Its ids are known once the thought is."""
+
+    tokens: int  # an allowance
+
+
+Span = TextSpan | ImageSpan | Thought | ThoughtEnd
+
+
+@dataclass(frozen=True)
+class Drawing:
+    size: Size
+    noise: Noise
+    guidance: Guidance
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request  # with every default filled in
+    seed: int
+    spans: tuple[Span, ...]
+    parents: tuple[int | None, ...]
+    branches: dict[str, tuple[int, ...]]  # the paths through `spans` that are needed
+    question: tuple[int, ...]  # of a text answer; it is never published, so it is not in the tree
+    prompt_tokens: int
+    max_tokens: int  # as far as the context allows; 0 if nothing is decoded
+    trigger: int
+    drawing: Drawing | None
+
+    def outline(self, thought_tokens: int) -> list[dict[str, object]]:
+        """The tree as `info` shows it. `thought_tokens` is the length that the thought's span came to."""
+        outline: list[dict[str, object]] = []
+        places: dict[int | None, int | None] = {None: None}
+
+        def add(kind: str, tokens: int, parent: int | None, branches: list[str]) -> None:
+            stage = "dit" if kind in ("vae", "vit") else "ar"
+            node = {"kind": kind, "tokens": tokens, "parent": places[parent], "stage": stage}
+            outline.append({**node, "branches": branches})
+
+        for index, (span, parent) in enumerate(zip(self.spans, self.parents, strict=True)):
+            branches = [name for name, path in self.branches.items() if index in path]
+            places[index] = len(outline)
+            match span:
+                case TextSpan():
+                    add("text", span.tokens, parent, branches)
+                case ImageSpan():
+                    add("vae" if span.noise else "vit", span.tokens, parent, branches)
+                case Thought():
+                    add("thought", thought_tokens, parent, branches)
+        if self.question:
+            add("text", len(self.question), len(self.spans) - 1 if self.spans else None, ["gen"])
+        return outline
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: BagelConfig
+    tokenizer: Tokenizer
+    longest_branch: int
+    longest_branch_reason: str
+    size_advice: str = ""
+
+    def plan(self, request: Request, context: Sequence[str | Size]) -> Plan:
+        """`context` is what comes before the prompt: texts, and the sizes of upright source images."""
+        fitted = [fit_for_vae(item, self.config) for item in context if isinstance(item, Size)]
+        seed = secrets.randbits(32) if request.seed is None else request.seed
+        size = self._output_size(request, fitted)
+        guidance = _guidance(request, editing=request.modality == "image" and bool(fitted))
+        request = _with_defaults(request, seed, size, guidance)
+        draws = request.modality == "image"
+
+        system = [self._text("think", THINK_PROMPTS[request.modality])] if request.think else []
+        earlier = self._context_spans(context, seed if draws else None)
+        prompt = self._text("text_input", request.text_input)
+        prompt_tokens = sum(span.tokens for span in [*system, *earlier, prompt])
+        max_tokens = self._room_to_decode(request, prompt_tokens, earlier)
+
+        branches: dict[str, list[Span]] = {
+            "gen": [*system, *earlier, prompt] if draws else [*system, *earlier]
+        }
+        if draws and request.think and request.kv_transfer_criteria == "special_token":
+            branches["gen"] += [Thought(max_tokens), ThoughtEnd(max_tokens + 2)]
+        if draws and guidance.text_scale > 1:
+            branches["cfg_text"] = [*system, *earlier]
+            if request.negative_prompt:
+                branches["cfg_text"].append(self._text("negative_prompt", request.negative_prompt))
+                self._check_length("negative_prompt", sum(s.tokens for s in branches["cfg_text"]), earlier)
+            if guidance.image_scale > 1:
+                branches["cfg_img"] = [
+                    *system,
+                    *(span for span in earlier if isinstance(span, TextSpan)),
+                    prompt,
+                ]
+
+        nodes: dict[tuple[int | None, Span], int] = {}
+        paths = {name: _add_path(nodes, spans) for name, spans in branches.items()}
+        return Plan(
+            request=request,
+            seed=seed,
+            spans=tuple(span for _, span in nodes),
+            parents=tuple(parent for parent, _ in nodes),
+            branches=paths,
+            question=() if draws else prompt.ids,
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            trigger=self._trigger(request.kv_transfer_token),
+            drawing=Drawing(size, self._noise(seed, earlier, size), guidance) if draws else None,
+        )
+
+    def _output_size(self, request: Request, fitted: Sequence[Size]) -> Size:
+        largest, stride = self.config.largest_side, self.config.latent_stride
+        default = fitted[-1] if fitted else Size(largest, largest)
+        size = Size(request.width or default.width, request.height or default.height)
+        for field, side in zip(size._fields, size, strict=True):
+            if side > largest or side % stride:
+                allowed = f"a multiple of {stride}, at most {largest} for this model"
+                raise InvalidArgument(f"{field} is {side}: must be {allowed}{self.size_advice}")
+        return size
+
+    def _context_spans(self, context: Sequence[str | Size], seed: int | None) -> list[Span]:
+        """Without a seed nothing is drawn, and only the ViT sees the sources."""
+        spans: list[Span] = []
+        sources = itertools.count()
+        for size, items in itertools.groupby(context, lambda item: item if isinstance(item, Size) else None):
+            if isinstance(size, Size):
+                for _ in items:
+                    spans += self._image_spans(next(sources), fit_for_vae(size, self.config), seed, spans)
+            else:
+                spans.append(self._texts(map(str, items)))
+        return spans
+
+    def _texts(self, texts: Iterable[str]) -> TextSpan:
+        """Attention in text is causal, so neighbouring turns can be one span, and one job."""
+        ids: list[int] = []
+        for text in texts:
+            ids += self._text("messages", text).ids
+            self._check_length("messages", len(ids), ())
+        return TextSpan(tuple(ids))
+
+    def _image_spans(self, source: int, size: Size, seed: int | None, before: Sequence[Span]) -> list[Span]:
+        spans: list[Span] = []
+        if seed is not None:
+            vae = fit_for_vae(size, self.config)
+            tokens = vae.patches(self.config.latent_stride) + 2
+            spans.append(ImageSpan(source, vae, tokens, self._noise(seed, before, vae)))
+        vit = fit_for_vit(size, self.config)
+        return [*spans, ImageSpan(source, vit, vit.patches(self.config.vit.patch) + 2, None)]
+
+    def _noise(self, seed: int, before: Sequence[Span], size: Size) -> Noise:
+        earlier = tuple(span.noise.count for span in before if isinstance(span, ImageSpan) and span.noise)
+        return Noise(seed, earlier, size.patches(self.config.latent_stride) * self.config.latent_size)
+
+    def _text(self, field: str, text: str) -> TextSpan:
+        # A megabyte takes a second to tokenise, but its start is enough to refuse it.
+        end = self.longest_branch
+        while end < len(text):
+            if len(self.tokenizer.encode(text[:end])) > 2 * self.longest_branch:
+                raise InvalidArgument(f"{field} is over {2 * self.longest_branch} tokens: {self._limit()}")
+            end *= 2
+        markers = self.tokenizer.markers
+        return TextSpan((markers.text_start, *self.tokenizer.encode(text), markers.text_end))
+
+    def _room_to_decode(self, request: Request, prompt_tokens: int, earlier: Sequence[Span]) -> int:
+        at_once = request.kv_transfer_criteria == "prefill_finished" and request.stop_after_transfer
+        if request.modality == "image" and (at_once or not request.think):
+            self._check_length("text_input", prompt_tokens, earlier)
+            return 0
+        markers = 2 if request.modality == "image" else 1
+        self._check_length("text_input", prompt_tokens + markers + 1, earlier)
+        return min(request.max_tokens, self.longest_branch - prompt_tokens - markers)
+
+    def _check_length(self, field: str, tokens: int, earlier: Sequence[Span]) -> None:
+        if tokens > self.longest_branch:
+            others = {"images" if isinstance(span, ImageSpan) else "messages" for span in earlier}
+            raise InvalidArgument(
+                f"{' with '.join([field, *sorted(others)])} needs {tokens} tokens: {self._limit()}"
+            )
+
+    def _limit(self) -> str:
+        return f"the limit, {self.longest_branch_reason}, is {self.longest_branch}"
+
+    def _trigger(self, token: str) -> int:
+        ids = self.tokenizer.encode_with_markers(token[:1024])
+        if len(ids) != 1:
+            raise InvalidArgument(f"kv_transfer_token is {quote(token)}: must be one token, not {len(ids)}")
+        return ids[0]
+
+
+def _guidance(request: Request, editing: bool) -> Guidance:
+    """The defaults are those of the authors' app."""
+    default_scale = 2.0 if editing else 1.0
+    return Guidance(
+        text_scale=request.cfg_text_scale,
+        image_scale=default_scale if request.cfg_img_scale is None else request.cfg_img_scale,
+        interval=request.cfg_interval or (0.0 if editing else 0.4, 1.0),
+        renorm_type=request.cfg_renorm_type or ("text_channel" if editing else "global"),
+        renorm_min=request.cfg_renorm_min,
+    )
+
+
+def _with_defaults(request: Request, seed: int, size: Size, guidance: Guidance) -> Request:
+    criteria = request.kv_transfer_criteria or ("special_token" if request.think else "prefill_finished")
+    return request.model_copy(
+        update={
+            "seed": seed,
+            **size._asdict(),
+            "cfg_img_scale": guidance.image_scale,
+            "cfg_interval": guidance.interval,
+            "cfg_renorm_type": guidance.renorm_type,
+            "kv_transfer_criteria": criteria,
+        }
+    )
+
+
+def _add_path(nodes: dict[tuple[int | None, Span], int], spans: Sequence[Span]) -> tuple[int, ...]:
+    """Number each span by its parent and its content, so that equal beginnings get equal numbers."""
+    path: list[int] = []
+    for span in spans:
+        path.append(nodes.setdefault((path[-1] if path else None, span), len(nodes)))
+    return tuple(path)

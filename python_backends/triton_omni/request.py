@@ -1,0 +1,121 @@
+"""A request's inputs: their names, defaults and allowed values. `images` travel beside them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from triton_omni.errors import InvalidArgument
+from triton_omni.validation import explain, without_unset
+
+RenormType = Literal["global", "channel", "text_channel"]
+ImageFormat = Literal["png", "jpeg", "webp"]
+
+
+def _as_float32(value: float) -> float:
+    # Triton carries float32. Every route rounds the same way, to the shortest decimal that survives it.
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(value)))
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("must be valid UTF-8") from None
+    return text
+
+
+_Text = Annotated[str, AfterValidator(_encodable)]
+_Float = Annotated[float, Field(allow_inf_nan=False)]
+_ROUNDED = AfterValidator(_as_float32)
+_Fraction = Annotated[_Float, Field(ge=0, le=1), _ROUNDED]
+_Scale = Annotated[_Float, Field(ge=0, le=1000), _ROUNDED]
+_Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+_Side = Annotated[int, Field(ge=16, le=2**31 - 1, multiple_of=16)]
+
+
+class Request(BaseModel):
+    """None stands for a default that depends on the other inputs, the model or the server."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    text_input: _Text = Field(description="The prompt, instruction or question.")
+    messages: _Text = Field("", description="Earlier turns, as OpenAI chat JSON.")
+    modality: Literal["image", "text"] = Field("image", description="What to answer with.")
+    negative_prompt: _Text = Field("", description="What the picture should be steered away from.")
+    think: bool = Field(False, description="Let the model think before it answers or draws.")
+    seed: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = Field(None, description="Default: random.")
+    width: _Side | None = Field(None, description="Default: the model's largest, or the source's.")
+    height: _Side | None = Field(None, description="Default: the model's largest, or the source's.")
+    num_inference_steps: int = Field(
+        50, ge=2, le=2**31 - 1, description="Points in time; n points make n - 1 updates."
+    )
+    timestep_shift: _Scale = Field(3.0, description="Above 1, more steps are spent at high noise.")
+    cfg_text_scale: _Scale = Field(4.0, description="Guidance by the prompt; 1 turns all guidance off.")
+    cfg_img_scale: _Scale | None = Field(None, description="Guidance by the sources. Default: 1; edits 2.")
+    cfg_interval: tuple[_Fraction, _Fraction] | None = Field(
+        None, description="The times that are guided, low < t <= high. Default: 0.4 1; edits 0 1."
+    )
+    cfg_renorm_type: RenormType | None = Field(None, description="Default: global; edits text_channel.")
+    cfg_renorm_min: _Fraction = Field(0.0, description="The least factor of renormalising; 1 turns it off.")
+    max_tokens: _Count = Field(1024, description="The longest answer or thought.")
+    temperature: _Scale = Field(0.0, description="0 is greedy.")
+    top_p: _Fraction = Field(1.0, description="Sample from the likeliest tokens that add up to this.")
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
+        (), max_length=64, description="A string that ends a text answer."
+    )
+    ignore_eos: bool = Field(False, description="Decode past <|im_end|>.")
+    cache_salt: _Text = Field("", description="Requests may share cached KV only under one salt.")
+    kv_transfer_criteria: Literal["prefill_finished", "special_token"] | None = Field(
+        None, description="When denoising starts. Default: prefill_finished; with think, special_token."
+    )
+    kv_transfer_token: _Text = Field("<|im_end|>", description="The token that ends the thought.")
+    stop_after_transfer: bool = Field(True, description="Stop decoding once denoising starts.")
+    step_cache: _Fraction = Field(0.0, description="Only 0, which is exact, is supported yet.")
+    output_format: ImageFormat = Field("png", description="The picture's file format.")
+    timeout_ms: _Count | None = Field(
+        None, description="The deadline, queueing included. Default: the server's."
+    )
+    return_latent: bool = Field(False, description="Also return the final latent.")
+
+    @field_validator("timestep_shift")
+    @classmethod
+    def _shift_survives_float32(cls, value: float) -> float:
+        if value < 1e-6:
+            raise ValueError("must be greater than 0 (at least 1e-06)")
+        return value
+
+    @field_validator("top_p")
+    @classmethod
+    def _keeps_a_token(cls, value: float) -> float:
+        if value == 0:
+            raise ValueError("must be greater than 0")
+        return value
+
+    @field_validator("cfg_interval")
+    @classmethod
+    def _ascending(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
+        if value is not None and value[0] > value[1]:
+            raise ValueError("must be ascending")
+        return value
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("step_cache")
+    @classmethod
+    def _exact_only(cls, value: float) -> float:
+        if value:
+            raise ValueError("only 0 is supported yet")
+        return value
+
+
+def parse_request(inputs: Mapping[str, object]) -> Request:
+    try:
+        return Request.model_validate(without_unset(inputs, Request))
+    except ValidationError as error:
+        raise InvalidArgument(explain(error, Request, "input")) from None

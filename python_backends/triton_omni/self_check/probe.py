@@ -1,0 +1,164 @@
+"""The spans of the self-check, and each stage's way of computing them.
+
+The opening is prefilled alone. Its KV is then loaded twice over, the second time as if it were an image: many
+slots, one position. That needs no image, and gives attention nothing that a trained model has not seen.
+"""
+
+import itertools
+import queue
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.config import TransformerConfig
+from triton_omni.bagel.kernels import attend, causal_mask
+from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.tensor_names import EMBEDDINGS
+from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.transformer import Rotation, TokenGroup, run_layers
+from triton_omni.errors import StageFailed, parse_error
+from triton_omni.jobs import Decoding, Event, Failed, Finished, TextJob, Tokens, Worker
+from triton_omni.kv.tensors import SpanStore
+from triton_omni.kv.ticket import Prefix, Ticket
+from triton_omni.settings import Settings
+
+Findings = dict[str, Tensor]
+
+_TEXT = "A red circle lies to the left of a blue square, and a small green triangle stands above them both. "
+_OPENING_TOKENS = 37  # so that no span ends where a block does
+_SEQUEL_TOKENS = _DECODED_TOKENS = 4
+_SMALLEST_POOL = 16
+_JOB_TIMEOUT_S = 300
+_LM_HEAD, _LM_HEAD_ROWS = "language_model.lm_head.weight", 8192
+
+
+@dataclass(frozen=True)
+class Probe:
+    opening: tuple[int, ...]
+    sequel: tuple[int, ...]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Probe":
+        context, tokenizer = checkpoint.config.transformer.context, Tokenizer(checkpoint)
+        room = max(_SMALLEST_POOL, min(context, settings.pool_tokens(context)))
+        count = min(_OPENING_TOKENS, (room - _SEQUEL_TOKENS - _DECODED_TOKENS) // 2)
+        words = itertools.islice(itertools.cycle(tokenizer.encode(_TEXT)), count - 1 + _SEQUEL_TOKENS)
+        ids = (tokenizer.markers.text_start, *words)
+        return cls(ids[:count], ids[count:])
+
+
+def ask_engine(probe: Probe, engine: Worker[TextJob], spans: SpanStore) -> Findings:
+    """Run the probe as ordinary jobs. Raise a `RequestError` if one fails."""
+    with ExitStack() as slots:
+
+        def slot() -> str:
+            slots.callback(spans.blobs.release, key := spans.blobs.open_slot())
+            return key
+
+        def run(name: str, prefix: Prefix, ids: Sequence[int], decoding: Decoding | None) -> _Outcome:
+            job = TextJob(
+                id=f"self-check-{name}",
+                request_id="self-check",
+                timeout_s=_JOB_TIMEOUT_S,
+                prefix=prefix,
+                ids=tuple(ids),
+                decoding=decoding,
+                publish_key=slot(),
+            )
+            ticket, tokens = _run(engine, job)
+            return _Outcome(ticket, tokens, spans.load((*prefix, ticket))[-1])
+
+        opening = run("opening", (), probe.opening, None)
+        prefix = (opening.ticket, spans.publish(slot(), (opening.ticket,), opening.kv, positions=1))
+        decoded = run("decode", prefix, probe.sequel, Decoding(_DECODED_TOKENS))
+        # The DiT stage cannot know these tokens in advance, so their KV is held against the engine's prefill.
+        prefilled = run("prefill", prefix, (*probe.sequel, *decoded.tokens[:-1]), None)
+        # Sampling and stop tokens take other paths through an engine. So small a top_p leaves one choice.
+        sampling = Decoding(_DECODED_TOKENS, (decoded.tokens[0],), temperature=1.0, top_p=1e-9)
+        sampled = run("sample", prefix, probe.sequel, sampling)
+    return {
+        "opening": opening.kv,
+        "sequel": prefilled.kv[:, :, :, : len(probe.sequel)].clone(),
+        "decoded": decoded.kv[:, :, :, len(probe.sequel) :].clone(),
+        "prefilled": prefilled.kv[:, :, :, len(probe.sequel) :].clone(),
+        "greedy token": torch.tensor(decoded.tokens[0]),
+        "sampled token": torch.tensor(sampled.tokens[0]),
+    }
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    ticket: Ticket
+    tokens: list[int]
+    kv: Tensor
+
+
+def _run(engine: Worker[TextJob], job: TextJob) -> tuple[Ticket, list[int]]:
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    engine.submit(job, events.put)
+    tokens: list[int] = []
+    try:
+        while isinstance(event := events.get(timeout=job.timeout_s + 5), Tokens):
+            tokens += event.ids
+    except queue.Empty:
+        raise StageFailed("a job never ended") from None
+    if isinstance(event, Failed):
+        raise parse_error(event.message)
+    if not isinstance(event, Finished) or event.ticket is None:
+        raise StageFailed("a job ended without a ticket")
+    wanted = 0
+    if job.decoding:
+        stops = (count for count, token in enumerate(tokens, 1) if token in job.decoding.stop_ids)
+        wanted = next(stops, job.decoding.max_tokens)
+    if len(tokens) != wanted:
+        raise StageFailed(f"a job gave {len(tokens)} tokens, not {wanted}")
+    return event.ticket, tokens
+
+
+@torch.no_grad()
+def ask_expert(probe: Probe, model: ImageModel, checkpoint: Checkpoint) -> Findings:
+    """Run the probe at its true positions, with no pool and no store."""
+    nothing = model.markers.new_empty(model.config.transformer.kv_shape(0))
+    opening, _ = _forward(model, checkpoint, nothing, 0, probe.opening)
+    prefix = torch.cat([opening, opening], 3)
+    sequel, hidden = _forward(model, checkpoint, prefix, len(probe.opening) + 1, probe.sequel)
+    with safe_open(checkpoint.tensors[_LM_HEAD].file, framework="pt") as file:  # the stage does not hold it
+        head, rows = file.get_slice(_LM_HEAD), model.config.transformer.vocabulary
+        logits = [
+            head[start : min(start + _LM_HEAD_ROWS, rows)].to(hidden).float() @ hidden.float()
+            for start in range(0, rows, _LM_HEAD_ROWS)
+        ]
+    return {"opening": opening.cpu(), "sequel": sequel.cpu(), "logits": torch.cat(logits).cpu()}
+
+
+def _forward(
+    model: ImageModel, checkpoint: Checkpoint, prefix: Tensor, position: int, ids: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The KV of `ids`, and the last one's final state."""
+    with safe_open(checkpoint.tensors[EMBEDDINGS].file, framework="pt") as file:
+        table = file.get_slice(EMBEDDINGS)
+        embeddings = torch.cat([table[token : token + 1] for token in ids]).to(prefix)
+    config = model.config.transformer
+    rotation = Rotation(torch.arange(position, position + len(ids), device=prefix.device), config)
+    attention = _CausalAttention(prefix, len(ids), config)
+    (hidden,) = run_layers([TokenGroup(model.text_expert, embeddings, rotation, attention)])
+    assert hidden is not None
+    return attention.new_kv.contiguous(), hidden[-1]
+
+
+class _CausalAttention:
+    def __init__(self, prefix: Tensor, tokens: int, config: TransformerConfig) -> None:
+        self._kv = torch.cat([prefix, prefix.new_empty(config.kv_shape(tokens))], 3)
+        self._mask = causal_mask(tokens, self._kv.shape[3], config.heads // config.kv_heads, prefix)
+        self.new_kv = self._kv[:, :, :, -tokens:]
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.new_kv[layer] = torch.stack([keys, values]).transpose(1, 2)
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        return attend(queries, self._kv[layer, 0], self._kv[layer, 1], self._mask)

@@ -1,0 +1,57 @@
+"""Whether the two stages' findings agree, and if not, where they part."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from triton_omni.errors import SetupError
+from triton_omni.self_check.probe import Findings
+from triton_omni.settings import Settings
+
+# Relative errors. bfloat16's rounding reaches 0.03 in 28 layers; keys that are one position off, 0.2.
+TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}
+
+
+def errors(engine: Findings, expert: Findings) -> Iterator[tuple[str, float]]:
+    """Each comparison and its error, causes before their effects."""
+    against_dit = "differ from the DiT stage's text expert"
+    yield from _kv_errors(engine["opening"], expert["opening"], f"of a plain prefill {against_dit}")
+    yield from _kv_errors(engine["sequel"], expert["sequel"], f"after a loaded prefix {against_dit}")
+    yield from _kv_errors(engine["decoded"], engine["prefilled"], "of decoded tokens differ from a prefill's")
+    # Rounding may pick another token than the likeliest, but only one that is nearly as likely.
+    logits = expert["logits"]
+    for name in ("greedy token", "sampled token"):
+        token = int(engine[name])
+        chosen = logits[token] if 0 <= token < len(logits) else -torch.inf
+        yield (
+            f"its {name} {token} trails the text expert's {int(logits.argmax())}",
+            float((logits.max() - chosen) / (logits.max() - logits.mean()).clamp(min=1e-12)),
+        )
+
+
+def _kv_errors(found: Tensor, expected: Tensor, what: str) -> Iterator[tuple[str, float]]:
+    if found.shape != expected.shape:
+        yield f"the token counts {what} ({found.shape[3]} and {expected.shape[3]})", torch.inf
+        return
+    for layer, pair in enumerate(zip(found.float(), expected.float(), strict=True)):
+        for part, ours, theirs in zip(("keys", "values"), *pair, strict=True):
+            error = (ours - theirs).norm() / theirs.norm().clamp(min=1e-12)
+            yield f"layer {layer}'s {part} {what}", float(error)
+
+
+def judge(engine: Findings, expert: Findings, settings: Settings) -> float:
+    """Return the largest error, or raise at the first that is too large."""
+    tolerance, largest = TOLERANCES[settings.dtype], 0.0
+    for what, error in errors(engine, expert):
+        if not error <= tolerance:  # NaN too
+            raise failure(f"{what}: relative error {error:.3g}, allowed {tolerance:g}", settings)
+        largest = max(largest, error)
+    return largest
+
+
+def failure(reason: str, settings: Settings) -> SetupError:
+    advice = "use --ar-engine pytorch"
+    if settings.ar_engine == "pytorch":
+        advice = "--ar-engine pytorch is the fallback already, so check the weights and the devices"
+    return SetupError(f"the {settings.ar_engine} AR engine failed its self-check: {reason}; {advice}")

@@ -1,0 +1,39 @@
+"""Source images as Python callers give them."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from PIL import Image
+
+from triton_omni import images
+from triton_omni.errors import InvalidArgument, quote
+
+Source = bytes | str | Path | Image.Image
+
+
+def read_sources(sources: Source | Iterable[Source] | None) -> list[bytes]:
+    """A string is a path, unless it looks like base64 or a URL and names no file."""
+    listed = [sources] if isinstance(sources, Source) else sources or ()
+    return [_read(source, f"images[{index}]") for index, source in enumerate(listed)]
+
+
+def _is_path(text: str) -> bool:
+    has_suffix = len(text) < 4096 and re.fullmatch(r"[^:]*\.\w{3,4}", text)  # base64 has no dots
+    return bool(has_suffix) or os.path.exists(text)  # noqa: PTH110 (Path raises on long names)
+
+
+def _read(source: object, field: str) -> bytes:
+    if isinstance(source, Image.Image):
+        return images.encode(images.normalise(source), "png")
+    if isinstance(source, bytes):
+        return source
+    if not isinstance(source, str | Path):
+        raise InvalidArgument(f"{field} is {quote(source)}: must be bytes, a path or a PIL image")
+    if isinstance(source, str) and not _is_path(source):
+        return source.encode(errors="replace")
+    try:
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise InvalidArgument(f"{field}: cannot read {source}: {error.strerror}") from None
