@@ -1,0 +1,1 @@
+"""A checkpoint in the forms that TensorRT-LLM and TensorRT read."""

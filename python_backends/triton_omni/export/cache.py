@@ -1,0 +1,74 @@
+"""The Qwen3 folder that `serve` exports on first use."""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import xxhash
+
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.config import read_json
+from triton_omni.errors import SetupError
+from triton_omni.export.staging import staged
+from triton_omni.export.text_model import MANIFEST, describe, write_text_model
+
+_log = logging.getLogger(__name__)
+
+_LOCK_WAIT_S = 3600
+
+
+def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
+    """Fine-tunes can share a fingerprint, so each folder has its own entry, replaced when it changes."""
+    source = xxhash.xxh3_64_hexdigest(os.fsencode(checkpoint.folder.resolve()))
+    entry = _root() / f"{checkpoint.fingerprint}-{dtype}-{source}"
+    manifest = describe(checkpoint, dtype)
+    if not _is_current(entry, manifest):  # asked first, so that a filled cache may be read-only
+        with _locked(entry.parent):
+            if not _is_current(entry, manifest):
+                _log.info("exporting the text expert to %s", entry)
+                with staged(entry.parent) as draft:
+                    write_text_model(checkpoint, draft / entry.name, dtype)
+    return entry
+
+
+def _root() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "triton-omni" / "text-models"
+
+
+def _is_current(entry: Path, manifest: dict[str, object]) -> bool:
+    try:
+        shards = read_json(entry / "model.safetensors.index.json").get("weight_map", {}).values()
+        whole = all((entry / name).is_file() for name in {"config.json", *shards})
+        return whole and read_json(entry / MANIFEST) == manifest
+    except SetupError:
+        return False
+
+
+@contextmanager
+def _locked(root: Path) -> Iterator[None]:
+    """Servers that start together export once. The kernel drops the lock of one that dies."""
+    with ExitStack() as stack:
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((root / ".lock").open("ab"))
+            deadline = time.monotonic() + _LOCK_WAIT_S
+            while not _try_lock(file.fileno()):
+                if time.monotonic() > deadline:
+                    raise SetupError(f"another process has been exporting to {root} for {_LOCK_WAIT_S} s")
+                time.sleep(0.1)
+        except OSError as error:
+            raise SetupError(f"cannot export to {root}: {error.strerror}; set XDG_CACHE_HOME") from None
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,47 @@
+"""Files that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from triton_omni.errors import SetupError
+
+_DRAFT = ".unfinished-export-"
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder. If the block ends well, its entries replace those of their names in `folder`."""
+    draft = folder / f"{_DRAFT}{secrets.token_hex(8)}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(f"{_DRAFT}*"):  # of an export that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        (draft / "new").mkdir(parents=True)
+        (draft / "old").mkdir()
+        yield draft / "new"
+        for path in (draft / "new").rglob("*"):
+            _flush(path)
+        # All the old entries go first, so that two exports never mix; folders come last.
+        names = [entry.name for entry in sorted((draft / "new").iterdir(), key=Path.is_dir)]
+        for name in reversed(names):
+            if os.path.lexists(folder / name):
+                (folder / name).rename(draft / "old" / name)
+        for name in names:
+            (draft / "new" / name).rename(folder / name)
+    except OSError as error:
+        raise SetupError(f"cannot export to {folder}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    """Or a power cut could leave a finished name on unwritten bytes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,125 @@
+"""BAGEL's text expert as a stock Hugging Face Qwen3 folder."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.loader import load
+from triton_omni.bagel.models import TextModel
+from triton_omni.bagel.tensor_names import EMBEDDINGS, sources
+from triton_omni.bagel.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST = "triton_omni.json"
+
+_SHARD_BYTES = 2 << 30
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
+_SOURCE_PREFIX = "language_model."
+
+
+def stored_dtype(checkpoint: Checkpoint) -> str:
+    """The dtype that rounds nothing."""
+    embeddings = checkpoint.tensors.get(EMBEDDINGS)
+    return "bfloat16" if embeddings and embeddings.dtype == "BF16" else "float32"
+
+
+def describe(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
+    """An export's manifest. The fingerprint only samples tensors, so the files' times cover the rest."""
+    files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
+    stamps = [[status.st_size, status.st_mtime_ns, status.st_ctime_ns] for status in map(Path.stat, files)]
+    return {"format": FORMAT_VERSION, "weights": checkpoint.fingerprint, "dtype": dtype, "sources": stamps}
+
+
+def write_text_model(
+    checkpoint: Checkpoint, folder: Path, dtype: str, shard_bytes: int = _SHARD_BYTES
+) -> None:
+    """Write a new `folder`, holding one shard in memory at a time. `staging` makes that atomic."""
+    manifest = describe(checkpoint, dtype)  # first, so that a change during the export shows later
+    precision: torch.dtype = getattr(torch, dtype)
+    load(TextModel, checkpoint, torch.device("meta"), precision)  # names what is missing or misshapen
+    sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(checkpoint).items()}
+    shards = _pack(sizes, shard_bytes)
+
+    folder.mkdir()
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
+        try:
+            save_file({name: _read(checkpoint, name, precision) for name in names}, file, {"format": "pt"})
+        except SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(str(error)) from None
+        file.chmod(folder.stat().st_mode & 0o666)  # the library ignores the umask
+        weight_map |= dict.fromkeys(names, file.name)
+    for name in _TOKENIZER_FILES:
+        if (checkpoint.folder / name).is_file():
+            shutil.copyfile(checkpoint.folder / name, folder / name)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    # The config comes last, as no reader takes a folder without one for a model.
+    documents = {"model.safetensors.index.json": index, MANIFEST: manifest}
+    for name, content in {**documents, "config.json": _config(checkpoint, dtype)}.items():
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        model = TextModel(checkpoint.config)
+    shapes = {}
+    for parts in sources(model).values():
+        for stored, shape in parts.items():
+            shapes[name := stored.removeprefix(_SOURCE_PREFIX)] = shape
+            if name.endswith("o_proj.weight"):
+                shapes[name.removesuffix("weight") + "bias"] = shape[:1]
+    return shapes
+
+
+def _pack(sizes: dict[str, int], shard_bytes: int) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def _read(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
+    if name.endswith("o_proj.bias"):  # Qwen3 has all four attention biases or none; BAGEL lacks this one
+        return torch.zeros(checkpoint.config.transformer.width, dtype=dtype)
+    with safe_open(checkpoint.tensors[_SOURCE_PREFIX + name].file, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(_SOURCE_PREFIX + name)
+    return tensor.to(dtype)
+
+
+def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
+    """By hand: transformers 5 would nest `rope_theta`, and TensorRT-LLM would then assume 10,000."""
+    config, markers = checkpoint.config.transformer, Tokenizer(checkpoint).markers
+    return {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "torch_dtype": dtype,
+        "vocab_size": config.vocabulary,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "hidden_act": "silu",
+        "attention_bias": True,
+        "max_position_embeddings": config.context,
+        "rope_theta": float(config.rope_theta),
+        "rms_norm_eps": config.norm_eps,
+        "use_sliding_window": False,
+        "tie_word_embeddings": False,
+        "bos_token_id": markers.text_start,
+        "eos_token_id": markers.text_end,
+    }

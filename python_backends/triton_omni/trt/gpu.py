@@ -1,0 +1,33 @@
+"""What TensorRT needs of CUDA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from triton_omni.errors import SetupError
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        raise SetupError(f"TensorRT plans need a GPU, but the device is {device}")
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[int]:
+    """Make `device` current, and yield a stream that starts after torch's work and ends with the block."""
+    with torch.cuda.device(device):
+        stream = _stream(device)
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            yield stream.cuda_stream
+        finally:
+            stream.synchronize()
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # TensorRT warns of the default stream

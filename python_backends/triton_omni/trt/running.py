@@ -1,0 +1,93 @@
+"""Puts plans in the place of the image model's own VAE and ViT."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.parts import Part, parts
+from triton_omni.errors import SetupError, StageFailed
+from triton_omni.settings import Settings
+from triton_omni.trt import gpu
+from triton_omni.trt.plan_files import REBUILD, Target, default_folder, read_plan
+from triton_omni.trt.profiles import Profile
+
+_log = logging.getLogger(__name__)
+
+# To catch a wrong plan, not to measure a right one: in bfloat16 both sides round, each in its own way.
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+_CHECKED_STEPS = (12, 16)  # of height and of width
+
+
+def find_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> dict[Part, Path]:
+    """The plans that the DiT stage will use. A folder that the user named must hold at least one."""
+    if settings.tensorrt_plans is not None:
+        # Triton's Python takes file names to be ASCII, whatever the locale.
+        folder = Path(os.fsdecode(settings.tensorrt_plans.encode(errors="surrogateescape")))
+    elif device.type == "cuda":
+        folder = default_folder(checkpoint.fingerprint, settings.dtype)
+    else:
+        return {}
+    files = {part: folder / f"{part.name}.plan" for part in parts(checkpoint.config)}
+    present = {part: file for part, file in files.items() if file.is_file()}
+    if settings.tensorrt_plans is not None and not present:
+        names = ", ".join(file.name for file in files.values())
+        raise SetupError(f"tensorrt_plans is {folder}, which holds none of {names}")
+    return present
+
+
+def use_plans(model: ImageModel, plans: dict[Part, Path], fingerprint: str, dtype: str) -> None:
+    """Each plan must first agree with the module that it replaces."""
+    if not plans:
+        return
+    from triton_omni.trt import library  # imports onnx, which a stage without plans does not need
+
+    device = model.markers.device
+    target = Target(gpu.describe(device), library.version(), dtype, fingerprint)
+    for part, path in plans.items():
+        plan, profile = read_plan(path, target)
+        original = model.get_submodule(part.module)
+        planned = _Planned(library.Engine(path.name, plan, device).run, profile, original)
+        error = _difference(planned, original, part, profile)
+        if not error <= _TOLERANCES[dtype]:
+            raise SetupError(
+                f"{path} differs from PyTorch by {error:.2g}, over {_TOLERANCES[dtype]:g}; "
+                f"{REBUILD}, or remove it to run that part in PyTorch"
+            )
+        if profile.admits(part.step, part.largest):
+            planned.fallback = None
+        model.set_submodule(part.module, planned)
+        _log.info("%s runs as the TensorRT plan %s, within %.1e of PyTorch", part.name, path, error)
+
+
+class _Planned(nn.Module):
+    def __init__(self, run: Callable[[Tensor], Tensor], profile: Profile, original: nn.Module) -> None:
+        super().__init__()
+        self._run, self._profile = run, profile
+        self.fallback: nn.Module | None = original
+        # `Vae` takes the dtype of its inputs from its first parameter.
+        self.like = nn.Parameter(next(original.parameters()).new_empty(0), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._profile.admits(*x.shape[2:]):
+            return self._run(x).to(x.dtype)
+        if self.fallback is None:
+            raise StageFailed(f"the size {list(x.shape[2:])} is outside the plan's {self._profile}")
+        y: Tensor = self.fallback(x)
+        return y
+
+
+@torch.no_grad()
+def _difference(planned: _Planned, original: nn.Module, part: Part, profile: Profile) -> float:
+    sides = (min(max(steps * part.step, profile.smallest), profile.largest) for steps in _CHECKED_STEPS)
+    noise = torch.rand(1, part.channels, *sides, generator=torch.Generator().manual_seed(0))
+    x = (2 * noise - 1).to(planned.like)
+    actual, expected = planned(x).float(), original(x).float()
+    if actual.shape != expected.shape:
+        return torch.inf
+    return float((actual - expected).norm() / expected.norm())
