@@ -1,0 +1,3 @@
+from triton_omni.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Speed measurements through a real server. Every figure is a ratio within one run."""

@@ -1,0 +1,37 @@
+"""The `triton-omni` command."""
+
+import logging
+import sys
+
+import click
+
+from triton_omni import __version__
+from triton_omni.cli.bench import bench
+from triton_omni.cli.doctor import doctor
+from triton_omni.cli.export import export
+from triton_omni.cli.generate import generate
+from triton_omni.cli.server import health, repository, serve
+from triton_omni.errors import RequestError, SetupError
+
+
+@click.group(
+    commands=[serve, generate, repository, export, health, doctor, bench],
+    context_settings={"max_content_width": 110},
+)
+@click.version_option(__version__)
+def _commands() -> None:
+    """Serve BAGEL, which draws, edits and explains images, on NVIDIA Triton Inference Server."""
+
+
+def main() -> None:
+    run(_commands)
+
+
+def run(command: click.Command) -> None:
+    """Run a command so that every failure that a user can mend is one line."""
+    logging.basicConfig(format="triton-omni: %(message)s")
+    logging.getLogger("triton_omni").setLevel(logging.INFO)
+    try:
+        command(prog_name="triton-omni")
+    except (SetupError, RequestError, ConnectionError) as error:
+        sys.exit(f"triton-omni: error: {' '.join(str(error).splitlines())}")

@@ -1,0 +1,26 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Verdict(Enum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    WARNING = "warning"
+    BROKEN = "BROKEN"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    verdict: Verdict = Verdict.OK
+
+    def __str__(self) -> str:
+        return f"{self.verdict.value:<8} {self.subject:<16} {' '.join(self.detail.splitlines())}"
+
+
+def amount(size: int) -> str:
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:.1f} {name}"

@@ -1,0 +1,53 @@
+"""Real requests through a private server."""
+
+import importlib.util
+import time
+from collections.abc import Iterator
+
+import torch
+from PIL import Image
+
+from triton_omni.ar.trtllm.limits import refuse_unsupported
+from triton_omni.bagel.config import BagelConfig
+from triton_omni.client import Client
+from triton_omni.doctor.findings import Finding
+from triton_omni.errors import SetupError, StageFailed
+from triton_omni.serving.launcher import private_server
+from triton_omni.settings import Settings
+
+ENGINES = ("pytorch", "trtllm")
+
+
+def why_unavailable(engine: str, settings: Settings, config: BagelConfig, device: torch.device) -> str | None:
+    """The chosen engine is always tried, so that its failure counts."""
+    if engine in ("pytorch", settings.ar_engine):
+        return None
+    if importlib.util.find_spec("tensorrt_llm") is None:
+        return "TensorRT-LLM is not installed"
+    if device.type != "cuda":
+        return "TensorRT-LLM needs a GPU"
+    try:
+        refuse_unsupported(settings, config.transformer, device)
+    except SetupError as reason:
+        return str(reason)
+    return None
+
+
+def try_engine(engine: str, settings: Settings, config: BagelConfig) -> Iterator[Finding]:
+    """A question decodes after an image's KV; an edit runs the VAE both ways, the ViT and the DiT."""
+    side = min(config.largest_side, 16 * config.latent_stride)
+    source = Image.new("RGB", (side, side), "red")
+    began = time.monotonic()
+    with private_server(settings.model_copy(update={"ar_engine": engine})) as address:
+        client, ready = Client(address), time.monotonic()
+        answer = client.generate("What is this?", [source], modality="text", max_tokens=4, ignore_eos=True)
+        edit = client.generate(
+            "make it blue", [source], width=side, height=side, num_inference_steps=3, seed=0
+        )
+        done = time.monotonic()
+    if (tokens := answer.info["usage"]["completion_tokens"]) != 4:
+        raise StageFailed(f"ar: asked for 4 tokens, and got {tokens}")
+    if edit.image is None or edit.image.size != (side, side):
+        raise StageFailed(f"dit: asked for a {side}x{side} picture, and got {edit.image}")
+    work = f"answered and edited a {side}x{side} picture in {done - ready:.1f} s"
+    yield Finding(f"engine {engine}", f"started in {ready - began:.1f} s; {work}")

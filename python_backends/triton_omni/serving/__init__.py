@@ -1,0 +1,1 @@
+"""Everything about Triton: starting it, and the models that run in it."""

@@ -1,0 +1,76 @@
+"""Finds a `tritonserver`, and what it needs to run our models."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_omni.errors import SetupError
+
+_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Installation:
+    command: list[str]
+    environment: dict[str, str]
+
+    def has_flag(self, flag: str) -> bool:
+        usage = subprocess.run(
+            [self.command[0], "--help"], env=self.environment, capture_output=True, timeout=60, check=False
+        )
+        return flag.encode() in usage.stdout + usage.stderr
+
+
+def find_tritonserver(scratch: Path) -> Installation:
+    """An installed server if there is one, else the one in nvidia-pytriton, with links made in `scratch`."""
+    # The Python backend finds its packages through the first `python3` on PATH, and ignores PYTHONPATH.
+    search_path = os.environ.get("PATH", os.defpath)
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{search_path}"}
+    installed = shutil.which("tritonserver", path=f"{search_path}:/opt/tritonserver/bin")
+    if installed and not (Path(installed).resolve().parents[1] / "python_backend_stubs").is_dir():
+        return Installation([installed], environment)
+
+    root = Path(installed).resolve().parents[1] if installed else pytriton_folder() / "tritonserver"
+    stub = root / "python_backend_stubs" / _VERSION / "triton_python_backend_stub"
+    if not stub.is_file():
+        raise SetupError(f"nvidia-pytriton has no Python backend for Python {_VERSION}")
+    backend = root / "backends" / "python"
+    _link(scratch / "backends/python", stub, backend / "libtriton_python.so")
+    _link(scratch / "backends/python", backend / "triton_python_backend_utils.py")
+    _link(scratch / "lib", _libpython())
+    environment["LD_LIBRARY_PATH"] = ":".join(
+        filter(None, [f"{scratch}/lib", os.environ.get("LD_LIBRARY_PATH")])
+    )
+    return Installation([f"{root}/bin/tritonserver", f"--backend-directory={scratch}/backends"], environment)
+
+
+def pytriton_folder() -> Path:
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        raise SetupError("there is no tritonserver on PATH; install Triton, or `pip install nvidia-pytriton`")
+    return Path(package.origin).parent
+
+
+def _libpython() -> Path:
+    """This interpreter's own: another build's breaks its extension modules, and with none Triton hangs."""
+    name = f"libpython{_VERSION}.so.1.0"
+    folders = [Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib"), Path(sys.base_prefix) / "lib"]
+    for folder in folders:
+        for library in (folder / name, folder / (sysconfig.get_config_var("MULTIARCH") or "") / name):
+            if library.is_file():
+                return library
+    raise SetupError(
+        f"{name} is not in {folders[0]}, and Triton needs it: install libpython{_VERSION}, "
+        "or use a Python that was built with --enable-shared"
+    )
+
+
+def _link(folder: Path, *targets: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for target in targets:
+        (folder / target.name).symlink_to(target)

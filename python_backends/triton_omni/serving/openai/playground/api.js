@@ -1,0 +1,55 @@
+// This server's OpenAI routes.
+
+export const BASE_URL = new URL("../v1", import.meta.url).href;
+
+let apiKey = "";
+try {
+  apiKey = sessionStorage.getItem("api-key") ?? "";
+} catch {
+  // Storage may be blocked; the key then lasts until the page is reloaded.
+}
+
+export const hasKey = () => apiKey !== "";
+
+export function setKey(key) {
+  apiKey = key;
+  try {
+    sessionStorage.setItem("api-key", key);
+  } catch {
+    // As above.
+  }
+}
+
+async function call(route, options = {}) {
+  const headers = { ...options.headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
+  const response = await fetch(`${BASE_URL}/${route}`, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+export const readModel = async () => (await call("models/bagel")).json();
+
+export async function* streamChat(request, signal) {
+  const response = await call("chat/completions", {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify({ ...request, stream: true }),
+    signal,
+  });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = read.value.split("\n");
+    lines[0] = unfinished + lines[0];
+    unfinished = lines.pop();
+    for (const data of lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice(6))) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The connection ended before the answer did.");
+}

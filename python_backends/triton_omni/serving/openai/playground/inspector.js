@@ -1,0 +1,111 @@
+// What happened inside one request: its spans, its time, and how to send it again.
+
+import { BASE_URL, hasKey } from "./api.js";
+import { count, duration, element, find } from "./dom.js";
+import { curl, python, withShortPictures } from "./snippets.js";
+
+const KINDS = { text: "Text", vae: "Image (VAE)", vit: "Image (ViT)", thought: "Thought" };
+const STAGES = { ar: "AR", dit: "DiT" };
+const PHASES = {
+  queue: ["Queue"],
+  prefill: ["Prefill"],
+  decode: ["Decode", "ar"],
+  transfer: ["KV transfer"],
+  denoise: ["Denoise", "dit"],
+  vae: ["VAE", "dit"],
+};
+
+let request = null;
+
+export function inspect(turn) {
+  const { info } = turn;
+  request = { ...turn.request, ...(info && { seed: info.seed }) };
+  find("#spans").replaceChildren(...(info ? chain(info, null) : []));
+  find("#span-summary").textContent = info ? summary(info.spans) : "";
+  find("#timings").replaceChildren(...(info ? timings(info.timings_ms) : []));
+  find("#time-summary").textContent = info ? `${duration(info.timings_ms.total)} in all` : "";
+  find("#copy").disabled = false;
+  showCode();
+}
+
+function summary(spans) {
+  const computed = spans.reduce((sum, span) => sum + span.tokens, 0);
+  const saved = spans.reduce((sum, span) => sum + span.tokens * (span.branches.length - 1), 0);
+  return count(computed, "token") + (saved ? `, ${saved.toLocaleString("en")} saved by sharing` : "");
+}
+
+// Only a fork is indented, so that a long conversation stays narrow.
+function chain(info, start) {
+  const rows = [];
+  for (let index = start; ; ) {
+    const children = [...info.spans.keys()].filter((child) => info.spans[child].parent === index);
+    rows.push(row(info, index));
+    if (children.length !== 1) {
+      const forks = children.map((child) => element("li", {}, ...chain(info, child)));
+      return forks.length ? [...rows, element("ul", {}, ...forks)] : rows;
+    }
+    index = children[0];
+  }
+}
+
+function row(info, index) {
+  const span = info.spans[index];
+  const tags = (span?.branches ?? Object.keys(info.branches)).map((name) => element("code", {}, name));
+  const node = element("div", { className: "span" }, element("b", {}, span ? KINDS[span.kind] : "Start"));
+  if (span) {
+    node.dataset.stage = span.stage;
+    node.append(
+      element("span", { className: "stage", title: "The stage that computed it" }, STAGES[span.stage]),
+      element("span", { className: "size" }, count(span.tokens, "token")),
+    );
+  }
+  node.append(element("span", { className: "branches" }, ...tags));
+  return node;
+}
+
+function timings(milliseconds) {
+  const phases = Object.entries(PHASES).filter(([phase]) => milliseconds[phase] > 0);
+  // Phases overlap, so one can add up to more than the total.
+  const longest = Math.max(...Object.values(milliseconds));
+  return phases.flatMap(([phase, [label, stage]]) => {
+    const fill = element("div");
+    fill.style.width = `${(100 * milliseconds[phase]) / longest}%`;
+    if (stage) fill.dataset.stage = stage;
+    return [
+      element("span", {}, label),
+      element("div", { className: "bar" }, fill),
+      element("span", { className: "time" }, duration(milliseconds[phase])),
+    ];
+  });
+}
+
+function code(body) {
+  const write = find("[name=language]:checked").value === "curl" ? curl : python;
+  return write(body, BASE_URL, hasKey());
+}
+
+function showCode() {
+  if (request) find("#code").textContent = code(withShortPictures(request));
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Plain HTTP to another machine has no clipboard API.
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill, { once: true });
+    return document.execCommand("copy");
+  }
+}
+
+for (const choice of document.querySelectorAll("[name=language]")) choice.onchange = showCode;
+
+find("#copy").onclick = async ({ target }) => {
+  target.textContent = (await copy(code(request))) ? "Copied" : "Not copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+};

@@ -1,0 +1,65 @@
+// A request as a command or a program. The key is never written out: both read it from the environment.
+
+const KEY_VARIABLE = "TRITON_OMNI_API_KEY";
+
+// JSON's escapes mean the same in Python. Characters that steer a terminal or reorder text are escaped too.
+const quoted = (text) =>
+  JSON.stringify(text).replace(
+    /[\u007f-\u009f\u2028-\u202e\u2066-\u2069]/g,
+    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+
+function literal(value, language, indent = "") {
+  if (typeof value === "string") return quoted(value);
+  if (typeof value === "boolean" && language === "python") return value ? "True" : "False";
+  if (typeof value !== "object") return String(value);
+  const inner = indent + (language === "python" ? "    " : "  ");
+  const isList = Array.isArray(value);
+  const items = Object.entries(value).map(
+    ([key, item]) => (isList ? "" : `${quoted(key)}: `) + literal(item, language, inner),
+  );
+  const [open, close] = isList ? "[]" : "{}";
+  const oneLine = open + items.join(", ") + close;
+  if (indent && oneLine.length <= 56 && !oneLine.includes("\n")) return oneLine;
+  return `${open}\n${inner}${items.join(`,\n${inner}`)}\n${indent}${close}`;
+}
+
+// A quoted here-document expands nothing and has no length limit, and no line of JSON can end it.
+export function curl(request, baseUrl, needsKey) {
+  return [
+    `curl '${baseUrl.replaceAll("'", "%27")}/chat/completions' \\`,
+    ...(needsKey ? [`  -H "Authorization: Bearer $${KEY_VARIABLE}" \\`] : []),
+    "  -H 'Content-Type: application/json' -d @- <<'JSON'",
+    literal(request, "json"),
+    "JSON\n",
+  ].join("\n");
+}
+
+export function python(request, baseUrl, needsKey) {
+  const { model, messages, modalities, ...extra } = request;
+  const draws = modalities.includes("image");
+  const fields = Object.entries({ model, messages, modalities, extra_body: extra });
+  return [
+    ...(draws ? ["import base64"] : []),
+    ...(needsKey ? ["import os"] : []),
+    ...(draws ? ["from pathlib import Path"] : []),
+    "from openai import OpenAI",
+    "",
+    "client = OpenAI(",
+    `    base_url=${quoted(baseUrl)},`,
+    `    api_key=${needsKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"'},`,
+    ")",
+    "message = client.chat.completions.create(",
+    ...fields.map(([name, value]) => `    ${name}=${literal(value, "python", "    ")},`),
+    ").choices[0].message",
+    ...(draws
+      ? [
+          'data = message.content[0]["image_url"]["url"].partition(",")[2]',
+          'Path("bagel.png").write_bytes(base64.b64decode(data))\n',
+        ]
+      : ["print(message.content)\n"]),
+  ].join("\n");
+}
+
+export const withShortPictures = (request) =>
+  JSON.parse(JSON.stringify(request), (key, value) => (key === "url" ? `${value.slice(0, 14)}…` : value));

@@ -1,0 +1,177 @@
+"""One `tritonserver` process, from its start until nothing of it is left."""
+
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from triton_omni.errors import SetupError
+from triton_omni.run_folder import ENVIRONMENT_VARIABLE, RunFolder
+from triton_omni.serving import repository
+from triton_omni.serving.control import Instruction, Status, instruct
+from triton_omni.serving.installation import find_tritonserver
+from triton_omni.settings import Settings
+
+TICK_S = 0.05
+
+_PR_SET_PDEATHSIG = 1
+_LEAST_FREE_BYTES = 16 << 20  # each model's region starts at a megabyte and grows
+_HELD_LINES = 2000
+
+
+class TritonProcess:
+    def __init__(self, settings: Settings, extra_flags: Sequence[str] = ()) -> None:
+        """Start the server. It is killed when the calling thread ends, so call from one that lasts."""
+        with ExitStack() as cleanup:
+            self._folder = RunFolder()
+            cleanup.callback(self._folder.close)
+            self._folder.store_bytes(settings.kv_store_bytes)
+            if self._folder.free_bytes() < _LEAST_FREE_BYTES:
+                raise SetupError("/dev/shm is full; free or enlarge it (docker run --shm-size)")
+            self._process = self._spawn(settings, extra_flags)
+            cleanup.pop_all()
+        self._models: dict[str, psutil.Process] = {}
+        self._log_lock = threading.Lock()
+        self._held_log: deque[bytes] | None = deque(maxlen=_HELD_LINES)
+        self._log_reader = threading.Thread(target=self._read_log, name="triton-log", daemon=True)
+        self._log_reader.start()
+
+    def _spawn(self, settings: Settings, extra_flags: Sequence[str]) -> subprocess.Popen[bytes]:
+        installation = find_tritonserver(self._folder.path)
+        repository.render(settings, self._folder.path / "models")
+        flags = [
+            *repository.triton_flags(settings, self._folder.path / "models"),
+            f"--backend-config=python,shm-region-prefix-name={self._folder.region_prefix}",
+            "--exit-timeout-secs=10",  # for unloading; the requests have been drained by then
+            "--model-load-thread-count=7",  # all at once
+        ]
+        body = 2 * settings.max_images * settings.max_image_bytes + 32 * settings.max_text_bytes
+        if installation.has_flag("--http-max-input-size"):  # newer servers stop at 64 MB, below our limits
+            flags.append(f"--http-max-input-size={body}")
+        prctl, stack = ctypes.CDLL(None).prctl, _stack_limits(body)
+
+        def before_exec() -> None:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            resource.setrlimit(resource.RLIMIT_STACK, stack)
+
+        return subprocess.Popen(
+            [*installation.command, *flags, *extra_flags],
+            env={**installation.environment, ENVIRONMENT_VARIABLE: self._folder.id},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # so Ctrl-C reaches us alone, and we drain first
+            preexec_fn=before_exec,
+        )
+
+    def wait_until_ready(self, give_up: threading.Event) -> bool:
+        """Triton listens once every model has loaded. Return False if `give_up` came first."""
+        server = psutil.Process(self._process.pid)
+        while not give_up.wait(TICK_S):
+            if self._folder.startup_error.exists() and (error := self._folder.startup_error.read_bytes()):
+                raise SetupError(error.decode(errors="replace"))
+            with suppress(psutil.Error):
+                if any(socket.status == psutil.CONN_LISTEN for socket in server.net_connections()):
+                    self._models = {_model_name(stub): stub for stub in server.children()}
+                    return not give_up.wait(2 * TICK_S)  # it opens its ports one after the other
+                # Triton waits for ever for a model whose process died before it said anything.
+                died = [stub for stub in server.children() if _is_dead(stub) and _stays_dead(stub)]
+                if (died or self._has_exited()) and not self._folder.startup_error.exists():
+                    self.stop(grace_s=0)
+                    self.show_log()
+                    raise SetupError(
+                        "tritonserver or one of its models ended while starting; its log is above"
+                    )
+        return False
+
+    def show_log(self) -> None:
+        """Until now the log was held back, so that a start that fails for a known reason is one line."""
+        with self._log_lock:
+            held, self._held_log = self._held_log or (), None
+            _write(b"".join(held))
+
+    def instruct(self, instruction: Instruction, model: str = "coordinator") -> Status | None:
+        return instruct(self._folder.control_socket(model), instruction)
+
+    def dead_part(self) -> str | None:
+        """The name of a process that has died, which Triton itself would never notice."""
+        if self._has_exited():
+            return "tritonserver"
+        return next((name for name, stub in self._models.items() if _is_dead(stub)), None)
+
+    def stop(self, grace_s: float) -> None:
+        """Let Triton send what it has, then end every process of it and remove what they leave."""
+        if self._process.returncode is not None:
+            return
+        family = psutil.Process(self._process.pid).children(recursive=True) + list(self._models.values())
+        os.kill(self._process.pid, signal.SIGTERM)
+        deadline = time.monotonic() + grace_s
+        while not self._has_exited() and time.monotonic() < deadline:
+            time.sleep(TICK_S)
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        deadline = time.monotonic() + 30  # freeing tens of gigabytes takes a while
+        while not all(map(_is_dead, family)) and time.monotonic() < deadline:
+            time.sleep(TICK_S)
+        self._log_reader.join(1)
+        self._folder.close()
+
+    def _has_exited(self) -> bool:
+        # Not reaped before `stop`, so that its id cannot pass to a process that is not ours.
+        return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def _read_log(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                with self._log_lock:
+                    if self._held_log is None:
+                        _write(line)
+                    else:
+                        self._held_log.append(line)
+
+
+def _stack_limits(body_bytes: int) -> tuple[int, int]:
+    """Triton copies a form-encoded body, which is what `curl -d` claims to send, twice onto a thread's stack.
+
+    At the usual 8 MB, one photograph would crash it. The room is only address space until it is used.
+    """
+    wanted, hard = 2 * body_bytes + (8 << 20), resource.getrlimit(resource.RLIMIT_STACK)[1]
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard
+
+
+def _write(output: bytes) -> None:
+    with suppress(OSError):  # a closed log must not stop us reading, or Triton would block
+        sys.stderr.buffer.write(output)
+        sys.stderr.buffer.flush()
+
+
+def _model_name(stub: psutil.Process) -> str:
+    """A stub's first argument is REPOSITORY/bagel_NAME/1/model.py."""
+    scripts = [argument for argument in stub.cmdline() if argument.endswith("/1/model.py")]
+    return scripts[0].split("/")[-3].removeprefix("bagel_") if scripts else f"process {stub.pid}"
+
+
+def _is_dead(process: psutil.Process) -> bool:
+    try:
+        # A zombie whose other threads are still exiting still holds its files.
+        return not process.is_running() or (
+            process.status() == psutil.STATUS_ZOMBIE and process.num_threads() < 2
+        )
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _stays_dead(process: psutil.Process) -> bool:
+    """Triton reaps at once the processes that it expected to end."""
+    time.sleep(1)
+    return process.is_running()
