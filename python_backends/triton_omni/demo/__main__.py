@@ -1,0 +1,46 @@
+"""`python -m triton_omni.demo SHEET.png`: start the server, try all four skills, write a contact sheet."""
+
+from pathlib import Path
+
+import click
+from PIL import Image
+
+from triton_omni.cli import run
+from triton_omni.cli.connection import connect
+from triton_omni.client import Client
+from triton_omni.demo.sheet import Panel, contact_sheet
+from triton_omni.result import Result
+
+
+def _picture(result: Result) -> Image.Image:
+    assert result.image is not None
+    return result.image
+
+
+def _panels(client: Client) -> list[Panel]:
+    draw, edit, ask = "a red circle", "make it green", "what color is the circle?"
+    riddle = "a triangle the color of the sky"
+    drawn = _picture(client.generate(draw, seed=1))
+    edited = _picture(client.generate(edit, drawn, seed=2))
+    answer = client.generate(ask, edited, modality="text")
+    thought = client.generate(riddle, think=True, seed=3)
+    return [
+        Panel("Draw", draw, drawn),
+        Panel("Edit", edit, edited, source=drawn),
+        Panel("Ask", ask, edited, answer.text),
+        Panel("Think, then draw", riddle, _picture(thought), thought.text),
+    ]
+
+
+@click.command()
+@click.argument("sheet", type=Path)
+def demo(sheet: Path) -> None:
+    with connect(None, None, {}) as client:
+        panels = _panels(client)
+    sheet.parent.mkdir(parents=True, exist_ok=True)
+    contact_sheet(panels).save(sheet)
+    click.echo(sheet.resolve())
+
+
+if __name__ == "__main__":
+    run(demo)
