@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# The install steps of both images, into the python3 on PATH, which already has torch.
+# They are two, so that a change to the code does not install the dependencies again.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PIP_NO_CACHE_DIR=1 PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+case "${1:-}" in
+dependencies)
+    apt-get update
+    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends tini
+    rm -rf /var/lib/apt/lists/*
+
+    groupadd --gid 10001 omni
+    useradd --uid 10001 --gid omni --create-home --no-log-init omni
+    install -d -o omni -g omni /home/omni/.cache # a volume mounted here takes this owner
+
+    lists=$(mktemp -d)
+    python3 -m pip install packaging
+    python3 docker/requirements.py pyproject.toml "$lists"
+    python3 -m pip install --requirement "$lists/requirements.txt" --constraint "$lists/constraints.txt"
+    rm -r "$lists"
+    ;;
+package)
+    chmod -R a+rX . # whatever the checkout's umask was
+    python3 -m pip install --no-deps .
+    triton-omni --version
+    ;;
+*)
+    echo "usage: install.sh dependencies|package" >&2
+    exit 2
+    ;;
+esac
