@@ -1,0 +1,48 @@
+# Every target does its own set-up, in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PERF_ANALYZER := .venv/perf/perf_analyzer
+
+.PHONY: setup demo playground test gpu-test image-test lint perf soak
+
+setup: $(READY)
+
+# torch comes first and pinned, so that nothing else picks its version.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(PERF_ANALYZER): | $(READY)
+	$(BIN)/python build_scripts/fetch_perf_analyzer.py $(@D)
+
+demo: $(READY)
+	$(BIN)/python -m triton_omni.demo output/demo.png
+
+playground: $(READY)
+	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
+
+test: $(READY) $(PERF_ANALYZER)
+	$(BIN)/python -m pytest
+
+# Builds the CPU image and draws with it. It takes minutes, so neither `make test` nor CI runs it.
+image-test: $(READY)
+	$(BIN)/python -m pytest tests/deployment/image_check.py
+
+# Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
+gpu-test:
+	$(PYTHON) -m tests.engines.on_gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+perf: $(READY) $(PERF_ANALYZER)
+	$(BIN)/python build_scripts/perf.py --analyzer $(PERF_ANALYZER) $(PERF_FLAGS)
+
+soak: $(READY)
+	$(BIN)/python -m tests.soak --requests 5000

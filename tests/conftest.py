@@ -1,0 +1,39 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import reference, small
+from tests.support.server import Server
+from triton_omni import Pipeline
+from triton_omni.bagel.random_weights import write_random_checkpoint
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# A server takes seconds to start. Tests that do not kill or reconfigure one share these.
+
+
+@pytest.fixture(scope="session")
+def reference_server():
+    with Server("--model", reference.CHECKPOINT, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints") / 'naïve "模型" v1.0'  # any folder name must work
+    write_random_checkpoint(folder, small.CONFIG, reference.CHECKPOINT / "tokenizer.json")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_server(small_checkpoint):
+    with Server("--model", small_checkpoint, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def small_pipeline(small_checkpoint):
+    with Pipeline(small_checkpoint, dtype="float32") as pipeline:
+        yield pipeline

@@ -1,0 +1,171 @@
+"""The real stages and coordinator in this process, with gates that hold chosen work back."""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+import types
+from collections import Counter
+
+import torch
+
+from tests.handoff.calls import Bytes
+from tests.support.server import IDLE_GAUGES, wait_until
+from triton_omni import intake
+from triton_omni.ar.pytorch import engine
+from triton_omni.assembly import Assembly
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.coordinator.coordinator import Coordinator
+from triton_omni.coordinator.generation import Stages
+from triton_omni.errors import parse_error
+from triton_omni.jobs import Ending, Failed, RequestJob, TextJob, Tokens
+from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.metrics import Metrics
+from triton_omni.result import to_result
+from triton_omni.settings import parse_settings
+
+WAIT_S = 60
+
+
+class Readings(Metrics):
+    def __init__(self):
+        self.values, self._lock = Counter(), threading.Lock()
+
+    def record(self, metric, value=1, **labels):
+        name = ":".join([metric.name.lower(), *labels.values()])
+        with self._lock:
+            self.values[name] = value if metric.kind == "gauge" else self.values[name] + value
+
+
+class Gate:
+    """Holds back the first `count` calls of a method that `chosen` picks, until `open`."""
+
+    def __init__(self, owner, method, chosen, count):
+        self.held, self.passed, self._open = 0, 0, threading.Event()
+        original, lock = getattr(owner, method), threading.Lock()
+
+        def gated(*arguments):
+            with lock:
+                hold = self.held < count and bool(chosen(*arguments))
+                self.held += hold
+            if hold:
+                self._open.wait()
+            try:
+                return original(*arguments)
+            finally:
+                self.passed += hold
+
+        setattr(owner, method, gated)
+
+    def wait(self, count=1):
+        wait_until(lambda: self.held >= count, WAIT_S, "an arrival at the gate")
+
+    def open(self):
+        self._open.set()
+
+
+class Started:
+    """A job's events, as they come."""
+
+    def __init__(self, worker, job):
+        self.id, self.events, self._endings = job.id, [], queue.SimpleQueue()
+        worker.submit(job, self._hear)
+
+    def _hear(self, event):
+        self.events.append(event)
+        if isinstance(event, Ending):
+            self._endings.put(event)
+
+    def ending(self):
+        if not self.ended:
+            self._endings.get(timeout=WAIT_S)
+        return self.events[-1]
+
+    @property
+    def ended(self):
+        return any(isinstance(event, Ending) for event in self.events)
+
+    @property
+    def tokens(self):
+        return [token for event in self.events if isinstance(event, Tokens) for token in event.ids]
+
+    def result(self):
+        if isinstance(ending := self.ending(), Failed):
+            raise parse_error(ending.message)
+        return to_result(ending)
+
+
+class Tap:
+    """A stage whose jobs and events are written down."""
+
+    def __init__(self, stage):
+        self.jobs, self.events, self._stage, self.abort = [], [], stage, stage.abort
+
+    def submit(self, job, emit):
+        self.jobs.append(job)
+        self._stage.submit(job, lambda event: (self.events.append(event), emit(event)))
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, checkpoint, folder, **settings):
+        super().__init__()
+        self.folder, self.metrics, self._ids = folder, Readings(), itertools.count()
+        self.settings = parse_settings({"dtype": "float32", "max_steps": 1_000_000, **settings})
+        self.store, checkpoint = SharedMemoryStore(folder), Checkpoint(checkpoint)
+        assembly = Assembly(checkpoint, self.store, self.settings, self.metrics)
+        self.ar = self.enter_context(contextlib.closing(assembly.ar()))
+        self.dit = self.enter_context(contextlib.closing(assembly.dit()))
+        self.spans, self.runner, self.pool = assembly._spans, self.ar._runner, self.ar._pool
+        self.pool.kv.fill_(torch.nan)  # so that reading what was never written shows
+        self.stages = Stages(Tap(self.ar), Tap(self.dit), self.store)
+        store_bytes = self.settings.kv_store_bytes or 1 << 30
+        self.coordinator = Coordinator(checkpoint, self.stages, self.settings, store_bytes, self.metrics)
+        self.callback(self.coordinator.close)
+
+    def gate(self, owner, method, chosen=lambda *_: True, count=1):
+        gate = Gate(owner, method, chosen, count)
+        self.callback(gate.open)
+        return gate
+
+    def text(self, ids, decoding=None, *, prefix=(), publish=False):
+        """Give the AR engine a job."""
+        name, key = f"job-{next(self._ids)}", self.store.open_slot() if publish else None
+        fields = {"prefix": prefix, "ids": tuple(ids), "decoding": decoding, "publish_key": key}
+        return Started(self.ar, TextJob(id=name, request_id=name, timeout_s=3600, **fields))
+
+    def kv(self, started):
+        return self.spans.load((started.ending().ticket,))[0]
+
+    def settle(self):
+        """Return once the AR scheduler has acted on all that it has been told."""
+        assert isinstance(self.text([0] * (self.pool.kv.shape[3] + 1)).ending(), Failed)
+
+    def skip_time(self, seconds):
+        """Put the AR engine's clock forward."""
+        clock = engine.time.monotonic
+        engine.time = types.SimpleNamespace(monotonic=lambda: clock() + seconds)
+        self.callback(setattr, engine, "time", time)
+        self.settle()
+
+    def start(self, inputs):
+        """Give the coordinator a request."""
+        fields = {name: value for name, value in inputs.items() if name != "images"}
+        order = intake.take_order({**fields, "return_latent": True}, inputs.get("images", []), self.settings)
+        name = f"request-{next(self._ids)}"
+        return Started(self.coordinator, RequestJob(id=name, request_id=name, order=order))
+
+    def answer(self, inputs):
+        return Bytes.of(self.start(inputs).result())
+
+    def assert_idle(self):
+        held = (*IDLE_GAUGES, "requests_waiting:store", "requests_waiting:ar", "requests_waiting:dit")
+        wait_until(lambda: not any(self.metrics.values[name] for name in held), what="idle gauges")
+        wait_until(lambda: not self.dit._tasks, what="an idle DiT stage")
+        assert list(self.folder.iterdir()) == []
+
+
+def join_transfers():
+    for thread in threading.enumerate():
+        if thread.name.startswith("ar-transfer"):
+            thread.join(WAIT_S)

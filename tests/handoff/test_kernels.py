@@ -1,0 +1,81 @@
+"""A decoded token's bits depend on its own request alone."""
+
+import pytest
+import torch
+
+from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.runner import Runner
+from triton_omni.bagel import kernels
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.loader import load
+from triton_omni.bagel.models import TextModel
+from triton_omni.jobs import Decoding
+
+CPU = torch.device("cpu")
+SEATS = [(2, 1), (3, 0), (7, 4), (16, 15), (17, 16), (33, 20)]  # how many rows there are, and which is ours
+
+
+@pytest.fixture(params=[1, 2, 3], ids="{}_threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float32_unpacked", "bfloat16_unpacked"])
+def dtype(request, monkeypatch):
+    """Unpacked are the kernels of a CPU that oneDNN's packed ones do not suit."""
+    name, _, unpacked = request.param.partition("_")
+    if unpacked:
+        monkeypatch.setattr(kernels, "_can_pack", lambda dtype: False)
+    return getattr(torch, name)
+
+
+@pytest.fixture
+def model(small_checkpoint, dtype):
+    return load(TextModel, Checkpoint(small_checkpoint), CPU, dtype)
+
+
+def run(model, blocks, prompt_tokens, rows=1, seat=0):
+    """Prefill, then decode one token in `seat` of `rows`. Return that token's logits and all the job's KV."""
+    pool = KvPool(model.config.transformer, 80, CPU, model.embed_tokens.weight.dtype)
+    pool.kv.normal_(generator=torch.Generator().manual_seed(rows))
+    runner, logits = Runner(model, pool), []
+    runner.run(Step(0, (Piece("ours", blocks, 0, 0, tuple(range(prompt_tokens)), Decoding(2), 0),)))
+    pieces = [Piece(f"other-{n}", (40 + n,), n % 15, 7 * n, (n,), Decoding(1), 0) for n in range(rows - 1)]
+    pieces.insert(seat, Piece("ours", blocks, prompt_tokens, prompt_tokens, (), Decoding(2), 1))
+    with model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output)):
+        runner.run(Step(1, tuple(pieces)))
+    return logits[0][seat], pool.read(blocks, range(prompt_tokens + 1))
+
+
+def same(first, second):
+    return all(map(torch.equal, first, second))
+
+
+def test_a_decode_row_ignores_its_neighbours_their_number_and_its_place(model, threads):
+    alone = run(model, (0, 1), 21)
+    assert [seat for seat in SEATS if not same(run(model, (0, 1), 21, *seat), alone)] == []
+
+
+@pytest.mark.parametrize("prompt_tokens", [17, 48, 200])
+def test_fragmented_blocks_give_the_bytes_of_adjacent_ones(model, prompt_tokens):
+    adjacent = run(model, tuple(range(13)), prompt_tokens)
+    assert same(run(model, tuple(range(5, 18)), prompt_tokens), adjacent)
+    assert same(run(model, tuple(range(38, 0, -3)), prompt_tokens), adjacent)
+
+
+@torch.no_grad()
+def test_a_wide_projections_row_ignores_its_neighbours(dtype, threads):
+    """Wide enough that the work is split between threads."""
+    torch.manual_seed(0)
+    linear = kernels.Linear(896, 2500, dtype=dtype)
+    kernels.tune(linear)
+    ours = torch.randn(1, 896).to(dtype)
+    alone = linear(ours, silu=True, separate_rows=True)[0]
+    for rows, seat in SEATS:
+        batch = torch.randn(rows, 896).to(dtype)
+        batch[seat] = ours
+        assert torch.equal(linear(batch, silu=True, separate_rows=True)[seat], alone), (rows, seat)

@@ -1,0 +1,5 @@
+from tests import soak
+
+
+def test_a_short_soak(small_checkpoint):
+    assert soak.run(small_checkpoint, requests=200) == []

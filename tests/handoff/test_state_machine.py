@@ -1,0 +1,283 @@
+"""Scheduler, ledger, join and admission under any order of events, on a device that only keeps labels."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from triton_omni.ar.pytorch.blocks import BLOCK_TOKENS, BlockPool
+from triton_omni.ar.pytorch.messages import Abort, Install, Load, Save, Stale, Step, StepDone, TransferDone
+from triton_omni.ar.pytorch.scheduler import Scheduler
+from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
+from triton_omni.coordinator.admission import Admission
+from triton_omni.coordinator.join import Join
+from triton_omni.errors import Cancelled, Overloaded, StageFailed
+from triton_omni.jobs import Decoding, Failed, Finished, TextJob, Tokens
+from triton_omni.kv.ledger import Ledger
+from triton_omni.kv.ticket import Blob, Ticket, check_prefix, layout_after, slot_count
+
+POOL_BLOCKS, STORE_BYTES, MAX_REQUESTS = 24, 10, 4
+TRANSFER_S, DEADLINE_S = 10, 100
+
+TREES = [
+    ([None], {"gen": [0]}),
+    ([None, 0], {"gen": [0, 1], "cfg_text": [0]}),
+    ([None, 0, 0, None], {"gen": [0, 1], "cfg_text": [0, 2], "cfg_img": [3]}),
+]
+# The device's n-th token is n, so a stop id says when the trigger comes.
+DECODINGS = st.none() | st.builds(Decoding, st.integers(1, 5), st.tuples(st.integers(0, 5)))
+PICK = st.integers(0, 7)
+
+
+@dataclass
+class Request:
+    parents: list
+    branches: dict
+    first_length: int
+    decoding: Decoding | None
+    join: Join
+    running: dict = field(default_factory=dict)  # job id: span
+
+
+class Handoff(RuleBasedStateMachine):
+    @initialize(steps_in_flight=st.sampled_from([2, 1]), max_batch_tokens=st.sampled_from([1, 2, 20, 2048]))
+    def start(self, steps_in_flight, max_batch_tokens):
+        self.pool, self.ledger = BlockPool(POOL_BLOCKS), Ledger(TRANSFER_S)
+        self.scheduler = Scheduler(
+            self.pool, self.ledger, max_batch_tokens=max_batch_tokens, steps_in_flight=steps_in_flight
+        )
+        self.admission = Admission(MAX_REQUESTS, MAX_REQUESTS, STORE_BYTES)
+        self.now, self.admitted, self.requests, self.jobs = 0.0, [], {}, {}
+        self.endings, self.tokens, self.transfer_ids = Counter(), {}, set()
+        self.device, self.copies, self.completions, self.delivered = deque(), [], [], []
+        self.kv, self.pending = {}, {}  # (block, offset): (job id, slot)
+        self.inputs, self.stale, self.disturbed, self.lost = [], 0, False, False
+
+    # What can happen
+
+    @rule(
+        tree=st.sampled_from(TREES),
+        length=st.sampled_from([1, 15, 40, CHUNK_TOKENS + 1]),
+        decoding=DECODINGS,
+        size=st.integers(0, STORE_BYTES),
+    )
+    def arrive(self, tree, length, decoding, size):
+        name = f"request-{len(self.admitted)}"
+        try:
+            self.admission.admit(name, draws=True)
+        except Overloaded:
+            assert len(self.requests) == MAX_REQUESTS
+            return
+        self.admitted.append(name)
+        self.requests[name] = Request(*tree, length, decoding, Join(*tree))
+        self.go_ahead(self.admission.reserve(name, size))
+        self.advance()
+
+    @precondition(lambda self: self.device)
+    @rule()
+    def compute(self):
+        work = self.device.popleft()
+        if isinstance(work, Install):
+            for slot in range(slot_count(self.jobs[work.job_id].prefix)):
+                self.kv[place(work.blocks, slot)] = work.job_id, slot
+        else:
+            tokens = [self.run_piece(piece) for piece in work.pieces]
+            self.completions.append(StepDone(work.id, [token for token in tokens if token is not None]))
+
+    @precondition(lambda self: self.copies)
+    @rule(pick=PICK, fails=st.sampled_from([False, False, False, True]))
+    def copy(self, pick, fails):
+        copy, job_id, began = self.copies.pop(pick % len(self.copies))
+        self.disturbed |= fails
+        result = StageFailed("the copy failed") if fails else "KV"
+        if isinstance(copy, Save) and not fails:
+            if self.now < began + TRANSFER_S:  # later, its blocks may be another's, and it must be ignored
+                assert all(self.kv.get(place(copy.blocks, slot)) == (job_id, slot) for slot in copy.slots)
+            tokens = len(copy.slots)
+            checksum = job_id if self.now < began + TRANSFER_S else "late"
+            result = Ticket(Blob(copy.key, 0, checksum), layout_after(copy.prefix, "model", tokens, tokens))
+        self.completions.append(TransferDone(copy.transfer_id, result))
+
+    @precondition(lambda self: self.completions)
+    @rule(pick=PICK)
+    def deliver(self, pick):
+        self.delivered.append(self.completions.pop(pick % len(self.completions)))
+        self.inputs.append(self.delivered[-1])
+        self.advance()
+
+    @precondition(lambda self: self.device or self.copies or self.completions)
+    @rule(rounds=st.integers(1, 4))
+    def work_promptly(self, rounds):
+        """Without it, few runs would get as far as a tree's later spans."""
+        for _ in range(rounds):
+            if self.completions:
+                self.deliver(0)
+            if self.copies:
+                self.copy(0, fails=False)
+            if self.device:
+                self.compute()
+
+    @precondition(lambda self: self.delivered)
+    @rule(pick=PICK)
+    def repeat(self, pick):
+        before = self.stale
+        self.inputs.append(self.delivered[-1 - pick % len(self.delivered)])
+        self.advance()
+        assert self.stale == before + 1
+
+    @precondition(lambda self: self.completions)
+    @rule(pick=PICK)
+    def lose(self, pick):
+        del self.completions[pick % len(self.completions)]
+        self.lost = True
+
+    @rule(seconds=st.sampled_from([0, TRANSFER_S, DEADLINE_S]))
+    def take_an_empty_step(self, seconds):
+        self.now += seconds
+        self.disturbed |= seconds > 0
+        self.advance()
+
+    @precondition(lambda self: self.requests)
+    @rule(pick=PICK)
+    def abort(self, pick):
+        self.end(list(self.requests)[pick % len(self.requests)])
+        self.advance()
+
+    # What must hold
+
+    @invariant()
+    def nothing_ends_twice_and_the_store_is_within_its_budget(self):
+        assert set(self.endings.values()) <= {1}
+        assert self.admission.in_flight == len(self.requests)
+        assert self.admission.leased_bytes <= STORE_BYTES
+
+    @invariant()
+    def a_copy_under_way_keeps_its_blocks(self):
+        for copy, _, began in self.copies:
+            if isinstance(copy, Save) and self.now < began + TRANSFER_S:
+                assert set(copy.blocks) <= self.pool._holders.keys()
+
+    def teardown(self):
+        """Left alone, everything ends. Time has to pass only if a completion was lost."""
+        if not hasattr(self, "pool"):
+            return
+        for _ in range(4 * MAX_REQUESTS):
+            self.finish_all_work()
+            if self.lost:
+                self.take_an_empty_step(DEADLINE_S)
+        self.disturbed = False  # so the next request must succeed, whatever happened before it
+        self.arrive(TREES[-1], 1, Decoding(3, (5,)), STORE_BYTES)
+        self.finish_all_work()
+        assert self.endings == dict.fromkeys([*self.admitted, *self.jobs], 1)
+        assert (self.pool.in_use, len(self.ledger), self.scheduler.waiting) == (0, 0, 0)
+        assert (self.admission.in_flight, self.admission.waiting, self.admission.leased_bytes) == (0, 0, 0)
+        assert len(self.pool.allocate(POOL_BLOCKS)) == POOL_BLOCKS
+
+    # The device, and the coordinator's part
+
+    def finish_all_work(self):
+        while self.device or self.copies or self.completions:
+            self.work_promptly(1)
+
+    def run_piece(self, piece):
+        job_id, end = piece.job_id, piece.first_slot + piece.tokens
+        job = self.jobs[job_id]
+        assert all(self.kv.get(place(piece.blocks, s)) == (job_id, s) for s in range(piece.first_slot))
+        done = piece.first_slot - slot_count(job.prefix)
+        assert piece.ids == job.ids[done : done + CHUNK_TOKENS]
+        if piece.ids:
+            assert done % CHUNK_TOKENS == 0
+        else:
+            assert self.pending[place(piece.blocks, piece.first_slot)] == (job_id, piece.first_slot)
+        self.kv.update({place(piece.blocks, s): (job_id, s) for s in range(piece.first_slot, end)})
+        if piece.decoding is None:
+            return None
+        self.pending[place(piece.blocks, end)] = job_id, end
+        return piece.draw
+
+    def advance(self):
+        while True:
+            inputs, self.inputs = self.inputs, []
+            for decision in self.scheduler.advance(inputs, self.now):
+                self.carry_out(decision)
+            if not self.inputs:
+                return
+
+    def carry_out(self, decision):
+        match decision:
+            case Step() | Install():
+                self.device.append(decision)
+            case Load() | Save():
+                assert decision.transfer_id not in self.transfer_ids
+                self.transfer_ids.add(decision.transfer_id)
+                self.copies.append((decision, getattr(decision, "key", None), self.now))
+            case Stale():
+                self.stale += 1
+            case Tokens():
+                assert not self.endings[decision.job_id]
+                self.tokens[decision.job_id] += decision.ids
+            case Finished() | Failed():
+                self.endings[decision.job_id] += 1
+                self.job_ended(self.jobs[decision.job_id], decision)
+
+    def job_ended(self, job, ending):
+        if (request := self.requests.get(job.request_id)) is None:
+            return
+        span = request.running.pop(job.id)
+        if isinstance(ending, Failed):
+            assert self.disturbed, ending.message
+            self.end(job.request_id)
+            return
+        count = min(job.decoding.max_tokens, job.decoding.stop_ids[0] + 1) if job.decoding else 0
+        assert self.tokens[job.id] == tuple(range(count))
+        assert ending.ticket.blob.checksum == job.id
+        assert ending.ticket.tokens == len(job.ids) + max(count - 1, 0)
+        assert request.join.publish(span, ending.ticket)
+        assert not request.join.publish(span, ending.ticket.trimmed(1))
+        self.go_ahead([job.request_id])
+
+    def go_ahead(self, names):
+        for name in names:
+            request = self.requests[name]
+            for span in request.join.start_ready():
+                job = TextJob(
+                    id=f"{name}.{span}",
+                    request_id=name,
+                    timeout_s=DEADLINE_S,
+                    prefix=request.join.prefix_of(span),
+                    ids=tuple(range(3 if span else request.first_length)),
+                    decoding=request.decoding if span < 2 else None,
+                    publish_key=f"{name}.{span}",
+                )
+                assert job.id not in self.jobs
+                self.jobs[job.id], self.tokens[job.id], request.running[job.id] = job, (), span
+                self.inputs.append(job)
+            branches = request.join.branches()
+            assert (branches is None) == bool(request.running)
+            if branches:
+                for branch, path in request.branches.items():
+                    check_prefix(branches[branch], "model")
+                    assert [ticket.blob.key for ticket in branches[branch]] == [f"{name}.{s}" for s in path]
+                self.end(name)
+
+    def end(self, name):
+        self.endings[name] += 1
+        self.inputs += [Abort(job_id, Cancelled("aborted")) for job_id in self.requests.pop(name).running]
+        self.go_ahead(self.admission.leave(name))
+
+
+def place(blocks, slot):
+    return blocks[slot // BLOCK_TOKENS], slot % BLOCK_TOKENS
+
+
+def test_every_request_ends_once_and_nothing_stays_held():
+    run_state_machine_as_test(Handoff, settings=settings(max_examples=200, stateful_step_count=50))

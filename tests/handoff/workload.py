@@ -1,0 +1,67 @@
+"""Requests for the small checkpoint."""
+
+from tests.support import small
+
+RED = small.as_file(small.noise_image(1, (64, 64)))
+WIDE = small.as_file(small.noise_image(2, (64, 32)))
+LONG_PROMPT = "0123456789" * 28  # a token a digit, so more than one chunk
+TIGHT_POOL = 320  # tokens: the long prompt, or at most two of the edits of `mixed`
+
+PICTURE = {"text_input": "a cat", "seed": 1, "width": 16, "height": 16, "num_inference_steps": 3}
+EDIT = {"text_input": "make it blue", "images": [RED], "seed": 2, "num_inference_steps": 3}
+ROOM_FOR_ONE_EDIT = 120_000  # bytes of the store, in float32
+CHAT = {"text_input": "hello", "modality": "text", "max_tokens": 6, "ignore_eos": True}
+
+# Together with `ENDLESS_FLAGS`, it runs until something stops it.
+ENDLESS_PICTURE = {**EDIT, "width": 16, "height": 16, "num_inference_steps": 1_000_000}
+ENDLESS_FLAGS = ("--max-steps", 1_000_000)
+LONG_CHAT = {**CHAT, "max_tokens": 4096}  # fills the context, which takes many seconds
+
+_THINK = {**PICTURE, "think": True, "max_tokens": 10, "ignore_eos": True, "cfg_img_scale": 1.5}
+_SAMPLED = {"temperature": 0.9, "top_p": 0.95}
+
+
+def transfer_modes(trigger):
+    return {
+        f"{criteria}_{'stop' if stop else 'continue'}": {
+            **_THINK,
+            "kv_transfer_criteria": criteria,
+            "kv_transfer_token": trigger,
+            "stop_after_transfer": stop,
+        }
+        for criteria in ("prefill_finished", "special_token")
+        for stop in (True, False)
+    }
+
+
+def early_trigger(generate):
+    """A token that the model's greedy thought reaches, with more to come after it."""
+    pieces = []
+    generate(**_THINK, on_update=lambda update: pieces.append(update.text))
+    for piece in pieces[: len(pieces) // 2 + 2]:
+        plain = piece.lstrip("\ufffd")  # bytes that were no character come out with the next token
+        if plain.isascii() and plain.isalnum() and plain:
+            return plain
+    raise AssertionError(f"no plain token early in {pieces}")
+
+
+def mixed(trigger):
+    """Every mode, in several sizes."""
+    edit = {**EDIT, "text_input": LONG_PROMPT[:90]}
+    return {
+        "picture": PICTURE,
+        "wide_picture": {**PICTURE, "width": 64, "height": 32, "negative_prompt": "blurry", "seed": 3},
+        "long_prompt": {**PICTURE, "text_input": LONG_PROMPT, "width": 32, "height": 48},
+        "edit": edit,
+        "edit_resized": {**edit, "images": [WIDE], "width": 16, "height": 32},
+        "edit_of_two": {**edit, "images": [WIDE, RED], "width": 32, "height": 32},
+        "edit_think": {**EDIT, **_THINK, **_SAMPLED, "images": [WIDE]},
+        "sampled_beside": {**_THINK, **_SAMPLED, "kv_transfer_criteria": "prefill_finished"}
+        | {"stop_after_transfer": False},
+        "chat": CHAT,
+        "sampled_chat": {**CHAT, **_SAMPLED, "seed": 4, "max_tokens": 20},
+        "long_chat": {**CHAT, "text_input": LONG_PROMPT},
+        "question": {**CHAT, "images": [RED]},
+        "question_think": {**CHAT, **_SAMPLED, "seed": 5, "images": [WIDE], "think": True},
+        **transfer_modes(trigger),
+    }

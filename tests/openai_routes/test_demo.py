@@ -1,0 +1,37 @@
+"""What needs a model that makes sense: the documented example, and a thought before an answer."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.openai_routes.support import OpenAIServer, picture_part, text_part
+from triton_omni import demo
+
+DOCS = Path(__file__).resolve().parents[2] / "docs" / "openai.md"
+
+
+@pytest.fixture(scope="module")
+def demo_routes():
+    with OpenAIServer() as server:
+        yield server
+
+
+def test_the_documented_example_runs(demo_routes, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", DOCS.read_text(encoding="utf-8"), re.DOTALL)
+    exec(example.replace("http://127.0.0.1:8080", demo_routes.url), {})
+    assert "green" in capsys.readouterr().out
+    assert demo_routes.sdk.models.retrieve("bagel").demo_notice == demo.NOTICE
+
+
+def test_a_thought_is_kept_apart_from_its_answer(demo_routes):
+    circle = demo_routes.client.generate("a red circle", seed=1, num_inference_steps=10).image_bytes
+    whole = demo_routes.client.generate("what shape is this?", circle, modality="text", think=True).text
+    thought, answer = map(str.strip, re.fullmatch(r"<think>(.+)</think>(.+)", whole, re.DOTALL).groups())
+
+    question = [picture_part(circle), text_part("what shape is this?")]
+    message = demo_routes.chat(question, think=True).choices[0].message
+    assert (message.reasoning_content, message.content) == (thought, answer)
+    deltas = [chunk.choices[0].delta for chunk in demo_routes.chat(question, stream=True, think=True)]
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == thought
+    assert "".join(delta.content or "" for delta in deltas) == answer

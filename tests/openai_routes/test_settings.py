@@ -1,0 +1,62 @@
+"""`--openai-port` and `--api-key` before any server runs."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import free_ports, run_command
+from triton_omni.errors import SetupError
+from triton_omni.serving.launcher import prepare
+from triton_omni.settings import parse_settings, read_config_file
+
+
+def test_a_busy_port_is_one_line_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = zip(
+            ("openai", "http", "grpc", "metrics"), (taken.getsockname()[1], *free_ports(3)), strict=True
+        )
+        run = run_command("serve", "--model=/no/such", *(f"--{name}-port={port}" for name, port in ports))
+    (line,) = run.stderr.splitlines()
+    assert run.returncode == 1
+    assert "--openai-port" in line
+
+
+def test_a_key_that_would_protect_nothing_is_refused():
+    with pytest.raises(SetupError, match="--openai-port"):
+        prepare(parse_settings({"api_key": "hunter2"}))
+
+
+def test_an_empty_variable_does_not_leave_the_routes_open():
+    env = {**os.environ, "TRITON_OMNI_API_KEY": ""}
+    run = run_command("serve", "--model=/no/such", f"--openai-port={free_ports(1)[0]}", env=env)
+    assert "TRITON_OMNI_API_KEY" in run.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["api_key: 731 731", "api_key: 731", "api-key: [731]", 'api_key: "731', "api_key:731", "api_key: *731"],
+)
+def test_no_error_shows_the_key(tmp_path, line):
+    (config := tmp_path / "config.yaml").write_text(line)
+    with pytest.raises(SetupError) as caught:
+        parse_settings(read_config_file(config))
+    assert "731" not in str(caught.value).replace(str(config), "")
+
+
+def test_a_repository_leaves_the_settings_out_and_says_so(small_checkpoint, tmp_path):
+    flags = ("--openai-port=8080", "--api-key=hunter2")
+    run = run_command("repository", "--model", small_checkpoint, "--out", tmp_path, *flags)
+    assert run.returncode == 0
+    assert "ignoring openai_port and api_key" in run.stderr
+    written = run.stdout + run.stderr + "".join(path.read_text() for path in tmp_path.glob("*/config.pbtxt"))
+    assert "max_requests" in written
+    assert "hunter2" not in written
+    assert 'key: "openai_port"' not in written
+
+
+def test_the_web_framework_is_not_imported_until_it_is_needed():
+    check = "import sys, triton_omni.cli; print({'starlette', 'uvicorn'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True, timeout=100) == "set()\n"

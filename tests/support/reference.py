@@ -1,0 +1,51 @@
+"""The cases that BAGEL's authors' code computed; tests/reference/README.md describes them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file
+
+FOLDER = Path(__file__).resolve().parents[1] / "reference"
+CHECKPOINT = FOLDER / "checkpoint"
+CASES = {case["name"]: case for case in json.loads((FOLDER / "cases.json").read_bytes())}
+TRANSFER_CASES = [name for name in CASES if name.startswith("transfer_")]
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.04}
+
+
+def request(name):
+    """The keyword arguments of `generate` for a case."""
+    inputs = CASES[name]["request"]
+    images = [(FOLDER / path).read_bytes() for path in inputs.get("images", [])]
+    return {**inputs, "images": images, "return_latent": True}
+
+
+def latent_error(name, latent):
+    expected = load_file(FOLDER / "expected" / f"{name}.safetensors")["latent"]
+    assert latent.shape == expected.shape
+    return float(np.linalg.norm(latent - expected) / np.linalg.norm(expected))
+
+
+def assert_matches(name, result, dtype):
+    """Return whether the numbers could be compared: in bfloat16, greedy text may take another turn."""
+    expected = CASES[name]["expected"]
+    same_text = result.text == expected.get("text", "")
+    if dtype == "float32":
+        assert result.text == expected.get("text", "")
+    if same_text or "width" not in expected:
+        assert "gen" in result.info["branches"]
+        for branch, sizes in result.info["branches"].items():
+            assert sizes == expected["branches"][branch]
+    if "width" not in expected:
+        assert result.image is None
+        assert result.text
+        return same_text
+
+    assert result.image.size == (expected["width"], expected["height"])
+    if same_text:
+        assert latent_error(name, result.latent) <= TOLERANCES[dtype]
+    if dtype == "float32":
+        picture = np.asarray(Image.open(FOLDER / "expected" / f"{name}.png"), int)
+        assert np.abs(np.asarray(result.image, int) - picture).max() <= 1
+    return same_text

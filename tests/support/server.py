@@ -1,0 +1,118 @@
+"""A real `triton-omni serve` on free loopback ports."""
+
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+from triton_omni import Client
+
+COMMAND = [sys.executable, "-m", "triton_omni"]
+IDLE_GAUGES = ("requests_in_flight", "kv_blocks_in_use", "kv_leased_bytes")
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def wait_until(condition, timeout_s=30, what="the condition"):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what} did not hold within {timeout_s} s"
+        time.sleep(0.05)
+    return value
+
+
+def run_command(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+class Server:
+    """Use it in a `with`: it is ready inside the block, and stopped after it."""
+
+    def __init__(self, *flags, wrapper=(), env=None):
+        self.http_port, self.grpc_port, self.metrics_port = free_ports(3)
+        self.http, self.grpc = f"127.0.0.1:{self.http_port}", f"127.0.0.1:{self.grpc_port}"
+        self.client = Client(f"grpc://{self.grpc}")
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it outlives the block, for `log`)
+        command = [*wrapper, *self.command(), *self.port_flags(), *map(str, flags)]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=subprocess.STDOUT, env=env)
+
+    def command(self):
+        return [*COMMAND, "serve"]
+
+    def port_flags(self):
+        ports = {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
+        return [f"--{name}-port={port}" for name, port in ports.items()]
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: self.process.poll() is not None or self.has_started(), 180, "start")
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def has_started(self):
+        return "triton-omni: ready on" in self.log
+
+    def stop(self):
+        """Return the exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(100)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def is_ready(self):
+        try:
+            with _direct.open(f"http://{self.http}/v2/health/ready", timeout=5):
+                return True
+        except OSError:
+            return False
+
+    def metrics(self):
+        """Our series, such as `requests_total{modality="text",outcome="success"}`, without the prefix."""
+        with _direct.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=10) as response:
+            series = re.findall(r"^triton_omni_(\S+) (\S+)$", response.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in series}
+
+    def stub(self, model):
+        """The process of one of this server's models, such as `bagel_dit`."""
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if any(argument.endswith(f"/{model}/1/model.py") for argument in process.cmdline()):
+                    return process
+        raise LookupError(model)
+
+    @property
+    def run_folder(self):
+        return Path(f"/dev/shm/triton-omni-{self.stub('bagel_ar').environ()['TRITON_OMNI_RUN']}")
+
+    def store_files(self):
+        return [path for path in self.run_folder.iterdir() if re.fullmatch(r"[0-9a-f]{64}", path.name)]
+
+    def wait_until_idle(self):
+        wait_until(lambda: not any(self.metrics()[gauge] for gauge in IDLE_GAUGES), what="idle gauges")
+        assert self.store_files() == []

@@ -1,0 +1,118 @@
+"""Every command in the README, in order, from a fresh install. Only the port numbers are changed."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support import reference
+from tests.support.hub import stand_in_hub
+from tests.support.install import ROOT, copy_of_the_project, new_environment, shell
+from tests.support.server import Server, free_ports
+from triton_omni.demo.scoring import picture_fault, text_fault
+from triton_omni.settings import UNSUPPORTED, Settings
+
+
+def readme_commands():
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        if language == "python":
+            yield shlex.join(["python", "-c", block])
+        else:
+            yield from (line.partition("  #")[0].strip() for line in block.splitlines())
+
+
+COMMANDS = list(readme_commands())
+
+
+class ReadmeServer(Server):
+    def __init__(self, command, environment):
+        self._command = shlex.split(command.replace(" 8080", f" {free_ports(1)[0]}"))
+        super().__init__(env=environment)
+
+    def command(self):
+        return self._command
+
+
+def test_the_commands_of_an_installed_copy(tmp_path):
+    project, environment = copy_of_the_project(tmp_path / "project"), new_environment(tmp_path / "venv")
+    printed, servers = {}, []
+    with contextlib.ExitStack() as running:
+        hub = stand_in_hub("ByteDance-Seed/BAGEL-7B-MoT", reference.CHECKPOINT, tmp_path / "cache")
+        hub_environment, asked = running.enter_context(hub)
+        environment = hub_environment | {k: v for k, v in environment.items() if not k.startswith("HF_")}
+        for command in (command for command in COMMANDS if not command.startswith("make ")):
+            if command.startswith("triton-omni serve"):
+                assert not asked, "the demo needs no network"
+                servers.append(running.enter_context(ReadmeServer(command, environment)))
+                continue
+            local = command
+            if servers:
+                local = local.replace("127.0.0.1:8000", servers[-1].http).replace(
+                    "127.0.0.1:8001", servers[-1].grpc
+                )
+            printed[command] = shell(local, project, environment)
+
+    def output_of(part):
+        return next(output for command, output in printed.items() if part in command)
+
+    demo, real = servers
+    assert ("a toy" in demo.log, "a toy" in real.log, bool(asked)) == (True, False, True)
+    assert [server.process.returncode for server in servers] == [0, 0]
+    for name, *figure in [
+        ("circle", "red", "circle"),
+        ("green", "green", "circle"),
+        ("square", "green", "square"),
+    ]:
+        with Image.open(project / f"{name}.png") as picture:
+            assert picture_fault(picture, *figure) is None
+    assert text_fault(output_of("--modality text"), "green") is None
+    over_http = Image.open(io.BytesIO(base64.b64decode(json.loads(output_of("curl"))["image"])))
+    assert picture_fault(over_http, "blue", "square") is None
+
+
+def check_demo(output):
+    with (
+        Image.open(Path(output.splitlines()[-1])) as sheet,
+        Image.open(ROOT / "docs/images/demo.png") as shown,
+    ):
+        assert (sheet.format, sheet.width) == ("PNG", shown.width)
+
+
+def check_perf(output):
+    assert len(re.findall(r"^Concurrency: 4, throughput: [\d.]+ infer/sec", output, re.MULTILINE)) == 3
+    assert re.findall(r"=== (.*):", output) == ["HTTP", "gRPC", "Streaming gRPC"]
+
+
+def check_test(output):
+    assert "1 passed" in output
+
+
+CHECKS = {"make demo": check_demo, "make perf": check_perf, "make test": check_test}
+
+
+@pytest.mark.parametrize("command", [command for command in COMMANDS if command.startswith("make ")])
+def test_a_make_target(command):
+    """`make test` is cut down to one test, or it would run itself, and `make perf` to a few requests."""
+    one_test = "tests/test_reference.py::test_the_think_prompts_are_bagels_own -p no:cacheprovider"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+    environment |= {"PYTEST_ADDOPTS": one_test, "PERF_FLAGS": "--requests 8"}
+    CHECKS[command](shell(command, ROOT, environment))
+
+
+def test_every_setting_is_documented():
+    docs = (ROOT / "docs/commands.md").read_text()
+    flags = [f"`--{name.replace('_', '-')}`" for name in Settings.model_fields if name not in UNSUPPORTED]
+    assert [flag for flag in flags if flag not in docs] == []
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,0 +1,45 @@
+"""What the authors' code computes, through a real Triton server."""
+
+import json
+
+import pytest
+
+from tests.support import reference
+from tests.support.server import Server
+from triton_omni.bagel.tokenizer import THINK_PROMPTS
+
+
+@pytest.fixture(scope="module")
+def bfloat16_server():
+    with Server("--model", reference.CHECKPOINT, "--dtype", "bfloat16") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def synchronous_server():
+    with Server("--model", reference.CHECKPOINT, "--dtype", "float32", "--no-async-scheduling") as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", reference.CASES)
+def test_float32(reference_server, name):
+    reference.assert_matches(name, reference_server.client.generate(**reference.request(name)), "float32")
+
+
+@pytest.mark.parametrize("name", reference.TRANSFER_CASES)
+def test_transfer_modes_with_synchronous_scheduling(synchronous_server, name):
+    reference.assert_matches(name, synchronous_server.client.generate(**reference.request(name)), "float32")
+
+
+def test_bfloat16(bfloat16_server):
+    with_other_text = []
+    for name in reference.CASES:
+        result = bfloat16_server.client.generate(**reference.request(name))
+        assert result.info["fingerprint"]["dtype"] == "bfloat16"
+        if not reference.assert_matches(name, result, "bfloat16"):
+            with_other_text.append(name)
+    assert len(with_other_text) <= 5, "rounding may change the text of a few cases, not of most"
+
+
+def test_the_think_prompts_are_bagels_own():
+    assert json.loads((reference.FOLDER / "think_prompts.json").read_bytes()) == THINK_PROMPTS
