@@ -16,7 +16,7 @@ from triton_omni.dit.stage import DitStage
 from triton_omni.errors import RequestError
 from triton_omni.export.cache import cached_text_model
 from triton_omni.jobs import TextJob, Worker
-from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.kv.store import Store
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.metrics import Metrics
 from triton_omni.self_check import verdict
@@ -31,13 +31,14 @@ _log = logging.getLogger(__name__)
 
 class Assembly:
     def __init__(
-        self, checkpoint: Checkpoint, store: SharedMemoryStore, settings: Settings, metrics: Metrics
+        self, checkpoint: Checkpoint, store: Store, settings: Settings, metrics: Metrics
     ) -> None:
         self._checkpoint, self._settings, self._metrics = checkpoint, settings, metrics
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
         config = checkpoint.config.transformer
         self._copies = PausableMetrics(metrics)
-        self._spans = SpanStore(store, config, self._dtype, checkpoint.fingerprint, self._copies)
+        weights = "+".join(filter(None, [checkpoint.fingerprint, settings.quantize]))
+        self._spans = SpanStore(store, config, self._dtype, weights, self._copies)
         self._image_model: ImageModel | None = None
         self._text_model: TextModel | None = None
 
@@ -47,7 +48,7 @@ class Assembly:
             export = partial(cached_text_model, self._checkpoint, self._settings.dtype)
             config = self._checkpoint.config.transformer
             return start_engine(export, config, device, self._spans, self._settings, self._metrics)
-        self._text_model = load(TextModel, self._checkpoint, device, self._dtype)
+        self._text_model = load(TextModel, self._checkpoint, device, self._dtype, self._settings.quantize)
         return PyTorchEngine(self._text_model, self._spans, self._settings, self._metrics)
 
     def dit(self) -> DitStage:
@@ -57,7 +58,8 @@ class Assembly:
         if device.type == "cuda" and self._dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits
         plans = find_plans(self._checkpoint, self._settings, device)
-        model = self._image_model = load(ImageModel, self._checkpoint, device, self._dtype, shared)
+        model = load(ImageModel, self._checkpoint, device, self._dtype, self._settings.quantize, shared)
+        self._image_model = model
         use_plans(model, plans, self._checkpoint.fingerprint, self._settings.dtype)
         return DitStage(model, self._spans, self._metrics)
 

@@ -93,6 +93,9 @@ class Settings(BaseModel):
         None, description="The DiT stage's device, if not --device."
     )
     dtype: Literal["bfloat16", "float32"] = Field("bfloat16", description="The precision of weights and KV.")
+    quantize: Literal["int8", "fp8"] | None = Field(
+        None, description="Keep the transformer's projections in 8 bits. Default: off."
+    )
     ar_engine: Literal["pytorch", "trtllm"] = Field("pytorch", description="What runs the AR stage.")
     tensorrt_plans: Annotated[str, Field(min_length=1), AfterValidator(_absolute)] | None = Field(
         None, description="A folder of plans for the VAE and the ViT. Default: a checkout's engines/plans."
@@ -105,6 +108,9 @@ class Settings(BaseModel):
         "shm", description="Where KV passes between the stages."
     )
     kv_store_bytes: _Bytes | None = Field(None, description="Such as 8GiB. Default: half of /dev/shm's room.")
+    span_cache_bytes: Annotated[ByteSize, Field(ge=0), _NUMBER] | None = Field(
+        None, description="Of the store, for spans that outlive their request; 0 is off. Default: half."
+    )
     max_requests: _Count = Field(64, description="Requests admitted at once, running or waiting.")
     max_image_requests: _Count = Field(32, description="How many of those may make a picture.")
     timeout_ms: _Count = Field(600_000, le=2**31 - 1, description="A request's default deadline.")
@@ -126,6 +132,11 @@ class Settings(BaseModel):
         if _only_one(value) == "mooncake":
             raise ValueError("this choice is not supported yet")
         return value
+
+    @property
+    def precision(self) -> str:
+        """Stages may exchange KV only if they agree on this."""
+        return f"{self.dtype}+{self.quantize}" if self.quantize else self.dtype
 
     def pool_tokens(self, context: int) -> int:
         return self.kv_cache_tokens or 2 * context

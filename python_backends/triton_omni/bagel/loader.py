@@ -35,6 +35,7 @@ def load(
     checkpoint: Checkpoint,
     device: torch.device,
     dtype: torch.dtype,
+    quantize: str | None = None,
     text_expert: Expert | None = None,
 ) -> _Model:
     """Read only the tensors that `kind` holds, and tune it for inference. A `text_expert` is shared."""

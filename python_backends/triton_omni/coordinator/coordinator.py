@@ -52,7 +52,7 @@ class Coordinator:
         self._fingerprint = {
             "version": __version__,
             "weights": checkpoint.fingerprint,
-            "dtype": settings.dtype,
+            "dtype": settings.precision,
             "engine": settings.ar_engine,
         }
         self._lock = threading.Lock()  # over the next three

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from triton_omni.errors import RequestError, Timeout, parse_error
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import Emit, Event, Failed, Finished, Progress, RequestJob, StageJob, Worker
-from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.kv.store import Store
 
 
 class JobHeader(TypedDict):
@@ -28,7 +28,7 @@ class _Running:
 class Errand:
     """Other threads may call `interrupt` and `grant_lease`. All else runs on the request's own thread."""
 
-    def __init__(self, job: RequestJob, emit: Emit, timeout_ms: int, store: SharedMemoryStore) -> None:
+    def __init__(self, job: RequestJob, emit: Emit, timeout_ms: int, store: Store) -> None:
         self.id, self.request_id, self.timeout_ms = job.id, job.request_id, timeout_ms
         self.started = time.monotonic()
         self.seconds: dict[str, float] = defaultdict(float)
@@ -56,6 +56,10 @@ class Errand:
     def open_slot(self) -> str:
         self._slots.append(self._store.open_slot())
         return self._slots[-1]
+
+    def hand_over(self, key: str) -> None:
+        """The caller takes over a slot, and must release it."""
+        self._slots.remove(key)
 
     def header(self) -> JobHeader:
         """The fields that every stage job has. Its id is new, so a late event cannot pass for another's."""

@@ -20,7 +20,7 @@ from triton_omni.jobs import (
     Tokens,
     Worker,
 )
-from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.kv.store import Store
 from triton_omni.kv.ticket import Blob, Prefix, Ticket, next_position, slot_count
 from triton_omni.plan import Drawing, ImageSpan, Plan, Planner, TextSpan, Thought, ThoughtEnd
 
@@ -29,7 +29,7 @@ from triton_omni.plan import Drawing, ImageSpan, Plan, Planner, TextSpan, Though
 class Stages:
     ar: Worker[TextJob]
     dit: Worker[ImageSpanJob | DenoiseJob]
-    store: SharedMemoryStore
+    store: Store
 
 
 class Generation:

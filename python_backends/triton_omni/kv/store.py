@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -21,6 +22,18 @@ from triton_omni.errors import StageFailed
 from triton_omni.kv.ticket import Blob
 
 FULL_ADVICE = "/dev/shm is full; free or enlarge it (docker run --shm-size), or lower --kv-store-bytes"
+
+
+class Store(Protocol):
+    def open_slot(self) -> str: ...
+
+    def release(self, key: str) -> None: ...
+
+    def require_room(self, size: int) -> None: ...
+
+    def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob: ...
+
+    def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]: ...
 
 
 class SharedMemoryStore:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.kv.store import Store
 from triton_omni.kv.ticket import Prefix, Ticket, check_prefix, layout_after
 from triton_omni.metrics import Metric, Metrics
 
@@ -18,7 +18,7 @@ class SpanStore:
 
     def __init__(
         self,
-        store: SharedMemoryStore,
+        store: Store,
         config: TransformerConfig,
         dtype: torch.dtype,
         fingerprint: str,
