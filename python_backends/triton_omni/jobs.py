@@ -78,6 +78,7 @@ class DenoiseJob(StageJob, frozen=True, kw_only=True):
     timestep_shift: float
     guidance: Guidance
     publish_key: str
+    step_cache: float = 0.0
 
 
 class Order(Message, frozen=True):
