@@ -9,12 +9,13 @@ class Metric(Enum):
     REQUESTS_WAITING = "gauge", "Work that waits for a stage, or for room in the store"
     KV_BLOCKS_IN_USE = "gauge", "Blocks of the AR pool that a job or a copy holds"
     KV_LEASED_BYTES = "gauge", "Bytes of the KV store that requests have reserved"
+    SPAN_CACHE_BYTES = "gauge", "Bytes of the KV store that hold spans for later requests"
     REQUESTS_TOTAL = "counter", "Ended requests"
     KV_TRANSFERS_TOTAL = "counter", "Spans copied to or from the KV store"
     KV_TRANSFER_BYTES_TOTAL = "counter", "Bytes of KV copied to or from the store"
     KV_TRANSFER_FAILURES_TOTAL = "counter", "Copies of KV that failed or timed out"
     STALE_COMPLETIONS_TOTAL = "counter", "Completions that came late or twice, and were ignored"
-    CACHE_HITS_TOTAL = "counter", "Spans that a branch needed and that were not computed again"
+    CACHE_HITS_TOTAL = "counter", "Spans that a request took from the span cache"
     STAGE_LATENCY_SECONDS = "histogram", "Time that a successful request spent in each phase"
 
     def __init__(self, kind: Literal["gauge", "counter", "histogram"], description: str) -> None:
