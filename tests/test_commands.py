@@ -45,9 +45,7 @@ def serve(*flags):
         (["--dtype", "int4"], "dtype is 'int4': must be 'bfloat16' or 'float32'"),
         (["--kv-store-bytes", "900TB"], "but /dev/shm has only"),
         (["--ar-engine", "trtllm"], "needs TensorRT-LLM 1.2, which cannot be imported"),
-        (["--kv-store", "mooncake"], "not supported yet"),
-        (["--dit-url", "127.0.0.1:9"], "not supported yet"),
-        (["--dit-device", "cpu", "--dit-device", "cpu"], "not supported yet"),
+        (["--dit-url", "127.0.0.1:9"], "shm cannot carry KV between hosts"),
     ],
 )
 def test_a_wrong_setting_is_one_line(flags, text):

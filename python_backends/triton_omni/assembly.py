@@ -30,9 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 class Assembly:
-    def __init__(
-        self, checkpoint: Checkpoint, store: Store, settings: Settings, metrics: Metrics
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, store: Store, settings: Settings, metrics: Metrics) -> None:
         self._checkpoint, self._settings, self._metrics = checkpoint, settings, metrics
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
         config = checkpoint.config.transformer
@@ -51,9 +49,9 @@ class Assembly:
         self._text_model = load(TextModel, self._checkpoint, device, self._dtype, self._settings.quantize)
         return PyTorchEngine(self._text_model, self._spans, self._settings, self._metrics)
 
-    def dit(self) -> DitStage:
+    def dit(self, replica: int = 0) -> DitStage:
         """After `ar`, on the same device, the text expert is shared and not loaded again."""
-        device, text = choose_device(self._settings.dit_device or self._settings.device), self._text_model
+        device, text = choose_device(self._settings.dit_devices[replica]), self._text_model
         shared = text.text_expert if text and text.embed_tokens.weight.device == device else None
         if device.type == "cuda" and self._dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits

@@ -12,13 +12,13 @@ from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.hub import locate
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
-from triton_omni.errors import StageFailed, parse_error
+from triton_omni.errors import SetupError, StageFailed, parse_error
 from triton_omni.jobs import Answer, Event, Failed, Progress, RequestJob
 from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.metrics import Metrics
 from triton_omni.result import Result, Update, to_result, to_update
 from triton_omni.run_folder import RunFolder
-from triton_omni.settings import parse_settings
+from triton_omni.settings import Settings, parse_settings
 from triton_omni.sources import Source, read_sources
 
 
@@ -28,6 +28,7 @@ class Pipeline:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: object) -> None:
         """`model` is a folder or a Hugging Face id. `settings` are those of `serve`, such as `dtype`."""
         self._settings = parse_settings({**settings, "model": None if model is None else os.fspath(model)})
+        _refuse_what_needs_a_server(self._settings)
         checkpoint = Checkpoint(locate(self._settings.model, self._settings.revision))
 
         from triton_omni.assembly import Assembly  # imports torch, which a client does not need
@@ -85,3 +86,11 @@ class Pipeline:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _refuse_what_needs_a_server(settings: Settings) -> None:
+    if settings.spans_hosts:
+        name = next(name for name in ("ar_url", "dit_url", "stages") if getattr(settings, name))
+        raise SetupError(f"{name} needs a server: a Pipeline runs every stage in this process")
+    if len(settings.dit_device) > 1:
+        raise SetupError("more than one dit_device needs a server: a Pipeline has one DiT stage")

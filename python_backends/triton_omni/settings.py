@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import yaml
 from pydantic import (
@@ -15,11 +15,14 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
-    field_validator,
+    ValidationInfo,
+    model_validator,
 )
 
 from triton_omni.errors import SetupError, quote
 from triton_omni.validation import explain, without_unset
+
+_Item = TypeVar("_Item")
 
 
 def _known_device(name: str) -> str:
@@ -33,9 +36,11 @@ def _absolute(folder: str) -> str:
     return str(Path(folder).expanduser().absolute())
 
 
-def _not_yet(value: object) -> None:
-    if value not in (None, (), []):
-        raise ValueError("this setting is not supported yet")
+def _host_and_port(address: str) -> str:
+    match = re.fullmatch(r"(?:grpc://)?((?:[\w.-]+|\[[0-9a-f:.]+\]):(\d{1,5}))", address, re.I | re.A)
+    if not match or not 1 <= int(match[2]) <= 65535:
+        raise ValueError("must be HOST:PORT")
+    return match[1]
 
 
 def _not_a_switch(value: object) -> object:
@@ -44,18 +49,22 @@ def _not_a_switch(value: object) -> object:
     return value
 
 
-def _only_one(value: object) -> object:
-    if not isinstance(value, list | tuple):
-        return value
-    if len(value) > 1:
-        raise ValueError("more than one is not supported yet")
-    return value[0] if value else None
+def _split_at_commas(value: object) -> object:
+    items: list[object] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        items += [part.strip() for part in item.split(",")] if isinstance(item, str) else [item]
+    return items
 
 
-def _fits_a_header(key: object) -> object:
+def _once_each(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
+    return tuple(dict.fromkeys(items))
+
+
+def _fits_a_header(key: object, field: ValidationInfo) -> object:
     if key is not None and not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key)):
         # Not a ValueError, whose explanation would show the key.
-        raise SetupError(f"api_key or {API_KEY_VARIABLE} must be ASCII text, not empty and without spaces")
+        names = f"{field.field_name} or TRITON_OMNI_{str(field.field_name).upper()}"
+        raise SetupError(f"{names} must be ASCII text, not empty and without spaces")
     return key
 
 
@@ -64,12 +73,17 @@ _Device = Annotated[str, AfterValidator(_known_device)]
 _Count = Annotated[int, Field(ge=1), _NUMBER]
 _Bytes = Annotated[ByteSize, Field(ge=1), _NUMBER]
 _Port = Annotated[int, Field(ge=1, le=65535), _NUMBER]
-_Unsupported = Annotated[None, BeforeValidator(_not_yet)]
+_Address = Annotated[str, AfterValidator(_host_and_port)]
+_Key = Annotated[SecretStr | None, BeforeValidator(_fits_a_header)]
+_LIST, _DISTINCT = BeforeValidator(_split_at_commas), AfterValidator(_once_each)
+
+Stage = Literal["coordinator", "ar", "dit"]
 
 API_KEY_VARIABLE = "TRITON_OMNI_API_KEY"
+CLUSTER_KEY_VARIABLE = "TRITON_OMNI_CLUSTER_KEY"
 OPENAI_SETTINGS = ("openai_port", "api_key")
-UNSUPPORTED = ("stages", "ar_url", "dit_url")
-REPEATABLE = ("dit_device", "kv_store", "dit_url")
+UNSUPPORTED: tuple[str, ...] = ()
+REPEATABLE = ("dit_device", "kv_store", "stages", "dit_url")
 
 
 class Settings(BaseModel):
@@ -84,13 +98,13 @@ class Settings(BaseModel):
     openai_port: _Port | None = Field(
         None, description="For OpenAI's routes and the playground. Default: off."
     )
-    api_key: Annotated[SecretStr | None, BeforeValidator(_fits_a_header)] = Field(
+    api_key: _Key = Field(
         None, exclude=True, description=f"Protects --openai-port, and no other. Default: ${API_KEY_VARIABLE}."
     )
     device: _Device | None = Field(None, description="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ar_device: _Device | None = Field(None, description="The AR stage's device, if not --device.")
-    dit_device: Annotated[_Device | None, BeforeValidator(_only_one)] = Field(
-        None, description="The DiT stage's device, if not --device."
+    dit_device: Annotated[tuple[_Device, ...], _LIST] = Field(
+        (), description="The DiT stage's device, if not --device. Repeats, for one replica each."
     )
     dtype: Literal["bfloat16", "float32"] = Field("bfloat16", description="The precision of weights and KV.")
     quantize: Literal["int8", "fp8"] | None = Field(
@@ -104,8 +118,8 @@ class Settings(BaseModel):
     async_scheduling: bool = Field(True, description="Launch an AR step before the last one has ended.")
     max_batch_tokens: _Count = Field(2048, description="Tokens in one AR step.")
     kv_cache_tokens: _Count | None = Field(None, description="The AR pool. Default: twice the context.")
-    kv_store: Annotated[Literal["shm"], BeforeValidator(_only_one)] = Field(
-        "shm", description="Where KV passes between the stages."
+    kv_store: Annotated[tuple[Literal["shm", "mooncake"], ...], _LIST, _DISTINCT] = Field(
+        (), description="Where KV passes. Repeats. Default: mooncake with --mooncake-master, else shm."
     )
     kv_store_bytes: _Bytes | None = Field(None, description="Such as 8GiB. Default: half of /dev/shm's room.")
     span_cache_bytes: Annotated[ByteSize, Field(ge=0), _NUMBER] | None = Field(
@@ -122,16 +136,81 @@ class Settings(BaseModel):
     max_image_pixels: _Count = Field(64_000_000, description="Pixels in one source image.")
     max_text_bytes: _Bytes = Field(ByteSize(1 << 20), description="The size of one text input.")
     max_steps: _Count = Field(1000, description="The largest num_inference_steps.")
-    stages: _Unsupported = None
-    ar_url: _Unsupported = None
-    dit_url: _Unsupported = None
+    stages: Annotated[tuple[Stage, ...], _LIST, _DISTINCT] = Field(
+        (), description="What this host runs. Repeats. Default: all that no URL places elsewhere."
+    )
+    ar_url: _Address | None = Field(None, description="HOST:PORT, the gRPC port of a `--stages ar` server.")
+    dit_url: Annotated[tuple[_Address, ...], _LIST, _DISTINCT] = Field(
+        (), description="HOST:PORT of `--stages dit` servers: a replica for each address of HOST. Repeats."
+    )
+    cluster_key: _Key = Field(
+        None, exclude=True, description=f"The secret that hosts share. Default: ${CLUSTER_KEY_VARIABLE}."
+    )
+    mooncake_master: _Address | None = Field(None, description="HOST:PORT of Mooncake's master.")
+    mooncake_host: str | None = Field(
+        None,
+        min_length=1,
+        description="Where Mooncake's peers reach this host. Default: its address on the way to the master.",
+    )
+    mooncake_protocol: Literal["tcp", "rdma"] = Field("tcp", description="How Mooncake moves bytes.")
+    mooncake_devices: str = Field("", description="RDMA devices, as in mlx5_0,mlx5_1. Default: all.")
 
-    @field_validator("kv_store", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _planned_choice(cls, value: object) -> object:
-        if _only_one(value) == "mooncake":
-            raise ValueError("this choice is not supported yet")
-        return value
+    def _choose_store(cls, values: dict[str, object]) -> dict[str, object]:
+        default = "mooncake" if values.get("mooncake_master") else "shm"
+        return {**values, "kv_store": values.get("kv_store") or default}
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> "Settings":
+        if contradiction := self._misplaced_stage() or self._unusable_store():
+            raise SetupError(contradiction)
+        return self
+
+    def _misplaced_stage(self) -> str | None:
+        if self.runs("ar") and self.ar_url:
+            return "stages has ar, but ar_url places the one AR stage elsewhere; drop either"
+        if self.ar_device and not self.runs("ar"):
+            return "ar_device is set, but this host does not run the AR stage"
+        if self.dit_device and not self.runs("dit"):
+            return "dit_device is set, but this host does not run the DiT stage; add dit to --stages"
+        if not self.runs("coordinator"):
+            return "openai_port needs the coordinator, which stages leaves out" if self.openai_port else None
+        if not (self.runs("ar") or self.ar_url):
+            return "nothing runs the AR stage; add ar to --stages, or give --ar-url"
+        if not (self.runs("dit") or self.dit_url):
+            return "nothing runs the DiT stage; add dit to --stages, or give --dit-url"
+        return None
+
+    def _unusable_store(self) -> str | None:
+        if "mooncake" in self.kv_store:
+            if not self.mooncake_master:
+                return "kv_store has mooncake, which needs --mooncake-master HOST:PORT"
+            if self.mooncake_devices and self.mooncake_protocol != "rdma":
+                return "mooncake_devices is set, but mooncake_protocol is not rdma"
+        elif self.spans_hosts:
+            return "shm cannot carry KV between hosts; give --kv-store mooncake --mooncake-master HOST:PORT"
+        elif unused := [name for name in ("mooncake_master", "mooncake_host") if getattr(self, name)]:
+            return f"{unused[0]} is set, but kv_store is only shm; add --kv-store mooncake"
+        return None
+
+    def runs(self, stage: Stage) -> bool:
+        """Whether this host does. Only a coordinator has a use for a URL, so a URL implies one."""
+        if stage == "coordinator":
+            return not self.stages or stage in self.stages or bool(self.ar_url or self.dit_url)
+        if self.stages:
+            return stage in self.stages
+        return not self.ar_url if stage == "ar" else bool(self.dit_device) or not self.dit_url
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether some part of the deployment is another server's."""
+        return bool(self.ar_url or self.dit_url) or not self.runs("coordinator")
+
+    @property
+    def dit_devices(self) -> tuple[str | None, ...]:
+        """The device of each DiT replica on this host. None is the default one."""
+        return (self.dit_device or (self.device,)) if self.runs("dit") else ()
 
     @property
     def precision(self) -> str:
@@ -175,7 +254,7 @@ def read_config_file(path: Path) -> dict[str, object]:
 
 
 def _may_hold_a_key(content: bytes) -> bool:
-    return re.search(rb"(?i)api.?key", content.replace(b"\0", b"")) is not None  # UTF-16 too
+    return re.search(rb"(?i)(api|cluster).?key", content.replace(b"\0", b"")) is not None  # UTF-16 too
 
 
 def _setting_name(key: object) -> str:

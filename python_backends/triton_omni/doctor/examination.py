@@ -25,7 +25,8 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
     checkpoint = Checkpoint(locate(settings.model, settings.revision))
     config = checkpoint.config
     yield Finding("model", f"{checkpoint.folder}, fingerprint {checkpoint.fingerprint}, in {settings.dtype}")
-    ar, dit = (choose_device(name or settings.device) for name in (settings.ar_device, settings.dit_device))
+    ar = choose_device(settings.ar_device or settings.device)
+    dit = choose_device(next(iter(settings.dit_devices), None))
 
     source_bytes = memory.kv_bytes(config, settings, memory.source_tokens(config))
     needs = [memory.ar_need(config, settings, ar), memory.dit_need(config, settings, dit)]

@@ -27,7 +27,7 @@ def with_local_model(settings: Settings) -> Settings:
 def render(settings: Settings, destination: Path) -> None:
     """Write the models into `destination`, over any earlier copies of them. Nothing else there is touched."""
     values = settings.model_dump(mode="json", exclude=_LAUNCH_SETTINGS, exclude_none=True)
-    parameters = "".join(_parameter(key, value) for key, value in values.items())
+    parameters = "".join(_parameter(key, value) for key, value in values.items() if value != [])
     installed = _PACKAGE / "model_repository"
     templates = installed if installed.is_dir() else _PACKAGE.parents[1] / "model_repository"
     if re.search(r"""[\s"'`$&|;<>()\\*?\[\]{}]""", str(destination.resolve())):
@@ -66,6 +66,8 @@ def triton_flags(settings: Settings, repository: Path) -> list[str]:
 
 def _parameter(key: str, value: object) -> str:
     """Anything that protobuf's text format could misread is written in octal."""
+    if isinstance(value, list):
+        value = ",".join(value)
     text = os.fsencode(str(value).lower() if isinstance(value, bool) else str(value))
     escaped = "".join(chr(b) if 32 <= b < 127 and b not in b"\"'\\" else f"\\{b:03o}" for b in text)
     return f'parameters {{ key: "{key}" value {{ string_value: "{escaped}" }} }}\n'
