@@ -47,7 +47,7 @@ WRONG = [
     ({"kv_transfer_criteria": "never"}, "kv_transfer_criteria is 'never'"),
     ({"kv_transfer_token": "two tokens"}, "kv_transfer_token is 'two tokens': must be one token"),
     ({"kv_transfer_token": ""}, "kv_transfer_token is '': must be one token"),
-    ({"step_cache": 0.5}, "step_cache is 0.5: only 0 is supported"),
+    ({"step_cache": 1.5}, "step_cache is 1.5"),
     ({"output_format": "gif\n\x1b"}, "output_format is 'gif\\n\\x1b'"),
     ({"timeout_ms": 0}, "timeout_ms is 0"),
     ({"text_input": "x" * (2**20 + 1)}, "text_input is 1048577 bytes long: the limit, max_text_bytes"),

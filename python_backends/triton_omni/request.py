@@ -73,7 +73,9 @@ class Request(BaseModel):
     )
     kv_transfer_token: _Text = Field("<|im_end|>", description="The token that ends the thought.")
     stop_after_transfer: bool = Field(True, description="Stop decoding once denoising starts.")
-    step_cache: _Fraction = Field(0.0, description="Only 0, which is exact, is supported yet.")
+    step_cache: _Fraction = Field(
+        0.0, description="Forecast some denoising steps: 0 is exact, 1 the fastest."
+    )
     output_format: ImageFormat = Field("png", description="The picture's file format.")
     timeout_ms: _Count | None = Field(
         None, description="The deadline, queueing included. Default: the server's."
@@ -105,13 +107,6 @@ class Request(BaseModel):
     @classmethod
     def _one_or_several(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
-
-    @field_validator("step_cache")
-    @classmethod
-    def _exact_only(cls, value: float) -> float:
-        if value:
-            raise ValueError("only 0 is supported yet")
-        return value
 
 
 def parse_request(inputs: Mapping[str, object]) -> Request:

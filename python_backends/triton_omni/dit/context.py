@@ -8,6 +8,7 @@ from torch import Tensor
 from triton_omni.bagel.kernels import attend
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert, Rotation, TokenGroup, run_layers
+from triton_omni.kv.copies import upload
 
 
 class Context:
@@ -42,21 +43,23 @@ class _SpanAttention:
         )
 
 
-def run_span(
-    model: ImageModel, expert: Expert, patches: Tensor, contexts: Sequence[Context], *, kv_only: bool
-) -> Tensor | None:
-    """Run `[1, patches, width]` through `expert`, between the markers, and fill each context's `span_kv`.
+class SpanPass:
+    """The way of one image span through several contexts. It can be run any number of times."""
 
-    Return the patches' final states, `[contexts, patches, width]`, unless `kv_only`.
-    """
-    count = len(contexts)
-    positions = torch.tensor([[context.position] for context in contexts], device=patches.device)
-    rotation = Rotation(positions, model.config.transformer)
-    ends = _SpanAttention(contexts, slice(0, None, patches.shape[1] + 1))
-    middle = _SpanAttention(contexts, slice(1, -1))
-    return run_layers(
-        [
-            TokenGroup(model.text_expert, model.markers.expand(count, -1, -1), rotation, ends, kv_only=True),
-            TokenGroup(expert, patches.expand(count, -1, -1), rotation, middle, kv_only=kv_only),
-        ]
-    )[1]
+    def __init__(self, model: ImageModel, contexts: Sequence[Context]) -> None:
+        self.contexts = contexts
+        positions = upload(torch.tensor([[context.position] for context in contexts]), model.markers.device)
+        self._rotation = Rotation(positions, model.config.transformer)
+        ends = _SpanAttention(contexts, slice(0, None, contexts[0].span_kv.shape[3] - 1))
+        markers = model.markers.expand(len(contexts), -1, -1)
+        self._markers = TokenGroup(model.text_expert, markers, self._rotation, ends, kv_only=True)
+        self._middle = _SpanAttention(contexts, slice(1, -1))
+
+    def run(self, expert: Expert, patches: Tensor, *, kv_only: bool) -> Tensor | None:
+        """Run `[1, patches, width]` through `expert`, between the markers, and fill each `span_kv`.
+
+        Return the patches' final states, `[contexts, patches, width]`, unless `kv_only`.
+        """
+        alike = patches.expand(len(self.contexts), -1, -1)  # a view, so the first layer can project it once
+        group = TokenGroup(expert, alike, self._rotation, self._middle, kv_only=kv_only)
+        return run_layers([self._markers, group])[1]

@@ -10,11 +10,13 @@ import torch
 
 from triton_omni.bagel.geometry import Size
 from triton_omni.bagel.models import ImageModel
-from triton_omni.dit.context import Context, run_span
-from triton_omni.dit.work import Stopwatch, denoise, image_span
+from triton_omni.dit.context import Context, SpanPass
+from triton_omni.dit.stopwatch import Stopwatch
+from triton_omni.dit.work import Turn, denoise, image_span
 from triton_omni.errors import Cancelled, RequestError, Timeout, blame
 from triton_omni.inbox import Inbox
-from triton_omni.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Stepped
+from triton_omni.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob
+from triton_omni.kv.copies import Mark
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import slot_count
 from triton_omni.metrics import Metric, Metrics
@@ -29,7 +31,7 @@ HELD_TOKENS = 1 << 17
 class _Task:
     job: ImageSpanJob | DenoiseJob
     emit: Emit
-    steps: Iterator[Stepped | Finished]
+    steps: Iterator[Turn]
     watch: Stopwatch
     tokens: int  # held from its first step on
     deadline: float
@@ -41,9 +43,10 @@ class DitStage:
     def __init__(self, model: ImageModel, spans: SpanStore, metrics: Metrics) -> None:
         self._model, self._spans, self._metrics = model, spans, metrics
         with torch.no_grad():  # a stage that cannot compute must not become ready
-            run_span(
-                model, model.image_expert, model.markers[None], [Context(model, [], 0, 2)], kv_only=False
-            )
+            trial = SpanPass(model, [Context(model, [], 0, 2)])
+            trial.run(model.image_expert, model.markers[None], kv_only=False)
+        self._last_turn = Mark(model.markers.device)
+        self._last_turn.wait()
         self._tasks: dict[str, _Task] = {}  # in order of arrival
         self._record_waiting()
         self._inbox: Inbox[_Task | str | None] = Inbox()
@@ -52,7 +55,7 @@ class DitStage:
 
     def submit(self, job: ImageSpanJob | DenoiseJob, emit: Emit) -> None:
         watch, now = Stopwatch(self._model.markers.device), time.monotonic()
-        steps: Iterator[Stepped | Finished]
+        steps: Iterator[Turn]
         if isinstance(job, ImageSpanJob):
             steps, tokens = image_span(job, self._model, self._spans, watch), 0
         else:
@@ -111,18 +114,22 @@ class DitStage:
     def _step(self, task: _Task) -> None:
         task.started = True
         self._record_waiting()
-        task.watch.seconds["queue"] += time.monotonic() - task.waiting_since
+        task.watch.queued_s += time.monotonic() - task.waiting_since
         try:
-            event = next(task.steps)
+            events = next(task.steps)
+            # One turn stays queued, so that a GPU never idles; more would delay aborts and newcomers.
+            earlier, self._last_turn = self._last_turn, Mark(self._model.markers.device)
+            earlier.wait()
         except Exception as error:
             if not isinstance(error, RequestError):
                 _log.exception("request %s failed in the DiT stage", task.job.request_id)
             self._fail(task.job.id, blame("dit", error))
             return
         task.waiting_since = time.monotonic()
-        if isinstance(event, Finished):
+        if isinstance(events[-1], Finished):
             del self._tasks[task.job.id]
-        task.emit(event)
+        for event in events:
+            task.emit(event)
 
     def _fail(self, job_id: str, error: RequestError) -> None:
         self._tasks.pop(job_id).emit(Failed(job_id, str(error)))

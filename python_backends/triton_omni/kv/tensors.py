@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from triton_omni.bagel.config import TransformerConfig
+from triton_omni.kv.copies import Download, upload_aside
 from triton_omni.kv.store import Store
 from triton_omni.kv.ticket import Prefix, Ticket, check_prefix, layout_after
 from triton_omni.metrics import Metric, Metrics
+
+_HOST = torch.device("cpu")
 
 
 class SpanStore:
@@ -39,11 +42,14 @@ class SpanStore:
         """Store the KV of a span that was computed after `prefix` and takes up `positions`."""
         layout = layout_after(prefix, self.model, kv.shape[3], positions)
         with self._counted("save", kv.nbytes):
-            data = kv.contiguous().cpu().view(torch.uint8).flatten().numpy().data
-            return Ticket(self.blobs.put(key, data, label=msgspec.msgpack.encode(layout)), layout)
+            layers = [Download(layer) for layer in kv]
+            parts = [part for layer in layers for part in _runs_of_bytes(layer.wait())]
+            return Ticket(self.blobs.put(key, *parts, label=msgspec.msgpack.encode(layout)), layout)
 
-    def load(self, prefix: Prefix, loaded: dict[Ticket, Tensor] | None = None) -> list[Tensor]:
-        """The checked KV of each span, on the CPU. Prefixes that share `loaded` read a span only once."""
+    def load(
+        self, prefix: Prefix, device: torch.device = _HOST, loaded: dict[Ticket, Tensor] | None = None
+    ) -> list[Tensor]:
+        """The checked KV of each span. Prefixes that share `loaded` read a span only once."""
         check_prefix(prefix, self.model)
         loaded = {} if loaded is None else loaded
         for ticket in prefix:
@@ -53,7 +59,7 @@ class SpanStore:
                 kv = (
                     torch.from_numpy(data).view(self._dtype).view(self._config.kv_shape(ticket.layout.tokens))
                 )
-                loaded[ticket] = kv[:, :, :, : ticket.tokens]
+                loaded[ticket] = upload_aside(kv[:, :, :, : ticket.tokens], device)
         return [loaded[ticket] for ticket in prefix]
 
     @contextmanager
@@ -65,3 +71,9 @@ class SpanStore:
             raise
         self._metrics.record(Metric.KV_TRANSFERS_TOTAL, direction=direction)
         self._metrics.record(Metric.KV_TRANSFER_BYTES_TOTAL, size, direction=direction)
+
+
+def _runs_of_bytes(layer: Tensor) -> list[memoryview]:
+    """In a slice of a longer cache each head's tokens are still adjacent, so they need no gathering."""
+    runs = [layer] if layer.is_contiguous() else [head for half in layer for head in half]
+    return [run.contiguous().view(torch.uint8).flatten().numpy().data for run in runs]

@@ -1,0 +1,68 @@
+"""Which steps run the transformer, and a forecast of the velocities for those that do not.
+
+The choice reads no tensor, so it costs no wait for the device and a request's work is known in advance.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MOST_SKIPPED = 5  # steps between two computed ones, at a `step_cache` of 1
+_FEWEST_COMPUTED = 4
+
+
+def computed_steps(branches: Sequence[Sequence[str]], step_cache: float) -> list[int]:
+    """Given the branches that each step needs, spread the computed steps from the first to the last.
+
+    The last is never forecast, as the velocity bends most where the noise runs out.
+    """
+    last = len(branches) - 1
+    gaps = max(math.ceil(last / (1 + _MOST_SKIPPED * step_cache)), _FEWEST_COMPUTED - 1)
+    spread = {round(last * index / gaps) for index in range(gaps + 1)}
+    # Where guidance begins, its branches have no past to forecast from.
+    joins = {step for step in range(1, last) if set(branches[step]) - set(branches[step - 1])}
+    return sorted(spread | joins)
+
+
+@dataclass(frozen=True)
+class _Trend:
+    time: float
+    value: Tensor
+    slope: Tensor
+    trust: Tensor | float = 0.0  # the share of the slope that is followed, for each token
+
+    def at(self, time: float) -> Tensor:
+        return self.value + self.slope * (self.trust * (time - self.time))
+
+    def continued(self, time: float, value: Tensor) -> "_Trend":
+        if time == self.time:  # an extreme `timestep_shift` rounds several times to one
+            return _Trend(time, value, self.slope, self.trust)
+        slope = (value - self.value) / (time - self.time)
+        # A slope is trusted as far as the one before it came true; followed blindly, it overshoots.
+        came_true = (slope * self.slope).sum(-1, True) / (self.slope.square().sum(-1, True) + 1e-12)
+        return _Trend(time, value, slope, came_true.nan_to_num().clamp(0, 1))
+
+
+class Forecast:
+    """Extends `gen`'s velocity, and each other branch's difference from it, along a line in time.
+
+    Guidance multiplies those differences, so they must not pick up the errors of two separate forecasts.
+    """
+
+    def __init__(self) -> None:
+        self._trends: dict[str, _Trend] = {}
+
+    def record(self, time: float, velocities: Mapping[str, Tensor]) -> None:
+        for name, velocity in velocities.items():
+            value = velocity if name == "gen" else velocity - velocities["gen"]
+            trend = self._trends.get(name)
+            self._trends[name] = (
+                trend.continued(time, value) if trend else _Trend(time, value, torch.zeros_like(value))
+            )
+
+    def predict(self, time: float, branches: Sequence[str]) -> dict[str, Tensor]:
+        plain = self._trends["gen"].at(time)
+        return {name: plain if name == "gen" else plain + self._trends[name].at(time) for name in branches}
