@@ -175,6 +175,9 @@ class Master:
             f"--rpc_port={self.RPC_PORT}",
             f"--metrics_host={self.host.address}",
             f"--metrics_port={self.METRICS_PORT}",
+            # A writer that dies in mid-copy holds its room for up to twice this; by default, 20 minutes.
+            "--put_start_discard_timeout_sec=4",
+            "--put_start_release_timeout_sec=8",
             *self._flags,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -1,4 +1,4 @@
-"""The shared-memory store: one private file for each blob.
+"""What a store does, and the shared-memory store: one private file for each blob.
 
 The coordinator opens a slot for every blob and releases it when the request ends. A stage can only fill a
 slot that is open, so a copy that outlives its request has nowhere to write and leaves nothing behind.
@@ -15,25 +15,34 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from triton_omni.errors import StageFailed
+from triton_omni.kv.checksum import check_bytes, check_size, describe
 from triton_omni.kv.ticket import Blob
 
 FULL_ADVICE = "/dev/shm is full; free or enlarge it (docker run --shm-size), or lower --kv-store-bytes"
+ALREADY_FILLED = "the KV store's slot is already filled"
 
 
 class Store(Protocol):
+    """Threads may share one. Every failure is a `StageFailed`, and every call is bounded in time."""
+
     def open_slot(self) -> str: ...
 
-    def release(self, key: str) -> None: ...
+    def release(self, key: str) -> None:
+        """Drop the slot and its entry. It neither fails nor waits."""
 
-    def require_room(self, size: int) -> None: ...
+    def require_room(self, size: int) -> None:
+        """Fail unless this host's /dev/shm, through which Triton passes an answer, has `size` bytes free."""
 
-    def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob: ...
+    def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
+        """Fill an open slot, once. `label` is not stored, but the checksum covers it."""
 
-    def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]: ...
+    def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]:
+        """Return a private copy, so that the bytes that were checked are the bytes that are used."""
+
+    def close(self) -> None: ...
 
 
 class SharedMemoryStore:
@@ -41,10 +50,12 @@ class SharedMemoryStore:
         self._folder = folder
 
     def open_slot(self) -> str:
-        key = secrets.token_hex(16)
+        self.open_slot_as(key := secrets.token_hex(16))
+        return key
+
+    def open_slot_as(self, key: str) -> None:
         with _named_errors("slot"):
             self._path(key).touch(0o600, exist_ok=False)
-        return key
 
     def release(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
@@ -54,29 +65,23 @@ class SharedMemoryStore:
             raise StageFailed(FULL_ADVICE)
 
     def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
-        """Fill an open slot. `label` is not stored, but the checksum covers it."""
-        digest = xxhash.xxh3_128(label)
         # write() reports a full /dev/shm as an error, where a mapping would die of SIGBUS.
         with _named_errors("slot"), self._path(key).open("r+b") as file:
             if os.fstat(file.fileno()).st_size:
-                raise StageFailed("the KV store's slot is already filled")
+                raise StageFailed(ALREADY_FILLED)
             for part in parts:
                 file.write(part)
-                digest.update(part)
-            size = file.tell()
-        return Blob(key, size, digest.hexdigest())
+        return describe(key, parts, label)
 
     def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]:
-        """Return a private copy, so that the bytes that were checked are the bytes that are used."""
         with _named_errors("entry"), self._path(blob.key).open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) != blob.size:
-                raise StageFailed(f"short KV: the store's entry has {size} bytes, its ticket {blob.size}")
-            data = np.fromfile(file, np.uint8, size)
-        digest = xxhash.xxh3_128(label)
-        digest.update(data.data)
-        if digest.hexdigest() != blob.checksum:
-            raise StageFailed("corrupt KV: the store's entry does not match its ticket's checksum")
+            check_size(blob, os.fstat(file.fileno()).st_size)
+            data = np.fromfile(file, np.uint8, blob.size)
+        check_bytes(blob, data.data, label)
         return data
+
+    def close(self) -> None:
+        """The files go with the run folder."""
 
     def _path(self, key: str) -> Path:
         # Hashed, so that a key can never act as a path and a listing gives no key away.

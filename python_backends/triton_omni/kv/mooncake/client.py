@@ -1,0 +1,198 @@
+"""Mooncake's binding, with exceptions for its codes and arrays for its pointers."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_omni.errors import SetupError, StageFailed
+from triton_omni.settings import Settings
+
+Buffer = NDArray[np.uint8]
+
+_SILENCE_S = 3
+# Mooncake reads these once. By default it waits 30 s on a dead link, and spins on a core while it does.
+_ENVIRONMENT = {
+    "MC_RPC_TIMEOUT_MS": 1000 * _SILENCE_S,
+    "MC_RPC_CONNECT_TIMEOUT_MS": 1000,
+    "MC_HANDSHAKE_CONNECT_TIMEOUT": _SILENCE_S,
+    "MC_TCP_STATUS_TIMEOUT_SEC": _SILENCE_S,
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": _SILENCE_S,
+    "MC_STORE_CLIENT_SETUP_RETRIES": 2,
+    "MC_LOG_LEVEL": "ERROR",
+    "GLOG_minloglevel": 2,
+}
+
+_NOT_FOUND, _LEASE_EXPIRED = -704, -707
+_REASONS = {
+    -200: "Mooncake has no room; check that the coordinator reaches the master, or raise --kv-store-bytes",
+    -703: "an earlier copy into Mooncake has not ended",
+    -800: "a copy through Mooncake broke off; check --mooncake-host and the network",
+    -900: "Mooncake's master cannot be reached",
+    -901: "Mooncake's master does not answer",
+}
+
+# After 60 s Mooncake returns from a copy without stopping it, so that copy's memory can never be reused.
+_ABANDONED_AFTER_S = 59
+_abandoned: list[Sequence[Buffer]] = []
+
+
+class Absent(Exception):
+    """The master answered that it has no such object."""
+
+
+class Unavailable(Exception):
+    """A failure that may pass. The message gives the reason."""
+
+
+class Client:
+    """One connection. It finds a restarted master by itself. Only `__init__` and `close` hold the GIL."""
+
+    def __init__(self, settings: Settings, segment_bytes: int) -> None:
+        """Lend Mooncake `segment_bytes` of this process's memory, which may be none."""
+        assert settings.mooncake_master
+        self._library = _import_library()
+        own_address = _address_towards(settings.mooncake_master)
+        host, protocol = settings.mooncake_host or own_address, settings.mooncake_protocol
+        self._native = self._library.MooncakeDistributedStore()
+        self._idle, self._calls, self._closed = threading.Condition(), 0, False
+        no_staging_buffer = 0
+        if code := self._native.setup(
+            host,
+            "P2PHANDSHAKE",
+            segment_bytes,
+            no_staging_buffer,
+            protocol,
+            settings.mooncake_devices,
+            settings.mooncake_master,
+        ):
+            self._native.close()
+            raise SetupError(
+                f"Mooncake did not start on {host} over {protocol} (its error {code}); check that "
+                f"{settings.mooncake_master} is a master of this version, and the other --mooncake flags"
+            )
+        self.segment: str = self._native.get_hostname()
+
+    def exist(self, *names: str) -> list[bool]:
+        with self._call():
+            return [bool(_checked(code)) for code in self._native.batch_is_exist(names)]
+
+    def size(self, name: str) -> int:
+        with self._call():
+            return _checked(self._native.get_size(name))
+
+    def write(self, name: str, parts: Sequence[bytes | memoryview], segment: str, *, pinned: bool) -> None:
+        """If `name` exists, even half written, this keeps it and reports nothing."""
+        placement = self._library.ReplicateConfig()
+        placement.preferred_segment, placement.with_hard_pin = segment, pinned
+        arrays = [array for part in parts if (array := np.frombuffer(part, np.uint8)).size]
+        with self._call(), self._lent(arrays) as lent:
+            addresses, sizes = [array.ctypes.data for array in lent], [array.size for array in lent]
+            _checked(self._native.batch_put_from_multi_buffers([name], [addresses], [sizes], placement)[0])
+
+    def read(self, name: str, size: int) -> Buffer:
+        """Always into new memory, so that a read that nobody waits for any more can harm nothing."""
+        with self._call(), self._lent([np.empty(size, np.uint8)]) as (data,):
+            _checked_read(self._native.get_into(name, data.ctypes.data, size))
+            return data
+
+    def read_part(self, name: str, offset: int, size: int) -> bytes:
+        with self._call(), self._lent([np.empty(size, np.uint8)]) as (data,):
+            codes = self._native.get_into_ranges(
+                [data.ctypes.data], [[name]], [[[0]]], [[[offset]]], [[[size]]]
+            )
+            _checked_read(codes[0][0][0])
+            return data.tobytes()
+
+    def remove(self, *names: str) -> list[bool]:
+        """Return which are gone. One that is still being written cannot be removed."""
+        with self._call():
+            return [code in (0, _NOT_FOUND) for code in self._native.batch_remove(names, force=True)]
+
+    def close(self) -> None:
+        with self._idle:
+            self._closed = True
+            idle = self._idle.wait_for(lambda: not self._calls, 3 * _SILENCE_S)
+        if idle:  # it frees what a call under way uses
+            self._native.close()
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        with self._idle:
+            if self._closed:
+                raise StageFailed("the KV store has been closed")
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._idle:
+                self._calls -= 1
+                self._idle.notify_all()
+
+    @contextmanager
+    def _lent(self, arrays: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
+        """Register the memory, as RDMA and partial reads need."""
+        started, lent = time.monotonic(), []
+        with ExitStack() as registrations:
+            for array in arrays:
+                if self._native.register_buffer(array.ctypes.data, array.size):
+                    array = array.copy()  # another call has it, and no memory can be registered twice
+                    _checked(self._native.register_buffer(array.ctypes.data, array.size))
+                registrations.callback(self._native.unregister_buffer, array.ctypes.data)
+                lent.append(array)
+            try:
+                yield lent
+            except Unavailable:
+                if time.monotonic() - started >= _ABANDONED_AFTER_S:
+                    _abandoned.append(lent)
+                raise
+
+
+def _checked(code: int) -> int:
+    if code == _NOT_FOUND:
+        raise Absent
+    if code < 0:
+        raise Unavailable(_REASONS.get(code, f"Mooncake's error {code}"))
+    return code
+
+
+def _checked_read(code: int) -> None:
+    # A copy that outlasts the master's lease, 10 s by default, is complete. Our checks tell if it is intact.
+    if code != _LEASE_EXPIRED:
+        _checked(code)
+
+
+def _import_library() -> ModuleType:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, str(value))
+    try:
+        import mooncake.store
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError):
+            raise SetupError(
+                "kv_store mooncake needs an extra: pip install 'triton-omni[mooncake]'"
+            ) from None
+        raise SetupError(
+            f"Mooncake does not load ({error}); on Debian or Ubuntu, install libibverbs1 libcurl4 libnuma1"
+        ) from None
+    library: ModuleType = mooncake.store
+    return library
+
+
+def _address_towards(master: str) -> str:
+    """Also proves that the master is there, which Mooncake would find out slowly, holding the GIL."""
+    host, _, port = master.rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _SILENCE_S) as connection:
+            return str(connection.getsockname()[0])
+    except OSError as error:
+        raise SetupError(
+            f"no Mooncake master answers at {master} ({error.strerror or error}); "
+            "start mooncake_master, or correct --mooncake-master"
+        ) from None

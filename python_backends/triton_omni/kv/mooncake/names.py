@@ -1,0 +1,35 @@
+"""What a slot's key stands for in Mooncake. Keys are secrets, and the master lists and logs names."""
+
+import hashlib
+import secrets
+
+
+def new_key(segment: str) -> str:
+    """The key tells a writer on any host where the entry belongs."""
+    return f"{secrets.token_hex(16)}@{segment}"
+
+
+def segment_of(key: str) -> str:
+    return key.partition("@")[2]
+
+
+def entry(key: str) -> str:
+    return _name("entry", key)
+
+
+def mark(key: str) -> str:
+    """Exists while the slot is open."""
+    return _name("mark", key)
+
+
+def is_mark(name: str) -> bool:
+    return name.startswith("triton-omni-mark-")
+
+
+def roll(segment: str) -> str:
+    """Exists while the segment's owner has open slots and the master knows of them."""
+    return _name("roll", segment)
+
+
+def _name(kind: str, text: str) -> str:
+    return f"triton-omni-{kind}-{hashlib.sha256(text.encode()).hexdigest()}"
