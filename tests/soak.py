@@ -25,6 +25,7 @@ CLIENTS = 16
 HANG_S, RESTORE_S = 120, 90
 REQUESTS_PER_KILL = 800
 MEGABYTE = 1 << 20
+STORE = MEGABYTE  # half of it, the span cache, cannot hold the workload's spans
 GROWTH_BYTES = 32 * MEGABYTE  # over all of the server's processes
 # Inside the ensemble, nothing of ours stands between Triton's error and the client.
 DEAD_COORDINATOR = "'bagel_coordinator_0_0' is not healthy"
@@ -103,11 +104,11 @@ class Soak:
 def run(checkpoint, requests, seed=0):
     """Print a report, and return the violations."""
     started = time.monotonic()
-    flags = ["--dtype", "float32", "--kv-cache-tokens", 2 * workload.TIGHT_POOL, "--kv-store-bytes", "1MiB"]
+    flags = ["--dtype", "float32", "--kv-cache-tokens", 2 * workload.TIGHT_POOL, "--kv-store-bytes", STORE]
     parts = itertools.cycle(["dit", "ar", "coordinator"])
     kills = list(itertools.islice(parts, max(1, requests // REQUESTS_PER_KILL)))
     with Server("--model", checkpoint, *flags) as server:
-        baseline = footprint.shm_use(server.run_folder)
+        baseline = footprint.shm_use(server)
         soak, memory = Soak(server, seed), []
         marks = [requests * tenths // 10 for tenths in (4, 6, 7, 8, 9, 10)]
         soak.send(range(marks[0]), kills)
@@ -115,7 +116,8 @@ def run(checkpoint, requests, seed=0):
             soak.send(range(first, last))
             memory.append(footprint.resident_bytes(server))
         gauges = {name: server.metrics()[name] for name in IDLE_GAUGES}
-        shm = footprint.shm_use(server.run_folder)
+        shm = footprint.shm_use(server)
+        hits, cached = (int(server.metrics()[name]) for name in ("cache_hits_total", "span_cache_bytes"))
         restarts, status = server.log.count("ready on") - 1, server.stop()
     left = [entry for folder in soak.folders for entry in footprint.entries(folder)]
 
@@ -124,7 +126,8 @@ def run(checkpoint, requests, seed=0):
     checks = {
         f"{restarts} restarts; restored after {restores}": restarts == len(kills),
         f"gauges: {gauges}": not any(gauges.values()),
-        f"/dev/shm files and bytes: {baseline} at the start, {shm} at the end": shm == baseline,
+        f"span cache: {hits} hits since the last restart, {cached} bytes": hits and cached <= STORE // 2,
+        f"other /dev/shm files and bytes: {baseline} at the start, {shm} at the end": shm == baseline,
         f"resident MiB from request {marks[1]} on: {readings}": memory[-1] - memory[0] <= GROWTH_BYTES,
         f"exit status {status}, {len(left)} entries left in /dev/shm": status == 0 and not left,
     }

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from triton_omni.bagel.config import BagelConfig
@@ -11,6 +11,8 @@ from triton_omni.bagel.tokenizer import THINK_PROMPTS, Tokenizer
 from triton_omni.errors import InvalidArgument, quote
 from triton_omni.jobs import Guidance, Noise
 from triton_omni.request import Request
+
+_SPAN_GROWTH = 4  # a span of earlier turns is complete at a quarter of the tokens before it
 
 
 @dataclass(frozen=True)
@@ -67,24 +69,24 @@ class Plan:
     trigger: int
     drawing: Drawing | None
 
-    def outline(self, thought_tokens: int) -> list[dict[str, object]]:
+    def outline(self, thought_tokens: int, cached: Container[int]) -> list[dict[str, object]]:
         """The tree as `info` shows it. `thought_tokens` is the length that the thought's span came to."""
         outline: list[dict[str, object]] = []
         places: dict[int | None, int | None] = {None: None}
 
-        def add(kind: str, tokens: int, parent: int | None, branches: list[str]) -> None:
+        def add(kind: str, tokens: int, parent: int | None, branches: list[str], hit: bool = False) -> None:
             stage = "dit" if kind in ("vae", "vit") else "ar"
             node = {"kind": kind, "tokens": tokens, "parent": places[parent], "stage": stage}
-            outline.append({**node, "branches": branches})
+            outline.append({**node, "branches": branches, "cached": hit})
 
         for index, (span, parent) in enumerate(zip(self.spans, self.parents, strict=True)):
             branches = [name for name, path in self.branches.items() if index in path]
             places[index] = len(outline)
             match span:
                 case TextSpan():
-                    add("text", span.tokens, parent, branches)
+                    add("text", span.tokens, parent, branches, index in cached)
                 case ImageSpan():
-                    add("vae" if span.noise else "vit", span.tokens, parent, branches)
+                    add("vae" if span.noise else "vit", span.tokens, parent, branches, index in cached)
                 case Thought():
                     add("thought", thought_tokens, parent, branches)
         if self.question:
@@ -166,16 +168,25 @@ class Planner:
                 for _ in items:
                     spans += self._image_spans(next(sources), fit_for_vae(size, self.config), seed, spans)
             else:
-                spans.append(self._texts(map(str, items)))
+                spans += self._turns(map(str, items), sum(span.tokens for span in spans))
         return spans
 
-    def _texts(self, texts: Iterable[str]) -> TextSpan:
-        """Attention in text is causal, so neighbouring turns can be one span, and one job."""
+    def _turns(self, texts: Iterable[str], tokens_before: int) -> list[TextSpan]:
+        """Attention in text is causal, so neighbouring turns can be one span, and one job.
+
+        A cut depends only on what is before it, so a chat keeps its spans as it grows, all but the last.
+        Each job loads its whole prefix, so spans grow geometrically: few jobs, and loads of linear size.
+        """
+        spans: list[TextSpan] = []
         ids: list[int] = []
+        closed = 0
         for text in texts:
             ids += self._text("messages", text).ids
-            self._check_length("messages", len(ids), ())
-        return TextSpan(tuple(ids))
+            self._check_length("messages", closed + len(ids), ())
+            if _SPAN_GROWTH * len(ids) >= tokens_before + closed:
+                spans.append(TextSpan(tuple(ids)))
+                closed, ids = closed + len(ids), []
+        return [*spans, TextSpan(tuple(ids))] if ids else spans
 
     def _image_spans(self, source: int, size: Size, seed: int | None, before: Sequence[Span]) -> list[Span]:
         spans: list[Span] = []

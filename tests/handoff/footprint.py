@@ -8,9 +8,11 @@ def entries(run_folder):
     return sorted(run_folder.parent.glob(f"{run_folder.name}*"))
 
 
-def shm_use(run_folder):
-    """How many files, and how many bytes."""
-    files = [path for path in [*entries(run_folder), *run_folder.iterdir()] if path.is_file()]
+def shm_use(server):
+    """Of an idle server: how many files and bytes there are besides the span cache, which is checked."""
+    server.wait_until_idle()
+    folder, cached = server.run_folder, set(server.store_files())
+    files = [path for path in [*entries(folder), *folder.iterdir()] if path.is_file() and path not in cached]
     return len(files), sum(path.stat().st_size for path in files)
 
 

@@ -11,7 +11,7 @@ from collections import Counter
 import torch
 
 from tests.handoff.calls import Bytes
-from tests.support.server import IDLE_GAUGES, wait_until
+from tests.support.server import IDLE_GAUGES, assert_only_cached, wait_until
 from triton_omni import intake
 from triton_omni.ar.pytorch import engine
 from triton_omni.assembly import Assembly
@@ -162,7 +162,7 @@ class Rig(contextlib.ExitStack):
         held = (*IDLE_GAUGES, "requests_waiting:store", "requests_waiting:ar", "requests_waiting:dit")
         wait_until(lambda: not any(self.metrics.values[name] for name in held), what="idle gauges")
         wait_until(lambda: not self.dit._tasks, what="an idle DiT stage")
-        assert list(self.folder.iterdir()) == []
+        assert_only_cached(self.folder.iterdir(), self.metrics.values["span_cache_bytes"])
 
 
 def join_transfers():

@@ -123,7 +123,7 @@ def test_a_deadline_names_a_stage_that_is_stuck(rig):
 
 def test_nothing_expires_while_it_queues_behind_a_slow_dit_stage(make_rig):
     """https://github.com/vllm-project/vllm-omni/issues/3743"""
-    rig = make_rig(kv_store_bytes=2 * ROOM_FOR_ONE_EDIT, kv_cache_tokens=96)
+    rig = make_rig(kv_store_bytes=2 * ROOM_FOR_ONE_EDIT, kv_cache_tokens=96, span_cache_bytes=0)
     edit = {**EDIT, "width": 16, "height": 16}
     expected = rig.answer(edit)
     rig.stages.ar.events.clear()

@@ -20,7 +20,7 @@ from triton_omni.jobs import DenoiseJob, ImageSpanJob
 THINKING_EDIT = {**EDIT, "think": True, "max_tokens": 4, "ignore_eos": True}
 
 PHASES = {
-    "decoding a source": lambda rig: (rig.coordinator, "_decode"),
+    "decoding a source": lambda rig: (rig.coordinator._decoder, "decode"),
     "prefill": lambda rig: (rig.runner, "run"),
     "saving KV": lambda rig: (rig.pool, "read"),
     "loading KV": lambda rig: (rig.spans, "load"),
@@ -87,8 +87,7 @@ def test_a_unary_request_whose_client_left_stops_at_its_deadline(tight_server):
 
 def test_a_hundred_cancellations_leave_shared_memory_at_its_baseline(small_server):
     """https://github.com/vllm-project/vllm-omni/issues/4414"""
-    small_server.wait_until_idle()
-    baseline, dice = footprint.shm_use(small_server.run_folder), random.Random(0)
+    baseline, dice = footprint.shm_use(small_server), random.Random(0)
     slow = [{**THINKING_EDIT, "num_inference_steps": 1000}, {**LONG_CHAT, "images": EDIT["images"]}]
     for _ in range(10):
         calls = [Call(small_server, dice.choice(STREAMS), dice.choice(slow)) for _ in range(10)]
@@ -97,5 +96,4 @@ def test_a_hundred_cancellations_leave_shared_memory_at_its_baseline(small_serve
             call.cancel()
         assert all(isinstance(call.error(), Cancelled) for call in calls)
     assert Call(small_server, "sse", CHAT).result().text
-    small_server.wait_until_idle()
-    assert footprint.shm_use(small_server.run_folder) == baseline
+    assert footprint.shm_use(small_server) == baseline

@@ -35,7 +35,8 @@ def checkpoint(tmp_path_factory):
 def server(checkpoint):
     if not shutil.which("unshare") or subprocess.run([*PRIVATE_SHM, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no private mount namespace")
-    with Server("--model", checkpoint, "--dtype", "float32", wrapper=PRIVATE_SHM) as server:
+    flags = ["--dtype", "float32", "--span-cache-bytes", 0]  # a cache would give its room up
+    with Server("--model", checkpoint, *flags, wrapper=PRIVATE_SHM) as server:
         yield server
         assert server.log.count("ready on") == 1, "the server had to be restarted"
 

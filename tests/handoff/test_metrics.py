@@ -28,6 +28,7 @@ def test_gauges_and_counters_exist_and_read_zero_from_the_start(tight_server):
         *(f'{name}{{direction="{direction}"}}' for name in copies for direction in ("load", "save")),
         "stale_completions_total",
         "cache_hits_total",
+        "span_cache_bytes",
     ]
     assert tight_server.first_metrics == dict.fromkeys(expected, 0)
 
@@ -44,7 +45,6 @@ def test_an_edit_is_counted_span_by_span(tight_server):
         'kv_transfers_total{direction="load"}': 1 + 2 + 4,
         'kv_transfer_bytes_total{direction="save"}': (vae + vit + 2 * prompt) * TOKEN_BYTES,
         'kv_transfer_bytes_total{direction="load"}': loaded * TOKEN_BYTES,
-        "cache_hits_total": 2,
     }
     for phase, milliseconds in answered[0].info["timings_ms"].items():
         assert changed.get(f'stage_latency_seconds_count{{stage="{phase}"}}', 0) == bool(milliseconds)

@@ -69,12 +69,10 @@ def test_shared_memory_does_not_grow_over_a_thousand_calls_of_which_half_fail(sm
         inputs = {**PICTURE, "width": 4096} if number % 2 else {**CHAT, "text_input": "", "max_tokens": 1}
         return type(Call(small_server, ROUTES[number // 2 % 4], inputs).error())
 
-    small_server.wait_until_idle()
-    baseline = footprint.shm_use(small_server.run_folder)
+    baseline = footprint.shm_use(small_server)
     with ThreadPoolExecutor(8) as clients:
         assert list(clients.map(error_of, range(1000))) == [type(None), InvalidArgument] * 500
-    small_server.wait_until_idle()
-    assert footprint.shm_use(small_server.run_folder) == baseline
+    assert footprint.shm_use(small_server) == baseline
 
 
 def test_eight_think_streams_each_get_their_pieces_in_order_and_one_ending(small_server, small_pipeline):

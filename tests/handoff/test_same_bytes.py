@@ -16,7 +16,8 @@ def test_sixteen_clients_get_the_bytes_of_a_cold_synchronous_server(small_checkp
     """https://github.com/vllm-project/vllm-omni/pull/4081"""
     requests, model = workload.mixed(trigger), ["--model", small_checkpoint, "--dtype", dtype]
     tight = ["--kv-cache-tokens", workload.TIGHT_POOL, "--max-batch-tokens", CHUNK_TOKENS + 4]
-    with Server(*model, "--no-async-scheduling") as cold, Server(*model, *tight) as busy:
+    plain = ["--no-async-scheduling", "--span-cache-bytes", 0]
+    with Server(*model, *plain) as cold, Server(*model, *tight) as busy:
         alone, tokens = {}, {}
         for name, inputs in requests.items():
             call = Call(cold, "grpc", inputs)
@@ -33,3 +34,4 @@ def test_sixteen_clients_get_the_bytes_of_a_cold_synchronous_server(small_checkp
             answers = list(clients.map(lambda turn: Call(busy, turn[1], requests[turn[0]]).result(), turns))
         assert [turn for turn, answer in zip(turns, answers, strict=True) if answer != alone[turn[0]]] == []
         busy.wait_until_idle()
+        assert busy.metrics()["cache_hits_total"] > 0

@@ -34,6 +34,13 @@ def wait_until(condition, timeout_s=30, what="the condition"):
     return value
 
 
+def assert_only_cached(store_files, cached_bytes):
+    """An idle store holds the span cache and nothing else, not even an empty slot."""
+    sizes = [path.stat().st_size for path in store_files]
+    assert all(sizes)
+    assert sum(sizes) == cached_bytes
+
+
 def run_command(*arguments, **options):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
@@ -115,4 +122,4 @@ class Server:
 
     def wait_until_idle(self):
         wait_until(lambda: not any(self.metrics()[gauge] for gauge in IDLE_GAUGES), what="idle gauges")
-        assert self.store_files() == []
+        assert_only_cached(self.store_files(), self.metrics()["span_cache_bytes"])

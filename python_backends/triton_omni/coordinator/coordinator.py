@@ -5,17 +5,19 @@ import logging
 import math
 import threading
 import time
-from contextlib import nullcontext
+from collections.abc import Collection
+from contextlib import ExitStack
 
-from PIL import Image
-
-from triton_omni import __version__, demo, images, intake
+from triton_omni import __version__, demo, intake
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.geometry import Size, fit_for_vae
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.errand import Errand
 from triton_omni.coordinator.generation import Generation, Stages
+from triton_omni.coordinator.narrator import Narrator
+from triton_omni.coordinator.reuse import Loan, SharedCache
+from triton_omni.coordinator.source_images import Decoder, SourceImages
+from triton_omni.coordinator.span_keys import span_keys
 from triton_omni.errors import Cancelled, RequestError, StageFailed, blame, parse_error
 from triton_omni.jobs import Answer, Emit, Failed, Picture, RequestJob
 from triton_omni.metrics import Metric, Metrics
@@ -26,7 +28,6 @@ _log = logging.getLogger(__name__)
 
 _PHASES = ("queue", "prefill", "decode", "transfer", "denoise", "vae", "total")
 _OUTCOMES = ("success", *(kind.code for kind in RequestError.__subclasses__()))
-_LARGE_IMAGE_PIXELS = 4_000_000
 _REPLY_COPIES, _REGION_GROWTH_BYTES = 3, 2 << 20
 
 
@@ -59,10 +60,10 @@ class Coordinator:
         self._admission = Admission(settings.max_requests, settings.max_image_requests, store_bytes)
         self._errands: dict[str, Errand] = {}
         self._threads: list[threading.Thread] = []
-        self._large_decodes = threading.Semaphore(2)  # one can take half a gigabyte
+        self._cache = SharedCache(stages.store, settings.span_cache_bytes, store_bytes, metrics)
+        self._decoder = Decoder(self._config, remembers=self._cache.is_on)
         self._admission_changed([])
         # An alert cannot see the first increase of a counter that did not exist before.
-        metrics.record(Metric.CACHE_HITS_TOTAL, 0)
         for modality, outcome in itertools.product(("image", "text"), _OUTCOMES):
             metrics.record(Metric.REQUESTS_TOTAL, 0, modality=modality, outcome=outcome)
 
@@ -112,14 +113,16 @@ class Coordinator:
         self.fail_admitted(closed)
         for thread in self._threads:
             thread.join()
+        self._cache.close()
 
     def _serve(self, errand: Errand, checked: intake.Checked, emit: Emit) -> None:
         outcome: Answer | RequestError
         try:
-            try:
-                outcome = self._generate(errand, checked)
-            finally:
-                errand.close()
+            with ExitStack() as loans:  # last, as the cache fills the room that the errand's slots took
+                try:
+                    outcome = self._generate(errand, checked, loans)
+                finally:
+                    errand.close()
         except Exception as error:
             if not isinstance(error, RequestError):
                 _log.exception("request %s failed in the coordinator", errand.request_id)
@@ -130,39 +133,43 @@ class Coordinator:
             self._admission_changed(self._admission.leave(errand.id))
         self._end(errand.id, errand.request_id, checked.request.modality, outcome, emit)
 
-    def _generate(self, errand: Errand, checked: intake.Checked) -> Answer:
+    def _generate(self, errand: Errand, checked: intake.Checked, loans: ExitStack) -> Answer:
         request = checked.request.model_copy(update={"timeout_ms": errand.timeout_ms})
         # Planned from the headers first, so that a request that is too long is refused before any decoding.
         stored = [item if isinstance(item, str) else item.stored_size for item in checked.context]
         plan = self._planner.plan(request, stored)
-        files = {i: item for i, item in enumerate(checked.context) if isinstance(item, intake.ImageFile)}
-        upright, decoded = stored.copy(), {}
-        # Likely damage first, and then the cheapest, so that a refusal does not wait for the other images.
-        for index in sorted(files, key=lambda i: (images.ends_properly(files[i].data), len(files[i].data))):
-            upright[index], decoded[index] = self._decode(errand, files[index])
-        sources = [decoded[index] for index in files]
+        files = [item for item in checked.context if isinstance(item, intake.ImageFile)]
+        sources = SourceImages(files, request.cache_salt, self._decoder, errand)
+        sizes = iter(sources.upright_sizes())
+        upright = [item if isinstance(item, str) else next(sizes) for item in stored]
         if upright != stored:
             plan = self._planner.plan(request, upright)
+        keys = span_keys(plan, sources.digests, seed_was_given=request.seed is not None)
 
-        asked = time.monotonic()
+        asked, lease = time.monotonic(), self._store_bytes_for(plan)
         with self._lock:
-            self._admission_changed(self._admission.reserve(errand.id, self._store_bytes_for(plan)))
+            self._admission_changed(self._admission.reserve(errand.id, lease))
         errand.report("queued")
         errand.wait(lambda: errand.leased, "queue for the KV store")
         errand.seconds["queue"] += time.monotonic() - asked
 
-        self._metrics.record(Metric.CACHE_HITS_TOTAL, sum(map(len, plan.branches.values())) - len(plan.spans))
-        generation = Generation(plan, sources, self._planner, self._stages, errand)
-        generation.run()
-        return self._answer(errand, plan, generation)
+        loan = loans.enter_context(self._cache.lend(errand, lease, keys, plan.parents))
+        narrator = Narrator(errand)
+        try:
+            return self._run(errand, plan, sources, loan, narrator)
+        except StageFailed as error:
+            if not loan.withdraw_after(error):
+                raise
+        errand.close()  # stops the first run's jobs and frees its slots
+        narrator.start_again()
+        return self._run(errand, plan, sources, loan, narrator)
 
-    def _decode(self, errand: Errand, file: intake.ImageFile) -> tuple[Size, Image.Image]:
-        """Return the upright size, and the image at the size from which its spans are made."""
-        with self._large_decodes if math.prod(file.stored_size) > _LARGE_IMAGE_PIXELS else nullcontext():
-            errand.check()
-            image = images.decode(file.data, file.field)
-            size = Size(*image.size)
-            return size, image.resize(fit_for_vae(size, self._config), Image.Resampling.BICUBIC)
+    def _run(
+        self, errand: Errand, plan: Plan, sources: SourceImages, loan: Loan, narrator: Narrator
+    ) -> Answer:
+        generation = Generation(plan, sources, self._planner, self._stages, errand, loan, narrator)
+        generation.run()
+        return self._answer(errand, plan, generation, loan.hits.keys())
 
     def _store_bytes_for(self, plan: Plan) -> int:
         item_bytes = 4 if self._settings.dtype == "float32" else 2
@@ -173,7 +180,7 @@ class Coordinator:
         picture = 3 * math.prod(plan.drawing.size) + 4 * plan.drawing.noise.count if plan.drawing else 0
         return kv + sources + picture
 
-    def _answer(self, errand: Errand, plan: Plan, generation: Generation) -> Answer:
+    def _answer(self, errand: Errand, plan: Plan, generation: Generation, cached: Collection[int]) -> Answer:
         picture, latent = None, b""
         if plan.drawing and generation.picture:
             # Inside the ensemble, Triton would report a lack of room without our code.
@@ -194,9 +201,10 @@ class Coordinator:
                 "prompt_tokens": plan.prompt_tokens,
                 "completion_tokens": len(generation.transcript.ids),
             },
+            "cached_tokens": sum(plan.spans[span].tokens for span in plan.branches["gen"] if span in cached),
             "timings_ms": {phase: round(1000 * errand.seconds[phase], 2) for phase in _PHASES},
             "branches": generation.branch_sizes,
-            "spans": plan.outline(generation.branch_sizes["gen"]["tokens"] - plan.prompt_tokens),
+            "spans": plan.outline(generation.branch_sizes["gen"]["tokens"] - plan.prompt_tokens, cached),
             "latent_shape": [len(latent) // (4 * self._config.latent_size), self._config.latent_size],
         }
         return Answer(errand.id, info, generation.transcript.text, picture, latent)

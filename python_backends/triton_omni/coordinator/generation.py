@@ -1,12 +1,13 @@
 """One planned request, from its first span to its picture or answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from PIL import Image
 
 from triton_omni.coordinator.errand import Errand
 from triton_omni.coordinator.join import Join
+from triton_omni.coordinator.narrator import Narrator
+from triton_omni.coordinator.reuse import Loan
+from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.transcript import Transcript
 from triton_omni.errors import StageFailed
 from triton_omni.jobs import (
@@ -34,12 +35,19 @@ class Stages:
 
 class Generation:
     def __init__(
-        self, plan: Plan, sources: Sequence[Image.Image], planner: Planner, stages: Stages, errand: Errand
+        self,
+        plan: Plan,
+        sources: SourceImages,
+        planner: Planner,
+        stages: Stages,
+        errand: Errand,
+        loan: Loan,
+        narrator: Narrator,
     ) -> None:
         self._plan, self._request, self._sources = plan, plan.request, sources
         self._planner, self._markers = planner, planner.tokenizer.markers
-        self._stages, self._errand = stages, errand
-        self._join = Join(plan.parents, plan.branches)
+        self._stages, self._errand, self._loan, self._narrator = stages, errand, loan, narrator
+        self._join = Join(plan.parents, plan.branches, loan.hits)
         self._thought_end: tuple[int, ...] = ()
         self._after_trigger: Prefix | None = None  # where decoding can go on from
         self.transcript = Transcript(
@@ -65,7 +73,7 @@ class Generation:
             if self._request.think and not self._request.stop_after_transfer:
                 self._decode_beside_denoising(branches["gen"])
         self._errand.wait_for_all()
-        self._say(self.transcript.finish())
+        self._narrator.finish(self.transcript.finish())
 
     # Spans
 
@@ -79,9 +87,10 @@ class Generation:
 
         def publish(event: Event) -> None:
             ticket = _ticket(event)
-            self._join.publish(
-                index, self._end_thought(prefix, ticket) if isinstance(span, Thought) else ticket
-            )
+            if isinstance(span, Thought):
+                self._join.publish(index, self._end_thought(prefix, ticket))
+            else:
+                self._join.publish(index, self._loan.offer(index, ticket))
 
         match span:
             case Thought():
@@ -91,11 +100,11 @@ class Generation:
                 text_job = TextJob(**self._errand.header(), prefix=prefix, ids=ids, publish_key=key)
                 self._errand.start("ar", self._stages.ar, text_job, publish)
             case ImageSpan():
-                resized = self._sources[span.source].resize(span.size, Image.Resampling.BICUBIC)
+                pixels = self._sources.pixels(span.source, span.size)
                 image_job = ImageSpanJob(
                     **self._errand.header(),
                     prefix=prefix,
-                    pixels=self._stages.store.put(self._errand.open_slot(), resized.tobytes()),
+                    pixels=self._stages.store.put(self._errand.open_slot(), pixels),
                     size=span.size,
                     noise=span.noise,
                     publish_key=key,
@@ -147,7 +156,7 @@ class Generation:
 
         def listen(event: Event) -> None:
             if isinstance(event, Tokens):
-                self._say(
+                self._narrator.say(
                     "".join(self.transcript.add(token) for token in event.ids if token not in natural_end)
                 )
                 stopped = self.transcript.stopped or event.ids[-1] in decoding.stop_ids
@@ -167,10 +176,6 @@ class Generation:
         elif self._after_trigger:
             self.finish_reason = "length"
 
-    def _say(self, text: str) -> None:
-        if text:
-            self._errand.report("text", text)
-
     # Denoising
 
     def _denoise(self, drawing: Drawing, branches: dict[str, Prefix]) -> None:
@@ -182,12 +187,13 @@ class Generation:
             time_points=self._request.num_inference_steps,
             timestep_shift=self._request.timestep_shift,
             guidance=drawing.guidance,
+            step_cache=self._request.step_cache,
             publish_key=self._errand.open_slot(),
         )
 
         def listen(event: Event) -> None:
             if isinstance(event, Stepped):
-                self._errand.report("step", step=event.step, steps=event.steps)
+                self._narrator.step(event.step, event.steps)
             elif isinstance(event, Finished) and event.picture:
                 self.picture = event.picture
             else:

@@ -6,9 +6,14 @@ from triton_omni.kv.ticket import Prefix, Ticket
 
 
 class Join:
-    def __init__(self, parents: Sequence[int | None], branches: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self,
+        parents: Sequence[int | None],
+        branches: Mapping[str, Sequence[int]],
+        cached: Mapping[int, Ticket] | None = None,
+    ) -> None:
         self._parents, self._branches = parents, branches
-        self._tickets: dict[int, Ticket | None] = {}  # every started span; None until it is published
+        self._tickets: dict[int, Ticket | None] = {**(cached or {})}  # None: started, but not yet published
 
     def start_ready(self) -> list[int]:
         """The spans whose prefix has just become whole. Each is returned once."""

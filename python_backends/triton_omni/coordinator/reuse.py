@@ -1,0 +1,107 @@
+"""Carries out the span cache's decisions on the store, for the threads of many requests."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from triton_omni.coordinator.errand import Errand
+from triton_omni.coordinator.span_cache import SpanCache
+from triton_omni.errors import SetupError, StageFailed
+from triton_omni.kv.store import FULL_ADVICE, Store
+from triton_omni.kv.ticket import Ticket
+from triton_omni.metrics import Metric, Metrics
+
+_log = logging.getLogger(__name__)
+
+_LOST_KV = re.compile(r"\b(missing|short|corrupt) KV")
+
+
+class SharedCache:
+    def __init__(self, store: Store, budget: int | None, store_bytes: int, metrics: Metrics) -> None:
+        budget = store_bytes // 2 if budget is None else int(budget)
+        if budget > store_bytes:
+            raise SetupError(
+                f"span_cache_bytes is {budget}, but the cache is a part of the KV store, "
+                f"and kv_store_bytes is {store_bytes}"
+            )
+        self.is_on = budget > 0
+        self._cache, self._store, self._metrics = SpanCache(budget, store_bytes), store, metrics
+        self._lock = threading.Lock()  # not the coordinator's, which must never wait for a store
+        metrics.record(Metric.SPAN_CACHE_BYTES, 0)
+        metrics.record(Metric.CACHE_HITS_TOTAL, 0)
+
+    @contextmanager
+    def changing(self) -> Iterator[SpanCache]:
+        """Slots are released under the lock, so that nobody counts on room that is not yet there."""
+        with self._lock:
+            yield self._cache
+            for key in self._cache.take_freed():
+                self._store.release(key)
+            self._metrics.record(Metric.SPAN_CACHE_BYTES, self._cache.held_bytes)
+
+    @contextmanager
+    def lend(
+        self, errand: Errand, lease: int, keys: Sequence[bytes | None], parents: Sequence[int | None]
+    ) -> Iterator["Loan"]:
+        """For a request that has been granted `lease` and has not yet written to the store."""
+        if not (self.is_on and lease):
+            yield Loan(None, errand, keys, parents, {})
+            return
+        try:
+            with self.changing() as cache:
+                found = cache.enter(errand.id, lease, filter(None, keys))
+            self._metrics.record(Metric.CACHE_HITS_TOTAL, len(found))
+            hits = {span: found[key] for span, key in enumerate(keys) if key in found}
+            yield Loan(self, errand, keys, parents, hits)
+        finally:
+            with self.changing() as cache:
+                cache.leave(errand.id)
+
+    def close(self) -> None:
+        """After the last request."""
+        with self.changing() as cache:
+            cache.evict_idle()
+
+
+class Loan:
+    """One request's dealings with the cache. Spans go by their index in the plan."""
+
+    def __init__(
+        self,
+        shared: SharedCache | None,
+        errand: Errand,
+        keys: Sequence[bytes | None],
+        parents: Sequence[int | None],
+        hits: dict[int, Ticket],
+    ) -> None:
+        self._shared, self._errand, self._keys, self._parents = shared, errand, keys, parents
+        self.hits = hits
+        self._borrowed = bool(hits)
+
+    def offer(self, span: int, ticket: Ticket) -> Ticket:
+        """Return the ticket to go on with, for a span that has just been computed."""
+        key, parent = self._keys[span], self._parents[span]
+        if self._shared is None or key is None:
+            return ticket
+        with self._shared.changing() as cache:
+            kept = cache.offer(self._errand.id, key, None if parent is None else self._keys[parent], ticket)
+            if kept is None:
+                return ticket
+            self._errand.hand_over(ticket.blob.key)
+        self._borrowed |= kept != ticket
+        return kept
+
+    def withdraw_after(self, error: StageFailed) -> bool:
+        """Return whether the cache may be to blame. If so, the request should run again, and without it."""
+        lost, full = _LOST_KV.search(error.detail), FULL_ADVICE in error.detail
+        if self._shared is None or not (lost or full):
+            return False
+        with self._shared.changing() as cache:
+            to_blame = self._borrowed if lost else cache.evict_idle()
+            cache.drop_pinned(self._errand.id)
+        self._shared, self.hits = None, {}
+        if to_blame:
+            _log.warning("request %s runs again without the span cache: %s", self._errand.request_id, error)
+        return to_blame
