@@ -1,5 +1,7 @@
 """From logits to a token, with no state but the request's seed."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,3 +20,12 @@ def sample(logits: Tensor, decoding: Decoding, draw: int) -> Tensor:
     uniform = float(np.random.default_rng([decoding.seed, draw]).random())
     chosen = torch.searchsorted(cumulative, uniform * cumulative[last_kept]).clamp(max=last)
     return tokens[chosen][0]
+
+
+def sample_rows(logits: Tensor, draws: Sequence[tuple[Decoding, int]]) -> Tensor:
+    """`sample` for each row of `[rows, vocabulary]`, in one operation for all the greedy ones."""
+    tokens = logits.argmax(-1)
+    for row, (decoding, draw) in enumerate(draws):
+        if decoding.temperature:
+            tokens[row] = sample(logits[row], decoding, draw)
+    return tokens

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from triton_omni.ar.contract import why_unrunnable
 from triton_omni.ar.pytorch.blocks import BlockPool, blocks_for
+from triton_omni.ar.pytorch.graphs import CudaCapture
 from triton_omni.ar.pytorch.messages import (
     Abort,
     Decision,
@@ -24,12 +25,13 @@ from triton_omni.ar.pytorch.messages import (
     TransferDone,
 )
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.ar.pytorch.runner import Runner
+from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.bagel.models import TextModel
 from triton_omni.errors import Cancelled, RequestError, StageFailed, blame
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import Decoding, Emit, Failed, Finished, TextJob, Tokens
+from triton_omni.kv.copies import Download, side_stream
 from triton_omni.kv.ledger import Ledger
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import Ticket
@@ -55,8 +57,12 @@ class PyTorchEngine:
         self._spans, self._metrics = spans, metrics
         self._blocks = BlockPool(blocks_for(settings.pool_tokens(config.context)))
         self._pool = KvPool(config, self._blocks.size, weight.device, weight.dtype)
-        self._runner = Runner(model, self._pool)
-        self._runner.run(Step(0, (Piece("warm-up", (0,), 0, 0, (0, 0), Decoding(1), 0),)))
+        self._runner = (
+            GraphRunner(model, self._pool, CudaCapture(weight.device))
+            if weight.is_cuda
+            else Runner(model, self._pool)
+        )
+        self._runner.run(Step(0, (Piece("warm-up", (0,), 0, 0, (0, 0), Decoding(1), 0),))).wait()
         self._scheduler = Scheduler(
             self._blocks,
             Ledger(transfer_timeout_s),
@@ -69,6 +75,7 @@ class PyTorchEngine:
         self._warned_of_stale = False
         self._inbox: Inbox[Input | None] = Inbox()
         self._device = ThreadPoolExecutor(1, "ar-runner")
+        self._results = ThreadPoolExecutor(1, "ar-results")
         self._thread = threading.Thread(target=self._loop, name="ar-scheduler", daemon=True)
         self._thread.start()
 
@@ -88,6 +95,7 @@ class PyTorchEngine:
         self._inbox.put(None)
         self._thread.join()
         self._device.shutdown(cancel_futures=True)
+        self._results.shutdown(cancel_futures=True)
 
     def _loop(self) -> None:
         """Completions come through the inbox, never with a step's output, so an idle engine hears them."""
@@ -111,7 +119,8 @@ class PyTorchEngine:
             case Install():
                 self._device.submit(self._install, decision)
             case Load():
-                self._transfer(decision.transfer_id, lambda: self._spans.load(decision.prefix))
+                device = self._pool.kv.device
+                self._transfer(decision.transfer_id, lambda: self._spans.load(decision.prefix, device))
             case Save():
                 self._transfer(decision.transfer_id, lambda: self._save(decision))
             case Tokens():
@@ -133,11 +142,19 @@ class PyTorchEngine:
             self._inbox.put(Abort(install.job_id, error))  # heard before any step that read the prefix
 
     def _run(self, step: Step) -> None:
-        self._inbox.put(StepDone(step.id, _attempt(lambda: self._runner.run(step))))
+        """Another thread waits for the tokens, so that this one can queue the next step behind this."""
+        tokens = _attempt(lambda: self._runner.run(step))
+        self._results.submit(self._report, step.id, tokens)
+
+    def _report(self, step_id: int, tokens: Download | RequestError) -> None:
+        result = tokens if isinstance(tokens, RequestError) else _attempt(lambda: tokens.wait().tolist())
+        self._inbox.put(StepDone(step_id, result))
 
     def _save(self, save: Save) -> Ticket:
-        kv = self._pool.read(save.blocks, save.slots)
-        return self._spans.publish(save.key, save.prefix, kv, positions=len(save.slots))
+        # Its slots are confirmed, and a step is reported only once the device has finished it.
+        with side_stream(self._pool.kv.device):
+            kv = self._pool.read(save.blocks, save.slots)
+            return self._spans.publish(save.key, save.prefix, kv, positions=len(save.slots))
 
     def _transfer(self, transfer_id: int, copy: Callable[[], object]) -> None:
         """A thread each, so that a copy that is stuck delays neither its retry nor any other."""
