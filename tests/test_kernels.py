@@ -4,29 +4,56 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
-from triton_omni.bagel import kernels
+from triton_omni.bagel import kernels, transformer, tuning
+from triton_omni.bagel.config import TransformerConfig
+from triton_omni.bagel.packed import HalfLinear, OneDnnLinear
+from triton_omni.bagel.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.errors import SetupError
+
+CPU = torch.device("cpu")
+F32, BF16 = torch.float32, torch.bfloat16
+KINDS = [
+    (None, F32, 1e-6),
+    (None, BF16, 1e-2),
+    (OneDnnLinear, F32, 1e-6),
+    (OneDnnLinear, BF16, 1e-2),
+    (HalfLinear, BF16, 1e-2),
+    (Int8Linear, BF16, 0.015),
+    (Int7Linear, BF16, 0.025),
+    (Fp8Linear, BF16, 0.06),
+]
 
 
-@pytest.fixture(params=["fastest", "without oneDNN"])
-def tune(request, monkeypatch):
-    if request.param != "fastest":
-        monkeypatch.setattr(kernels, "_can_pack", lambda dtype: False)
-    monkeypatch.setattr(kernels, "_WIDENED_ELEMENTS", 96 * 70)  # several slices, the last one short
-    monkeypatch.setattr(kernels, "_scratch", type(kernels._scratch)())
-    return kernels.tune
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize(("shape", "separate_rows"), [((1,), False), ((3, 40), False), ((21,), True)])
-@torch.no_grad()
-def test_tuned_projections(tune, dtype, tolerance, shape, separate_rows):
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
     torch.manual_seed(0)
-    linear = kernels.Linear(96, 200, dtype=dtype)
-    x, other = torch.randn(*shape, 96).to(dtype), torch.randn(*shape, 200).to(dtype)
+    with torch.no_grad():
+        yield
+
+
+def error(result, expected):
+    return float((result.cpu() - expected).norm() / expected.norm())
+
+
+def as_kind(linear, kind, device=CPU):
+    tuned = copy.deepcopy(linear).to(device)
+    if kind is OneDnnLinear and linear.weight.dtype == BF16 and not tuning._works(kind.take_over, CPU, BF16):
+        pytest.skip("oneDNN cannot pack bfloat16 on this CPU")
+    if kind:
+        kind.take_over(tuned)
+    return tuned
+
+
+@pytest.mark.parametrize(("kind", "dtype", "tolerance"), KINDS)
+@pytest.mark.parametrize(("shape", "separate_rows"), [((1,), False), ((3, 40), False), ((21,), True)])
+def test_projections(kind, dtype, tolerance, shape, separate_rows):
+    linear = kernels.Linear(96, 208, dtype=dtype)
+    x, other = torch.randn(*shape, 96).to(dtype), torch.randn(*shape, 208).to(dtype)
     exact = functional.linear(x.double(), linear.weight.double(), linear.bias.double())
-    tune(tuned := copy.deepcopy(linear))
+    tuned = as_kind(linear, kind)
     for options, expected in [
         ({}, exact),
         ({"silu": True}, functional.silu(exact)),
@@ -34,7 +61,90 @@ def test_tuned_projections(tune, dtype, tolerance, shape, separate_rows):
     ]:
         result = tuned(x, separate_rows=separate_rows, **options)
         assert result.dtype == dtype
-        assert (result - expected).norm() / expected.norm() < tolerance
+        assert error(result, expected) < tolerance
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.015), ("fp8", 0.06)])
+@pytest.mark.parametrize("rows", [1, 17, 300])
+def test_quantised_projections_on_a_gpu(quantize, tolerance, rows):
+    if quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    linear, x = kernels.Linear(512, 1024, dtype=BF16), torch.randn(rows, 512).to(BF16)
+    tuning.tune(tuned := copy.deepcopy(linear).cuda(), quantize)
+    assert error(tuned(x.cuda()), linear.double()(x.double())) < tolerance
+
+
+@pytest.mark.parametrize("kind", [Int8Linear, Int7Linear])
+def test_one_huge_feature_does_not_drown_the_others(kind):
+    linear, x = kernels.Linear(1024, 64, bias=False), torch.randn(8, 1024)
+    linear.weight[:, 5], x[:, 5] = 0, 200  # the result is all in the others
+    assert error(as_kind(linear, kind)(x), linear(x)) < 0.15  # 0.45 without the rotation
+
+
+@pytest.mark.parametrize("kind", [Int8Linear, Int7Linear])
+def test_the_largest_products_do_not_saturate_and_zeros_stay_zero(kind):
+    linear, x = kernels.Linear(64, 32, bias=False), torch.zeros(2, 64)
+    linear.weight.zero_()
+    linear.weight[1:, 0], x[0, 0] = 1, 1  # rotated, every number is the largest
+    torch.testing.assert_close(as_kind(linear, kind)(x), linear(x))
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1, 1e6])
+def test_weights_beyond_float16s_range_keep_their_digits(scale):
+    linear, x = kernels.Linear(64, 64, bias=False, dtype=BF16), torch.randn(20, 64).to(BF16)
+    exact = functional.linear(x.double(), linear.weight.mul_(scale).double())
+    tuning.tune(linear)
+    assert error(linear(x), exact) < 4e-3
+
+
+def test_a_kernel_that_is_wrong_or_gone_is_not_used(monkeypatch):
+    class Wrong(OneDnnLinear):
+        def _fused(self, x, silu, times):
+            return super()._fused(x, False, None)
+
+    class Gone(OneDnnLinear):
+        def _pack(self, weight):
+            torch.ops.quantized.no_such_operator(weight)
+
+    monkeypatch.setattr(tuning, "_candidates", lambda *_: [Wrong, Gone])
+    tuning.tune(linear := kernels.Linear(64, 64))
+    assert type(linear) is kernels.Linear
+    with pytest.raises(SetupError, match="quantize is int8, but cpu cannot"):
+        tuning.tune(linear, "int8")
+
+
+def test_a_lone_row_is_padded_only_as_far_as_its_kernel_needs():
+    class OtherOrderBelowFour(kernels.Linear):
+        def _multiply(self, x):
+            self.rows = len(x)
+            parts = zip(*(y.float().chunk(2 if len(x) < 4 else 1, -1) for y in (x, self.weight)), strict=True)
+            wide = [functional.pad(rows, (0, 0, 0, 16 - len(x))) @ weight.T for rows, weight in parts]
+            return sum(wide)[: len(x)].to(x.dtype)
+
+    linear = OtherOrderBelowFour(1024, 1024, dtype=BF16)
+    linear(torch.randn(1, 1024).to(BF16), separate_rows=True)
+    assert linear.rows == 4
+
+
+@pytest.mark.parametrize("shape", [(700,), (2, 500)])
+def test_a_long_span_is_finished_in_pieces_with_the_same_result(shape, monkeypatch):
+    layer = transformer.Layer(TransformerConfig(1, 32, 48, 2, 1, 16, 8, 8, 1e4, 1e-6))
+    hidden, attended = torch.randn(2, *shape, 32)
+    group = transformer.TokenGroup(nn.Identity(), hidden, None, None)
+    in_pieces = layer.finish(hidden, attended, group)
+    monkeypatch.setattr(transformer, "_CPU_ROWS", 1000)
+    torch.testing.assert_close(in_pieces, layer.finish(hidden, attended, group))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_attention_in_blocks(batch, monkeypatch):
+    queries, (keys, values) = torch.randn(*batch, 70, 6, 16), torch.randn(2, *batch, 2, 90, 16)
+    fused = kernels.attend(queries, keys, values)
+    monkeypatch.setattr(kernels, "_products_beat_fusion", lambda queries: True)
+    monkeypatch.setattr(kernels, "_QUERY_BLOCK", 64)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", None)
+    torch.testing.assert_close(kernels.attend(queries, keys, values), fused)
 
 
 def test_a_chunks_mask_grows_only_in_step_with_the_context():

@@ -6,7 +6,7 @@ import torch
 from triton_omni.ar.pytorch.messages import Piece, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.bagel import kernels
+from triton_omni.bagel import kernels, tuning
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
@@ -24,18 +24,18 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["float32", "bfloat16", "float32_unpacked", "bfloat16_unpacked"])
-def dtype(request, monkeypatch):
-    """Unpacked are the kernels of a CPU that oneDNN's packed ones do not suit."""
-    name, _, unpacked = request.param.partition("_")
-    if unpacked:
-        monkeypatch.setattr(kernels, "_can_pack", lambda dtype: False)
-    return getattr(torch, name)
+@pytest.fixture(params=["float32", "bfloat16", "float32_unpacked", "bfloat16_unpacked", "bfloat16_int8"])
+def precision(request, monkeypatch):
+    """Unpacked are the kernels of a CPU that no packed one suits."""
+    name, _, variant = request.param.partition("_")
+    if variant == "unpacked":
+        monkeypatch.setattr(tuning, "_works", lambda *_: False)
+    return getattr(torch, name), "int8" if variant == "int8" else None
 
 
 @pytest.fixture
-def model(small_checkpoint, dtype):
-    return load(TextModel, Checkpoint(small_checkpoint), CPU, dtype)
+def model(small_checkpoint, precision):
+    return load(TextModel, Checkpoint(small_checkpoint), CPU, *precision)
 
 
 def run(model, blocks, prompt_tokens, rows=1, seat=0):
@@ -68,11 +68,12 @@ def test_fragmented_blocks_give_the_bytes_of_adjacent_ones(model, prompt_tokens)
 
 
 @torch.no_grad()
-def test_a_wide_projections_row_ignores_its_neighbours(dtype, threads):
-    """Wide enough that the work is split between threads."""
+def test_a_wide_projections_row_ignores_its_neighbours(precision, threads):
+    """Wide enough that the work is split between threads, and that fewer rows than 16 are tried."""
+    dtype, quantize = precision
     torch.manual_seed(0)
     linear = kernels.Linear(896, 2500, dtype=dtype)
-    kernels.tune(linear)
+    tuning.tune(linear, quantize)
     ours = torch.randn(1, 896).to(dtype)
     alone = linear(ours, silu=True, separate_rows=True)[0]
     for rows, seat in SEATS:

@@ -1,6 +1,5 @@
-"""Projections and attention, each on the fastest kernel that the device has."""
+"""The two operations that take the time: projections and attention. `tuning` picks faster projections."""
 
-import threading
 from functools import cache
 
 import torch
@@ -8,12 +7,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _FIXED_ROWS = 16
-_WIDENED_ELEMENTS = 1 << 24
-_scratch = threading.local()
+_FEWER_ROWS = (1, 2, 4, 8)
+_WORTH_PROBING = 1 << 20  # weights; with fewer, padding costs next to nothing
+_PROBED_RESULTS = 1 << 17  # another order of summation changes about one bfloat16 result in a thousand
+_MANY_QUERIES, _QUERY_BLOCK = 64, 1024
+
+_agreeing_rows: dict[object, bool] = {}
+
+
+@cache
+def cpu_has(instructions: str) -> bool:
+    return bool(getattr(torch.cpu, f"_is_{instructions}_supported", bool)())
 
 
 class Linear(nn.Linear):
-    """`linear`, optionally followed by SiLU or by a product. `tune` swaps in a faster subclass."""
+    """`linear`, optionally followed by SiLU or by a product."""
 
     def forward(
         self, x: Tensor, *, silu: bool = False, times: Tensor | None = None, separate_rows: bool = False
@@ -42,94 +50,33 @@ class Linear(nn.Linear):
         return functional.linear(x, self.weight, self.bias)
 
     def _multiply_separately(self, x: Tensor) -> Tensor:
-        # A matrix product picks its order of summation by shape, so the shape must never change.
-        padded = functional.pad(x, (0, 0, 0, -len(x) % _FIXED_ROWS))
-        return torch.cat([self._multiply(rows) for rows in padded.split(_FIXED_ROWS)])[: len(x)]
+        """A matrix product picks its order of summation by shape, so only shapes that agree are used."""
+        products = []
+        for rows in x.split(_FIXED_ROWS):
+            padding = self._padded_count(len(rows), x.dtype) - len(rows)
+            products.append(self._multiply(functional.pad(rows, (0, 0, 0, padding)))[: len(rows)])
+        return torch.cat(products)
 
+    def _padded_count(self, rows: int, dtype: torch.dtype) -> int:
+        if self.in_features * self.out_features >= _WORTH_PROBING:
+            for count in _FEWER_ROWS:
+                if count >= rows and self._agrees_with_fixed_rows(count, dtype):
+                    return count
+        return _FIXED_ROWS
 
-class _PackedLinear(Linear):
-    """oneDNN, with the weight stored once in the layout that its kernel reads."""
-
-    _packed: Tensor
-
-    def pack(self) -> None:
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), 256)
-        del self.weight
-
-    def _fused(self, x: Tensor, silu: bool, times: Tensor | None) -> Tensor:
-        if times is not None and silu:
-            return self._fused(x, True, None).mul_(times)
-        pointwise = torch.ops.mkldnn._linear_pointwise
-        y: Tensor = (
-            pointwise(x, self._packed, self.bias, "swish" if silu else "none", [], "")
-            if times is None
-            else pointwise.binary(x, times, self._packed, self.bias, "mul")
-        )
-        return y
-
-    def _multiply(self, x: Tensor) -> Tensor:
-        return self._fused(x, False, None)
-
-
-class _WidenedLinear(Linear):
-    """bfloat16 on a CPU without instructions for it, where float32 multiplies seven times as fast.
-
-    The weight is widened a slice at a time, so the model keeps its size.
-    """
-
-    def _multiply(self, x: Tensor) -> Tensor:
-        if x.numel() <= 8 * self.in_features:  # too few rows to repay the widening
-            return super()._multiply(x)
-        if not hasattr(_scratch, "weight"):
-            _scratch.weight = torch.empty(_WIDENED_ELEMENTS)
-        wide, y = x.float(), x.new_empty(*x.shape[:-1], self.out_features)
-        step = _WIDENED_ELEMENTS // self.in_features
-        for start in range(0, self.out_features, step):
-            part = slice(start, start + step)
-            narrow = self.weight[part]
-            weight = _scratch.weight[: narrow.numel()].view_as(narrow).copy_(narrow)
-            bias = None if self.bias is None else self.bias[part].float()
-            y[..., part] = functional.linear(wide, weight, bias)
-        return y
-
-    def _multiply_separately(self, x: Tensor) -> Tensor:
-        return torch.cat([functional.linear(row, self.weight, self.bias) for row in x.split(1)])
-
-
-def tune(module: nn.Module) -> None:
-    """Move every CPU projection in `module` to its fast kernel. It can then no longer be trained or saved."""
-    for linear in module.modules():
-        if type(linear) is not Linear or linear.weight.device.type != "cpu":
-            continue
-        if _can_pack(linear.weight.dtype):
-            _pack(linear)
-        elif linear.weight.dtype == torch.bfloat16:
-            linear.__class__ = _WidenedLinear
-
-
-def _pack(linear: Linear) -> None:
-    linear.__class__ = _PackedLinear
-    assert isinstance(linear, _PackedLinear)
-    linear.pack()
-
-
-@cache
-def _can_pack(dtype: torch.dtype) -> bool:
-    """The packed operators are private to torch and need the right CPU, so try them before trusting them."""
-    linear = Linear(64, 64, device="meta", dtype=dtype)
-    numbers = torch.arange(64 * 64).sin().view(64, 64).to(dtype)
-    linear.weight, linear.bias = nn.Parameter(numbers / 8), nn.Parameter(numbers[0])
-
-    def results() -> Tensor:
-        return torch.cat([linear(numbers), linear(numbers, silu=True), linear(numbers, times=numbers)])
-
-    with torch.no_grad():
-        expected = results()
-        try:
-            _pack(linear)
-            return torch.allclose(results(), expected, rtol=0.02, atol=0.02)
-        except (AttributeError, RuntimeError):
-            return False
+    def _agrees_with_fixed_rows(self, count: int, dtype: torch.dtype) -> bool:
+        """No kernel promises this, so it is tried once for each shape."""
+        shape = self.in_features, self.out_features, self.bias is None
+        key = type(self), shape, dtype, torch.get_num_threads(), count
+        if key not in _agreeing_rows:
+            generator = torch.Generator().manual_seed(0)
+            blocks = -(-_PROBED_RESULTS // (_FIXED_ROWS * self.out_features))
+            _agreeing_rows[key] = all(
+                torch.equal(self._multiply(rows), expected)
+                for block in torch.randn(blocks, _FIXED_ROWS, self.in_features, generator=generator).to(dtype)
+                for rows, expected in zip(block.split(count), self._multiply(block).split(count), strict=True)
+            )
+        return _agreeing_rows[key]
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -142,8 +89,28 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
     # Heads that share keys become extra queries, which every fused kernel accepts without copying keys.
     stacked = queries.transpose(-3, -2).reshape(-1, kv_heads, heads // kv_heads * tokens, size)
     keys, values = (x.reshape(-1, kv_heads, context, size) for x in (keys, values))
-    attended = functional.scaled_dot_product_attention(stacked, keys, values, mask)
+    if mask is None and tokens >= _MANY_QUERIES and _products_beat_fusion(queries):
+        attended = _attend_in_blocks(stacked, keys, values)
+    else:
+        attended = functional.scaled_dot_product_attention(stacked, keys, values, mask)
     return attended.reshape(*batch, heads, tokens, size).transpose(-3, -2).flatten(-2)
+
+
+def _products_beat_fusion(queries: Tensor) -> bool:
+    """With AVX-512's bfloat16 instructions and no AMX, the fused kernel takes three times as long."""
+    suits = queries.is_cpu and queries.dtype == torch.bfloat16 and not queries.requires_grad
+    return suits and cpu_has("avx512_bf16") and not cpu_has("amx_tile")
+
+
+def _attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Only one block's scores exist at a time, so memory grows in step with the context."""
+    scaled = queries * queries.shape[-1] ** -0.5
+    attended = [
+        (block @ own_keys.T).softmax(-1) @ own_values
+        for head, own_keys, own_values in zip(*(x.flatten(0, 1) for x in (scaled, keys, values)), strict=True)
+        for block in head.split(_QUERY_BLOCK)
+    ]
+    return torch.cat(attended)
 
 
 def causal_mask(tokens: int, context: int, group: int, like: Tensor) -> Tensor:

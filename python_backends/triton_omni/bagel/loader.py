@@ -6,12 +6,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from triton_omni.bagel import kernels
 from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.kernels import Linear
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.tensor_names import sources
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.bagel.transformer import Expert
+from triton_omni.bagel.tuning import tune
 from triton_omni.errors import SetupError
 
 _Model = TypeVar("_Model", TextModel, ImageModel)
@@ -59,8 +60,8 @@ def load(
             # cat copies, which frees the model from the file's mapping.
             value = torch.cat(parts).to(device, vae_dtype if name.startswith("vae.") else dtype)
             setattr(module, attribute, nn.Parameter(value, requires_grad=False))
-        if isinstance(module, kernels.Linear):
-            kernels.tune(module)  # at once, so that only one weight is ever held twice
+        if isinstance(module, Linear):  # at once, so that only one weight is ever held twice
+            tune(module, quantize if prefix.startswith(("text_expert", "image_expert")) else None)
     model.text_expert = text_expert or model.text_expert
     return model.eval()
 

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.kernels import Linear
 
+# More rows of the MLP's width would outgrow what malloc reuses, and be paged in afresh for every product.
+_CPU_ROWS = 360
+
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
@@ -71,15 +74,23 @@ class Layer(nn.Module):
 
     def project(self, hidden: Tensor, group: TokenGroup) -> tuple[Tensor, Tensor, Tensor]:
         """Everything before attention: queries, keys and values."""
-        heads = self.qkv_proj(self.input_layernorm(hidden), separate_rows=group.separate_rows)
+        # Guidance branches enter the first layer as views of the same tokens.
+        distinct = hidden[:1] if hidden.ndim == 3 and hidden.stride(0) == 0 else hidden
+        heads = self.qkv_proj(self.input_layernorm(distinct), separate_rows=group.separate_rows)
         queries, keys, values = heads.unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, -2)
         queries = group.rotation(self.q_norm(queries.float()))
         keys = group.rotation(self.k_norm(keys.float()))
-        return queries.to(values.dtype), keys.to(values.dtype), values
+        return queries.to(values.dtype), keys.to(values.dtype), values.expand_as(keys)
 
     def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> Tensor:
         """Everything after attention."""
-        separate = group.separate_rows
+        if hidden.is_cuda or hidden.shape[:-1].numel() <= _CPU_ROWS:
+            return self._finish_rows(hidden, attended, group.separate_rows)
+        pieces = -(-hidden.shape[:-1].numel() // _CPU_ROWS)
+        rows = zip(*(x.flatten(0, -2).chunk(pieces) for x in (hidden, attended)), strict=True)
+        return torch.cat([self._finish_rows(*pair, group.separate_rows) for pair in rows]).view_as(hidden)
+
+    def _finish_rows(self, hidden: Tensor, attended: Tensor, separate: bool) -> Tensor:
         hidden = hidden + self.o_proj(attended, separate_rows=separate)
         normed = self.post_attention_layernorm(hidden)
         gate = self.gate_proj(normed, silu=True, separate_rows=separate)

@@ -34,6 +34,11 @@ def refuse_unsupported(settings: Settings, config: TransformerConfig, device: to
             f"max_batch_tokens is {settings.max_batch_tokens}, but TensorRT-LLM must fit a whole prompt "
             f"in one step; leave it unset, or {OTHER_ENGINE}"
         )
+    if settings.quantize:
+        raise SetupError(
+            f"quantize is {settings.quantize}, but the export that TensorRT-LLM runs is not quantised; "
+            f"leave it unset, or {OTHER_ENGINE}"
+        )
     if device.type != "cuda":
         return  # no CUDA kernel is asked for; `check_pool` finds out whether the library obliges
     if device.index:

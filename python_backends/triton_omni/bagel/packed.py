@@ -1,0 +1,63 @@
+"""Projections whose weight is stored once, in the layout that a CPU kernel reads."""
+
+import torch
+from torch import Tensor
+
+from triton_omni.bagel.kernels import Linear
+
+
+class PackedLinear(Linear):
+    @staticmethod
+    def can_hold(weight: Tensor) -> bool:
+        return True
+
+    @classmethod
+    def take_over(cls, linear: Linear) -> None:
+        linear.__class__ = cls
+        assert isinstance(linear, cls)
+        linear._pack(linear.weight.detach())
+        del linear.weight
+
+    def _pack(self, weight: Tensor) -> None:
+        raise NotImplementedError
+
+
+class OneDnnLinear(PackedLinear):
+    """It also fuses SiLU and the gate's product."""
+
+    def _pack(self, weight: Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+
+    def _fused(self, x: Tensor, silu: bool, times: Tensor | None) -> Tensor:
+        if times is not None and silu:
+            return self._fused(x, True, None).mul_(times)
+        pointwise = torch.ops.mkldnn._linear_pointwise
+        y: Tensor = (
+            pointwise(x, self._packed, self.bias, "swish" if silu else "none", [], "")
+            if times is None
+            else pointwise.binary(x, times, self._packed, self.bias, "mul")
+        )
+        return y
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return self._fused(x, False, None)
+
+
+class HalfLinear(PackedLinear):
+    """bfloat16 on a CPU without instructions for it, where float32 multiplies seven times as fast.
+
+    FBGEMM keeps the weight in float16, so the model keeps its size, and widens it in registers.
+    """
+
+    @staticmethod
+    def can_hold(weight: Tensor) -> bool:
+        """float16 has more digits but less range. In this one no weight moves by 2⁻¹⁶ of the largest."""
+        return 2**-8 <= max(abs(float(end)) for end in weight.detach().aminmax()) <= 2**15
+
+    def _pack(self, weight: Tensor) -> None:
+        bias = None if self.bias is None else self.bias.detach().float()
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        y: Tensor = torch.ops.quantized.linear_dynamic_fp16(x.float(), self._packed)
+        return y.to(x.dtype)

@@ -1,0 +1,68 @@
+"""Moves a projection to the fastest kernel that its device has. It can then not be trained or saved."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import torch
+from torch import nn
+
+from triton_omni.bagel.kernels import Linear, cpu_has
+from triton_omni.bagel.packed import HalfLinear, OneDnnLinear, PackedLinear
+from triton_omni.bagel.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.errors import SetupError
+
+_PROBE_TOLERANCE = 0.1  # above any format's rounding, and far below a wrong result
+
+
+def tune(linear: Linear, quantize: str | None = None) -> None:
+    device, dtype = linear.weight.device, linear.weight.dtype
+    if device.type == "meta":
+        return
+    for kind in _candidates(device, dtype, quantize):
+        if kind.can_hold(linear.weight) and _works(kind.take_over, device, dtype):
+            kind.take_over(linear)
+            return
+    if quantize:
+        shape = f"{linear.in_features} by {linear.out_features}"
+        raise SetupError(f"quantize is {quantize}, but {device} cannot multiply {shape} weights in it")
+
+
+def _candidates(
+    device: torch.device, dtype: torch.dtype, quantize: str | None
+) -> Iterator[type[PackedLinear]]:
+    if quantize == "fp8":
+        if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
+            raise SetupError(
+                f"quantize is fp8, but {device} is no GPU of compute capability 8.9 or more; use int8"
+            )
+        yield Fp8Linear
+    elif quantize == "int8":
+        if device.type == "cpu" and not cpu_has("vnni"):
+            yield Int7Linear
+        yield Int8Linear
+    elif device.type == "cpu":
+        if dtype == torch.bfloat16 and not cpu_has("avx512_bf16"):
+            yield HalfLinear
+        yield OneDnnLinear
+
+
+@cache
+@torch.no_grad()
+def _works(take_over: Callable[[Linear], None], device: torch.device, dtype: torch.dtype) -> bool:
+    """The operators are private to torch and need the right hardware, so try them before trusting them."""
+    linear = Linear(64, 64, device="meta", dtype=dtype)
+    numbers = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    linear.weight, linear.bias = nn.Parameter(numbers / 8), nn.Parameter(numbers[0])
+
+    def results() -> list[torch.Tensor]:
+        return [
+            y.float() for y in (linear(numbers), linear(numbers, silu=True), linear(numbers, times=numbers))
+        ]
+
+    expected = results()
+    try:
+        take_over(linear)
+        pairs = zip(results(), expected, strict=True)
+        return all((ours - plain).norm() < _PROBE_TOLERANCE * plain.norm() for ours, plain in pairs)
+    except (AttributeError, RuntimeError):
+        return False
