@@ -8,7 +8,9 @@ export PIP_NO_CACHE_DIR=1 PIP_BREAK_SYSTEM_PACKAGES=1 PIP_DISABLE_PIP_VERSION_CH
 case "${1:-}" in
 dependencies)
     apt-get update
-    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends tini
+    # The libraries are Mooncake's. A base's own RDMA stack stays as it is.
+    DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends --no-upgrade \
+        tini ibverbs-providers libcurl4 libibverbs1 libnuma1
     rm -rf /var/lib/apt/lists/*
 
     groupadd --gid 10001 omni
@@ -20,6 +22,7 @@ dependencies)
     python3 docker/requirements.py pyproject.toml "$lists"
     python3 -m pip install --requirement "$lists/requirements.txt" --constraint "$lists/constraints.txt"
     rm -r "$lists"
+    python3 -c "import mooncake.store" # a missing library must fail the build, and not a deployment
     ;;
 package)
     chmod -R a+rX . # whatever the checkout's umask was

@@ -55,7 +55,8 @@ def main(project: Path, folder: Path) -> None:
     installed = {str(name): package.version for name, package in found.items()}
     needs = [need for package in found.values() for need in package.requires or ()]
     server = shutil.which("tritonserver", path=f"{os.environ['PATH']}:/opt/tritonserver/bin")
-    declared = tomllib.loads(project.read_text())["project"]["dependencies"]
+    described = tomllib.loads(project.read_text())["project"]
+    declared = [*described["dependencies"], *described["optional-dependencies"]["mooncake"]]
     (folder / "requirements.txt").write_text("\n".join(requirements(declared, installed, bool(server))))
     (folder / "constraints.txt").write_text("\n".join(constraints(installed, needs)))
 

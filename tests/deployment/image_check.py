@@ -99,5 +99,10 @@ def test_sigterm_lets_a_running_request_finish(engine):
     assert server.health_check() != 0
 
 
+def test_the_images_user_can_run_mooncakes_client_and_master(engine):
+    script = "python3 -c 'import mooncake.store' && mooncake_master --help | grep rpc_port"
+    assert "-rpc_port" in run(*engine.command(["sh", "-c", script]))
+
+
 def test_doctor_passes_inside(engine):
     assert "nothing is broken" in run(*engine.command(["doctor", *MODEL_FLAGS], MOUNT))

@@ -1,0 +1,105 @@
+# The coordinator and the AR stage. All KV lies in this pod's memory: 1.5 times --kv-store-bytes.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: triton-omni-front
+  labels: { app: triton-omni, component: front }
+spec:
+  replicas: 1
+  selector:
+    matchLabels: { app: triton-omni, component: front }
+  template:
+    metadata:
+      labels: { app: triton-omni, component: front }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8002" }
+    spec:
+      terminationGracePeriodSeconds: 180 # preStop, the drain, and time to unload
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: { type: RuntimeDefault }
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+      containers:
+        - name: front
+          image: triton-omni:gpu
+          args:
+            - serve
+            - --model=ByteDance-Seed/BAGEL-7B-MoT
+            - --openai-port=8080
+            - --dit-url=triton-omni-dit:8001
+            - --kv-store-bytes=16GiB
+            - --kv-store=mooncake
+            - --mooncake-master=triton-omni-master:50051
+            - --mooncake-host=$(POD_IP)
+            - --drain-timeout-s=120
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: { fieldPath: status.podIP }
+            - name: TRITON_OMNI_CLUSTER_KEY
+              valueFrom:
+                secretKeyRef: { name: triton-omni, key: cluster-key }
+            - name: TRITON_OMNI_API_KEY
+              valueFrom:
+                secretKeyRef: { name: triton-omni, key: api-key }
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: { name: triton-omni, key: hf-token, optional: true }
+          ports:
+            - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
+            - { name: metrics, containerPort: 8002 }
+            - { name: openai, containerPort: 8080 }
+          # An hour, as the first start downloads the model.
+          startupProbe:
+            httpGet: { path: /v2/health/ready, port: http }
+            periodSeconds: 10
+            failureThreshold: 360
+          readinessProbe:
+            exec:
+              command: [triton-omni, health, --url=127.0.0.1:8001]
+            periodSeconds: 10
+            timeoutSeconds: 20
+            failureThreshold: 2
+          # Five minutes, as serve restarts a dead stage by itself, and then loads the weights again.
+          livenessProbe:
+            httpGet: { path: /v2/health/live, port: http }
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 30
+          # A draining server refuses requests, so first let the Service stop sending them.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "10"]
+          resources:
+            requests: { cpu: "8", memory: 64Gi }
+            limits: { memory: 64Gi, nvidia.com/gpu: 1 }
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: weights, mountPath: /home/omni/.cache }
+            - { name: shm, mountPath: /dev/shm }
+      volumes:
+        - name: weights
+          persistentVolumeClaim: { claimName: triton-omni-weights }
+        # For Triton's tensors only. It counts towards the memory limit.
+        - name: shm
+          emptyDir: { medium: Memory, sizeLimit: 4Gi }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: triton-omni
+  labels: { app: triton-omni, component: front }
+spec:
+  selector: { app: triton-omni, component: front }
+  ports:
+    - { name: http, port: 8000, targetPort: http }
+    - { name: grpc, port: 8001, targetPort: grpc }
+    - { name: openai, port: 8080, targetPort: openai }
