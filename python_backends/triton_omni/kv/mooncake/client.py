@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -16,6 +17,7 @@ from triton_omni.settings import Settings
 
 Buffer = NDArray[np.uint8]
 
+_RDMA_DEVICES = Path("/dev/infiniband")
 _SILENCE_S = 3
 # Mooncake reads these once. By default it waits 30 s on a dead link, and spins on a core while it does.
 _ENVIRONMENT = {
@@ -58,6 +60,9 @@ class Client:
         """Lend Mooncake `segment_bytes` of this process's memory, which may be none."""
         assert settings.mooncake_master
         self._library = _import_library()
+        if settings.mooncake_protocol == "rdma" and not any(_RDMA_DEVICES.glob("uverbs*")):
+            # Mooncake would start all the same, and say nothing.
+            raise SetupError(f"mooncake_protocol is rdma, but {_RDMA_DEVICES} has no device; use tcp")
         own_address = _address_towards(settings.mooncake_master)
         host, protocol = settings.mooncake_host or own_address, settings.mooncake_protocol
         self._native = self._library.MooncakeDistributedStore()

@@ -22,10 +22,6 @@ def mark(key: str) -> str:
     return _name("mark", key)
 
 
-def is_mark(name: str) -> bool:
-    return name.startswith("triton-omni-mark-")
-
-
 def roll(segment: str) -> str:
     """Exists while the segment's owner has open slots and the master knows of them."""
     return _name("roll", segment)

@@ -3,6 +3,8 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from itertools import compress
 
 from triton_omni.errors import StageFailed
 from triton_omni.kv.mooncake import names
@@ -22,10 +24,12 @@ class Slots:
         self._changed = threading.Condition()  # over the next six
         self._open: set[str] = set()
         self._marked: set[str] = set()
-        self._removals: list[tuple[float, str]] = []  # when each name is due
+        self._released: dict[str, float] = {}  # when each is due for removal
         self._news = False
         self._in_touch = True
         self._closing = False
+        self._swept: dict[str, float] = {}  # when each is due for its second sweep
+        self._roll_may_exist = False
         self._thread = threading.Thread(target=self._run, name="mooncake-slots", daemon=True)
         self._thread.start()
 
@@ -43,12 +47,7 @@ class Slots:
         with self._changed:
             self._open.discard(key)
             self._marked.discard(key)
-            # The mark first: a writer that finds it after writing leaves its entry to us.
-            now = time.monotonic()
-            self._removals += [(now, names.mark(key)), (now, names.entry(key))]
-            self._removals.append((now + _SECOND_SWEEP_S, names.entry(key)))
-            if not self._open:
-                self._removals.append((now, self._roll))
+            self._released[key] = time.monotonic()
             self._announce()
 
     def close(self) -> None:
@@ -71,7 +70,10 @@ class Slots:
                 self._news, closing = False, self._closing
             try:
                 self._remove_released()
-                self._mark_open()
+                if self._open:
+                    self._mark_open()
+                elif self._roll_may_exist:
+                    self._roll_may_exist = not all(self._client.remove(self._roll))
             except Unavailable as error:
                 self._set_in_touch(False, str(error))
             except StageFailed:  # the client was closed while we waited for the master
@@ -79,22 +81,23 @@ class Slots:
 
     def _remove_released(self) -> None:
         with self._changed:
-            now = time.monotonic()
-            due = dict.fromkeys(name for when, name in self._removals if when <= now)
-            self._removals = [(when, name) for when, name in self._removals if when > now]
-        marks = [name for name in due if names.is_mark(name)]
-        left = self._remove(marks) + self._remove([name for name in due if not names.is_mark(name)])
+            due = _due(self._released)
+        # The marks first: a writer that finds its mark after writing leaves its entry to us.
+        gone = self._remove(names.entry, self._remove(names.mark, due))
         with self._changed:
-            self._removals += [(time.monotonic() + _REMOVE_AGAIN_S, name) for name in left]
+            self._released |= dict.fromkeys(due, time.monotonic() + _REMOVE_AGAIN_S)
+            for key in gone:
+                del self._released[key]
+        self._swept |= dict.fromkeys(gone, time.monotonic() + _SECOND_SWEEP_S)
+        for key in self._remove(names.entry, _due(self._swept)):
+            del self._swept[key]
 
-    def _remove(self, batch: list[str]) -> list[str]:
-        """Return those that are left."""
-        gone = self._client.remove(*batch) if batch else []
-        return [name for name, is_gone in zip(batch, gone, strict=True) if not is_gone]
+    def _remove(self, name_of: Callable[[str], str], keys: list[str]) -> list[str]:
+        """Return the keys whose object is gone."""
+        return list(compress(keys, self._client.remove(*map(name_of, keys)))) if keys else []
 
     def _mark_open(self) -> None:
-        if not self._open:
-            return
+        self._roll_may_exist = True
         # A master that restarted, or lost sight of us, has dropped the marks with all else.
         (remembered,) = self._client.exist(self._roll)
         with self._changed:
@@ -113,3 +116,8 @@ class Slots:
                 _log.warning("cannot open slots in Mooncake, and will keep trying: %s", reason)
             self._in_touch = in_touch
             self._changed.notify_all()
+
+
+def _due(times: dict[str, float]) -> list[str]:
+    now = time.monotonic()
+    return [key for key, when in times.items() if when <= now]
