@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from safetensors.torch import load as load_tensors
+from safetensors.torch import save as save_tensors
 
 from triton_omni.ar.pytorch.engine import PyTorchEngine
 from triton_omni.ar.trtllm.start import start_engine
@@ -39,6 +41,7 @@ class Assembly:
         self._spans = SpanStore(store, config, self._dtype, weights, self._copies)
         self._image_model: ImageModel | None = None
         self._text_model: TextModel | None = None
+        self._half: tuple[Literal["engine", "expert"], Findings] | None = None
 
     def ar(self) -> Worker[TextJob]:
         device = choose_device(self._settings.ar_device or self._settings.device)
@@ -70,21 +73,41 @@ class Assembly:
                 findings = ask_engine(self._probe, engine, self._spans)
         except RequestError as error:
             raise verdict.failure(error.detail, self._settings) from None
-        self._compare("engine", findings, folder)
+        self._meet("engine", findings, folder)
 
     def check_dit(self, folder: Path) -> None:
         """The other half, after `dit`."""
         assert self._image_model is not None
         if self._settings.self_check:
-            self._compare("expert", ask_expert(self._probe, self._image_model, self._checkpoint), folder)
+            self._meet("expert", ask_expert(self._probe, self._image_model, self._checkpoint), folder)
+
+    def findings(self) -> tuple[str, bytes]:
+        """The subject and the tensors of this stage's half, for a stage in another server to `compare`."""
+        if self._half is None:
+            return "", b""
+        return self._subject, save_tensors({name: x.contiguous() for name, x in self._half[1].items()})
+
+    def compare(self, subject: str, tensors: bytes, ar_engine: str) -> float | None:
+        """Judge the other stage's half and ours. Return the error, or None if they cannot be compared."""
+        if self._half is None or subject != self._subject:
+            return None
+        (side, ours), theirs = self._half, load_tensors(tensors)
+        engine, expert = (ours, theirs) if side == "engine" else (theirs, ours)
+        return verdict.judge(engine, expert, self._settings.model_copy(update={"ar_engine": ar_engine}))
+
+    @property
+    def _subject(self) -> str:
+        return f"{self._checkpoint.fingerprint}-{self._settings.dtype}-{len(self._probe.opening)}"
 
     @cached_property
     def _probe(self) -> Probe:
         return Probe.of(self._checkpoint, self._settings)
 
-    def _compare(self, side: Literal["engine", "expert"], findings: Findings, folder: Path) -> None:
-        subject = f"{self._checkpoint.fingerprint}-{self._settings.dtype}-{len(self._probe.opening)}"
-        meeting = Meeting(folder, subject)
+    def _meet(self, side: Literal["engine", "expert"], findings: Findings, folder: Path) -> None:
+        self._half = side, findings
+        if not (self._settings.runs("ar") and self._settings.runs("dit")):
+            return  # the coordinator carries the findings to the other host
+        meeting = Meeting(folder, self._subject)
         if both := meeting.attend(side, findings):
             error = verdict.judge(*both, self._settings)
             meeting.adjourn()

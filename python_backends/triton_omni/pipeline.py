@@ -14,8 +14,8 @@ from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.errors import SetupError, StageFailed, parse_error
 from triton_omni.jobs import Answer, Event, Failed, Progress, RequestJob
-from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.metrics import Metrics
+from triton_omni.owned_store import open_owned_store
 from triton_omni.result import Result, Update, to_result, to_update
 from triton_omni.run_folder import RunFolder
 from triton_omni.settings import Settings, parse_settings
@@ -36,8 +36,9 @@ class Pipeline:
         with ExitStack() as cleanup:
             folder = RunFolder()
             cleanup.callback(folder.close)
-            store_bytes = folder.store_bytes(self._settings.kv_store_bytes)
-            store, metrics = SharedMemoryStore(folder.path), Metrics()
+            metrics = Metrics()
+            store, store_bytes = open_owned_store(self._settings, folder, metrics)
+            cleanup.callback(store.close)
             assembly = Assembly(checkpoint, store, self._settings, metrics)
             cleanup.callback((ar := assembly.ar()).close)
             cleanup.callback((dit := assembly.dit()).close)

@@ -175,6 +175,8 @@ class Settings(BaseModel):
         if self.dit_device and not self.runs("dit"):
             return "dit_device is set, but this host does not run the DiT stage; add dit to --stages"
         if not self.runs("coordinator"):
+            if len(self.dit_device) > 1:
+                return "a stage server is one DiT replica; start one for each dit_device, on ports of its own"
             return "openai_port needs the coordinator, which stages leaves out" if self.openai_port else None
         if not (self.runs("ar") or self.ar_url):
             return "nothing runs the AR stage; add ar to --stages, or give --ar-url"

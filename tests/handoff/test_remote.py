@@ -1,12 +1,14 @@
 """Both ends of the link between two models, over a wire that loses things."""
 
 import threading
+from contextlib import closing
 
 import pytest
 
 from tests.handoff.rig import Started
 from tests.support.server import wait_until
-from triton_omni.errors import StageFailed
+from triton_omni.coordinator.errand import Displaced
+from triton_omni.errors import Overloaded, StageFailed
 from triton_omni.jobs import Answer, Finished, TextJob, Tokens
 from triton_omni.kv.store import FULL_ADVICE
 from triton_omni.serving import wire
@@ -14,20 +16,28 @@ from triton_omni.serving.endpoint import Endpoint
 from triton_omni.serving.remote import RemoteWorker
 
 
+def text_job(name):
+    return TextJob(id=name, request_id=name, timeout_s=60, prefix=(), ids=(1,))
+
+
 class Link:
     """It plays the worker too. `carry` gets every reply to a poll, and may raise or wait."""
 
     def __init__(self):
-        self.endpoint, self.submitted, self.carry = Endpoint(self, "secret"), [], lambda reply: None
+        self.endpoint, self.carry = Endpoint(self), lambda reply: None
+        self.submitted, self.aborted = {}, []
 
     def submit(self, job, emit):
-        self.submitted.append(job.id)
+        self.submitted[job.id] = emit
 
     def abort(self, job_id):
-        pass
+        self.aborted.append(job_id)
+
+    def emit(self, event):
+        self.submitted[event.job_id](event)
 
     def call(self, message):
-        call = wire.decode(message, wire.Submit | wire.Abort | wire.Poll)
+        call = wire.decode(message, wire.Command)
         if not isinstance(call, wire.Poll):
             self.endpoint.command(call)
             return b"ok"
@@ -35,8 +45,8 @@ class Link:
         self.carry(reply)
         return reply
 
-    def start(self, name):
-        started = Started(self.remote, TextJob(id=name, request_id=name, timeout_s=60, prefix=(), ids=(1,)))
+    def start(self, name, remote=None):
+        started = Started(remote or self.remote, text_job(name))
         wait_until(lambda: name in self.submitted or started.ended)
         return started
 
@@ -47,6 +57,7 @@ def link():
     link.remote = RemoteWorker("ar", link.call, "secret")
     yield link
     link.remote.close()
+    link.endpoint.close()
 
 
 def test_a_lost_reply_loses_and_repeats_no_event(link):
@@ -58,12 +69,12 @@ def test_a_lost_reply_loses_and_repeats_no_event(link):
 
     link.carry = carry
     for token in range(3):
-        link.endpoint.emit(Tokens("job", (token,)))
+        link.emit(Tokens("job", (token,)))
         wait_until(lambda token=token: token in job.tokens)
-    link.endpoint.emit(Finished("job", {}))
+    link.emit(Finished("job", {}))
     assert isinstance(job.ending(), Finished)
     assert job.tokens == [0, 1, 2]
-    wait_until(lambda: link.endpoint.delivered)
+    wait_until(lambda: not link.endpoint.busy)
 
 
 def test_an_answer_that_finds_no_room_holds_up_no_other(link):
@@ -73,8 +84,8 @@ def test_an_answer_that_finds_no_room_holds_up_no_other(link):
 
     link.carry = carry
     large, small = link.start("large"), link.start("small")
-    link.endpoint.emit(Answer("large", {}, "x" * 2000, None, b""))
-    link.endpoint.emit(Answer("small", {}, "fits", None, b""))
+    link.emit(Answer("large", {}, "x" * 2000, None, b""))
+    link.emit(Answer("small", {}, "fits", None, b""))
     assert large.ending().message == f"stage_failed: {FULL_ADVICE}"
     assert small.ending().text == "fits"
 
@@ -99,7 +110,72 @@ def test_a_worker_is_found_again_after_several_polls_that_never_return(link):
 
 def test_the_jobs_of_a_worker_that_was_loaded_again_fail(link):
     job = link.start("job")
-    link.endpoint.emit(Tokens("job", (1,)))
+    link.emit(Tokens("job", (1,)))
     wait_until(lambda: job.tokens)
-    link.endpoint = Endpoint(link, "secret")
+    link.endpoint.close()
+    link.endpoint = Endpoint(link)
     assert job.ending().message == "stage_failed: ar: it was restarted"
+
+
+def test_two_callers_get_their_own_events_and_hear_of_each_others_load(link):
+    beats = []
+    with closing(RemoteWorker("ar", link.call, "secret", on_heartbeat=beats.append)) as other:
+        jobs = {"ours": link.start("ours"), "theirs": link.start("theirs", other)}
+        for token in range(20):
+            link.emit(Tokens("ours", (token,)))
+            link.emit(Tokens("theirs", (-token,)))
+        wait_until(lambda: len(jobs["theirs"].tokens) == 20)
+        assert beats[-1].other_jobs == 1
+        for name, job in jobs.items():
+            link.emit(Finished(name, {}))
+            assert isinstance(job.ending(), Finished)
+    assert jobs["ours"].tokens == [-token for token in jobs["theirs"].tokens] == list(range(20))
+
+
+def test_a_caller_that_stops_polling_is_forgotten_with_its_jobs(link):
+    link.endpoint.close()
+    link.endpoint = Endpoint(link, silence_s=0.2)
+    link.endpoint.command(wire.Submit("secret", text_job("orphan"), "gone"))
+    link.emit(Tokens("orphan", (1,)))
+    assert link.endpoint.busy
+    wait_until(lambda: link.aborted == ["orphan"])
+    link.emit(Finished("orphan", {}))
+    assert not link.endpoint.busy
+
+
+def test_a_new_session_ends_the_last_ones_jobs_and_takes_no_late_one(link):
+    first = link.endpoint.begin_session("front")
+    link.endpoint.command(wire.Submit("secret", text_job("early"), "front", first))
+    link.endpoint.begin_session("front")
+    link.endpoint.command(wire.Submit("secret", text_job("late"), "front", first))
+    assert (list(link.submitted), link.aborted) == (["early"], ["early"])
+
+
+def test_a_broken_connection_displaces_jobs_at_once_and_ends_a_session_for_good(link):
+    session = link.endpoint.begin_session("front")
+    link.remote = RemoteWorker("dit", link.call, "secret", caller="front", session=session)
+    job, breaks = link.start("job"), [ConnectionError("reset")]
+
+    def carry(reply):
+        if breaks:
+            raise breaks.pop()
+
+    link.carry = carry
+    link.emit(Tokens("job", (1,)))
+    assert job.ending() == Displaced("job", "stage_failed: dit: reset")
+    assert link.start("next").ending() == Displaced("next", "stage_failed: dit: reset")
+
+
+def test_a_draining_worker_says_so_and_finishes_only_the_jobs_that_it_has(link):
+    beats = []
+    link.remote = RemoteWorker("dit", link.call, "secret", on_heartbeat=beats.append)
+    admitted = link.start("admitted")
+    link.endpoint.refuse_new("overloaded: going")
+    wait_until(lambda: beats and beats[-1].draining)
+    assert link.start("new").ending().message == "overloaded: going"
+    with pytest.raises(Overloaded):
+        link.endpoint.begin_session("another")
+    assert link.endpoint.busy
+    link.emit(Finished("admitted", {}))
+    assert isinstance(admitted.ending(), Finished)
+    wait_until(lambda: not link.endpoint.busy)

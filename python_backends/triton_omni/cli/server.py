@@ -10,9 +10,11 @@ import click
 
 from triton_omni.cli.options import read_settings, settings_flags
 from triton_omni.client import Client
+from triton_omni.errors import SetupError
 from triton_omni.serving import launcher
+from triton_omni.serving.placement import local_replicas
 from triton_omni.serving.repository import render, triton_flags, with_local_model
-from triton_omni.settings import API_KEY_VARIABLE, OPENAI_SETTINGS, Settings
+from triton_omni.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE, OPENAI_SETTINGS, Settings
 
 
 @click.command()
@@ -22,7 +24,7 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     """Run tritonserver in the foreground. SIGTERM or Ctrl-C drains it; a second Ctrl-C ends it at once."""
     if triton_args and not triton_args[0].startswith("-"):
         raise click.UsageError(f"unexpected argument {triton_args[0]!r}; a model is given with --model")
-    settings = launcher.prepare(_with_key_from_environment(config, values))
+    settings = launcher.prepare(_with_keys_from_environment(config, values))
     stop = threading.Event()
 
     def begin_to_stop(*_: object) -> None:
@@ -34,13 +36,15 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     launcher.serve(settings, triton_args, stop)
 
 
-def _with_key_from_environment(config: Path | None, values: dict[str, object]) -> Settings:
-    """The variable overrides the file, and the flag overrides both."""
+def _with_keys_from_environment(config: Path | None, values: dict[str, object]) -> Settings:
+    """A variable overrides the file, and the flag overrides both."""
     key = os.environ.pop(API_KEY_VARIABLE, None)  # Triton's processes have no use for it
     settings = read_settings(config, values)
     if settings.openai_port and key is not None and values["api_key"] is None:
-        return read_settings(config, {**values, "api_key": key})
-    return settings
+        values = {**values, "api_key": key}
+    if settings.spans_hosts and values["cluster_key"] is None:
+        values = {**values, "cluster_key": os.environ.get(CLUSTER_KEY_VARIABLE)}
+    return read_settings(config, values)
 
 
 @click.command()
@@ -49,6 +53,14 @@ def _with_key_from_environment(config: Path | None, values: dict[str, object]) -
 def repository(out: Path, config: Path | None, **values: object) -> None:
     """Write a model repository for a plain tritonserver, and print the flags to start it with."""
     settings = with_local_model(read_settings(config, values))
+    if local_replicas(settings):
+        raise SetupError(
+            "only serve runs replicas on this host; give each a --stages dit server and a --dit-url"
+        )
+    if settings.cluster_key:
+        click.echo(
+            f"triton-omni: cluster_key is not written; give tritonserver {CLUSTER_KEY_VARIABLE}", err=True
+        )
     if ignored := [name for name in OPENAI_SETTINGS if getattr(settings, name)]:
         reason = "a plain tritonserver has no OpenAI routes; use serve for those"
         click.echo(f"triton-omni: ignoring {' and '.join(ignored)}: {reason}", err=True)

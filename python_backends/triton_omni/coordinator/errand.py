@@ -1,15 +1,26 @@
 """What one request has under way, and the one place where it waits."""
 
+import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from msgspec.structs import replace
+
 from triton_omni.errors import RequestError, Timeout, parse_error
 from triton_omni.inbox import Inbox
-from triton_omni.jobs import Emit, Event, Failed, Finished, Progress, RequestJob, StageJob, Worker
+from triton_omni.jobs import Emit, Event, Failed, Finished, Progress, RequestJob, StageJob, Tokens, Worker
 from triton_omni.kv.store import Store
+
+_log = logging.getLogger(__name__)
+
+_TRIES = 4  # bounded, or a job that kills its replica would kill them all
+
+
+class Displaced(Failed, frozen=True):
+    """A job ended through no fault of its own, and may run again. It never leaves the process."""
 
 
 class JobHeader(TypedDict):
@@ -18,11 +29,13 @@ class JobHeader(TypedDict):
     timeout_s: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     stage_name: str
     stage: Worker[Any]
     listener: Emit
+    job: StageJob  # the present try
+    tries_left: int = _TRIES - 1
 
 
 class Errand:
@@ -38,7 +51,7 @@ class Errand:
         self._inbox: Inbox[Event | None] = Inbox()  # None only wakes the thread
         self._unread: deque[Event | None] = deque()
         self._interruption: RequestError | None = None
-        self._running: dict[str, _Running] = {}
+        self._running: dict[str, _Running] = {}  # by the id of each job's first try
         self._jobs_made = 0
         self._slots: list[str] = []
 
@@ -69,11 +82,12 @@ class Errand:
 
     def start(self, stage_name: str, stage: Worker[Any], job: StageJob, listener: Emit) -> None:
         """`listener` hears the job's events during `wait`. The job's failure is raised there."""
-        self._running[job.id] = _Running(stage_name, stage, listener)
+        self._running[job.id] = _Running(stage_name, stage, listener, job)
         stage.submit(job, self._inbox.put)
 
     def stop(self, job_id: str) -> None:
-        self._running.pop(job_id).stage.abort(job_id)
+        running = self._running.pop(job_id)
+        running.stage.abort(running.job.id)
 
     def check(self, place: str = "coordinator") -> None:
         """Raise if the request must end: it was interrupted, or its deadline has passed."""
@@ -102,12 +116,30 @@ class Errand:
             self._store.release(key)
 
     def _handle(self, event: Event) -> None:
-        if (running := self._running.get(event.job_id)) is None:
+        first_id = next((key for key, each in self._running.items() if each.job.id == event.job_id), None)
+        if first_id is None:
             return  # from a job that has ended
+        running = self._running[first_id]
+        if isinstance(event, Displaced) and running.tries_left:
+            _log.warning("request %s runs a job again after %s", self.request_id, event.message)
+            self._run_again(running)
+            return
         if isinstance(event, Failed):
             raise parse_error(event.message)
         if isinstance(event, Finished):
-            del self._running[event.job_id]
+            del self._running[first_id]
             for activity, seconds in event.seconds.items():
                 self.seconds[activity] += seconds
+        elif isinstance(event, Tokens):
+            running.tries_left = 0  # they would be heard twice
         running.listener(event)
+
+    def _run_again(self, running: _Running) -> None:
+        """Under a new id and into a new slot, as the last try may be alive after all."""
+        changes: dict[str, object] = {**self.header()}
+        if key := getattr(running.job, "publish_key", None):
+            self._slots.remove(key)
+            self._store.release(key)
+            changes["publish_key"] = self.open_slot()
+        running.job, running.tries_left = replace(running.job, **changes), running.tries_left - 1
+        running.stage.submit(running.job, self._inbox.put)

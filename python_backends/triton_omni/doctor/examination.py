@@ -26,18 +26,22 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
     config = checkpoint.config
     yield Finding("model", f"{checkpoint.folder}, fingerprint {checkpoint.fingerprint}, in {settings.dtype}")
     ar = choose_device(settings.ar_device or settings.device)
-    dit = choose_device(next(iter(settings.dit_devices), None))
+    replicas = [choose_device(name) for name in settings.dit_devices]
 
     source_bytes = memory.kv_bytes(config, settings, memory.source_tokens(config))
-    needs = [memory.ar_need(config, settings, ar), memory.dit_need(config, settings, dit)]
+    needs = [memory.ar_need(config, settings, ar)] if settings.runs("ar") else []
+    needs += [memory.dit_need(config, settings, device) for device in replicas]
     findings = [
         *_guarded("/dev/shm", system.shared_memory(settings, source_bytes)),
-        *memory.judge(needs, {device: system.free_memory(device) for device in (ar, dit)}),
-        *_guarded("TensorRT plans", _plans(checkpoint, settings, dit)),
+        *memory.judge(needs, {need.device: system.free_memory(need.device) for need in needs}),
     ]
+    for device in dict.fromkeys(replicas):
+        findings += _guarded("TensorRT plans", _plans(checkpoint, settings, device))
     yield from findings
 
     obstacle = None if requests else "--no-requests was given"
+    if requests and settings.spans_hosts:
+        obstacle = "other hosts have a part in a request; start them all, and run health on the front"
     if any(finding.verdict is Verdict.BROKEN for finding in findings):
         obstacle = "first mend what is broken above"  # loading could exhaust the machine
     for engine in trial.ENGINES:

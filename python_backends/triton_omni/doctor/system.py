@@ -12,6 +12,7 @@ import torch
 
 from triton_omni import __version__
 from triton_omni.doctor.findings import Finding, Verdict, amount
+from triton_omni.owned_store import store_budget
 from triton_omni.run_folder import RunFolder
 from triton_omni.serving.installation import find_tritonserver
 from triton_omni.settings import Settings
@@ -53,7 +54,7 @@ def gpus() -> Iterator[Finding]:
 
 def shared_memory(settings: Settings, edit_bytes: int) -> Iterator[Finding]:
     with closing(RunFolder()) as folder:
-        free, store = folder.free_bytes(), folder.store_bytes(settings.kv_store_bytes)
+        free, store = folder.free_bytes(), store_budget(settings, folder)
     detail = f"{amount(free)} free; the KV store gets {amount(store)}, and the largest source image needs"
     if store < edit_bytes:
         advice = "enlarge /dev/shm (docker run --shm-size) or kv_store_bytes"

@@ -4,6 +4,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -32,7 +33,9 @@ class ControlServer(socketserver.UnixStreamServer):
 
             def handle(self) -> None:
                 instruction = msgspec.json.decode(self.rfile.readline(), type=Instruction)
-                self.wfile.write(msgspec.json.encode(obey(instruction)))
+                status = obey(instruction)
+                with suppress(BrokenPipeError):  # the asker has given up on a busy model
+                    self.wfile.write(msgspec.json.encode(status))
 
         path.unlink(missing_ok=True)
         super().__init__(str(path), Handler)

@@ -1,59 +1,135 @@
-"""A worker as other processes see it. `remote.RemoteWorker` is the other end."""
+"""A worker as other processes see it. `remote.RemoteWorker` is the other end.
 
-import hmac
+Each caller has a session of its own, so none can take another's events.
+"""
+
 import secrets
 import threading
-from collections import deque
+from collections import defaultdict, deque
+from functools import partial
 from typing import Any
 
-from triton_omni.errors import InvalidArgument, StageFailed
-from triton_omni.jobs import Answer, Event, Failed, Worker
+from triton_omni.errors import StageFailed, parse_error
+from triton_omni.jobs import Answer, Ending, Event, Failed, Worker
 from triton_omni.kv.store import FULL_ADVICE
 from triton_omni.serving.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
 
+_TICKS = 30
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.id = secrets.token_hex(8)
+        self.jobs: set[str] = set()
+        self.unconfirmed: deque[Event] = deque()
+        self.confirmed = 0  # how many events the caller has said that it has
+        self.knows_of_drain = False
+        self.silent_ticks = 0  # not by the clock, which runs on while a container is paused
+
+    def confirm(self, count: int) -> None:
+        while self.confirmed < count and self.unconfirmed:
+            self.unconfirmed.popleft()
+            self.confirmed += 1
+
+    def give_up_largest_answer(self) -> None:
+        """Or it would hold up every event behind it."""
+        if answers := [event for event in self.unconfirmed if isinstance(event, Answer)]:
+            largest = max(answers, key=lambda answer: len(encode(answer)))
+            failed = Failed(largest.job_id, str(StageFailed(FULL_ADVICE)))
+            self.unconfirmed[self.unconfirmed.index(largest)] = failed
+
 
 class Endpoint:
-    def __init__(self, worker: Worker[Any], secret: str) -> None:
-        self._worker, self._secret = worker, secret
-        self._id = secrets.token_hex(8)
+    def __init__(self, worker: Worker[Any], silence_s: float = 15) -> None:
+        """A caller that does not poll for `silence_s` is forgotten, and its jobs are aborted."""
+        self.refusal: str | None = None  # once set, the error of every new job
+        self._worker = worker
         self._changed = threading.Condition()
-        self._unconfirmed: deque[Event] = deque()
-        self._confirmed = 0  # how many events the caller has said that it has
+        self._sessions: dict[str, _Session] = defaultdict(_Session)
+        self._closed = threading.Event()
+        threading.Thread(
+            target=self._forget_the_silent, args=(silence_s,), name="sessions", daemon=True
+        ).start()
 
     @property
-    def delivered(self) -> bool:
-        return not self._unconfirmed
+    def busy(self) -> bool:
+        """Whether any caller has yet to confirm a job's ending."""
+        with self._changed:
+            return any(session.jobs or session.unconfirmed for session in self._sessions.values())
 
-    def authorise(self, call: Submit | Abort | Poll) -> None:
-        if not hmac.compare_digest(call.secret.encode(), self._secret.encode()):
-            raise InvalidArgument("message is not from this server; clients call bagel or bagel_stream")
+    def refuse_new(self, error_text: str) -> None:
+        with self._changed:
+            self.refusal = error_text
+            self._changed.notify_all()
+
+    def begin_session(self, caller: str) -> str:
+        if self.refusal:
+            raise parse_error(self.refusal)
+        self._forget(caller)
+        with self._changed:
+            return self._sessions[caller].id
 
     def command(self, call: Submit | Abort) -> None:
-        if isinstance(call, Submit):
-            self._worker.submit(call.job, self.emit)
-        else:
+        if isinstance(call, Abort):
             self._worker.abort(call.job_id)
-
-    def emit(self, event: Event) -> None:
+            return
         with self._changed:
-            self._unconfirmed.append(event)
-            self._changed.notify_all()
+            session = self._sessions[call.caller]
+            if call.session not in ("", session.id):
+                return  # the caller's next poll tells it that its session is over
+            if self.refusal:
+                self._emit(session, Failed(call.job.id, self.refusal))
+                return
+            session.jobs.add(call.job.id)
+        try:
+            self._worker.submit(call.job, partial(self._emit, session))
+        except BaseException:
+            session.jobs.discard(call.job.id)
+            raise
 
     def poll(self, call: Poll) -> Events:
         """Wait a moment for events. An empty reply is the worker's heartbeat."""
         with self._changed:
-            if call.worker_id == self._id:
-                while self._confirmed < call.after and self._unconfirmed:
-                    self._unconfirmed.popleft()
-                    self._confirmed += 1
+            session = self._sessions[call.caller]
+            session.silent_ticks = 0
+            if call.session == session.id:
+                session.confirm(call.after)
                 if call.no_room:
-                    self._give_up_largest_answer()
-                self._changed.wait_for(lambda: self._unconfirmed, POLL_WAIT_S)
-            return Events(self._id, self._confirmed + len(self._unconfirmed), tuple(self._unconfirmed))
+                    session.give_up_largest_answer()
+                self._changed.wait_for(
+                    lambda: session.unconfirmed or session.knows_of_drain != bool(self.refusal), POLL_WAIT_S
+                )
+            session.knows_of_drain = bool(self.refusal)
+            return Events(
+                session.id,
+                session.confirmed + len(session.unconfirmed),
+                tuple(session.unconfirmed),
+                draining=session.knows_of_drain,
+                other_jobs=sum(len(other.jobs) for other in self._sessions.values() if other is not session),
+            )
 
-    def _give_up_largest_answer(self) -> None:
-        """Or it would hold up every event behind it."""
-        if answers := [event for event in self._unconfirmed if isinstance(event, Answer)]:
-            largest = max(answers, key=lambda answer: len(encode(answer)))
-            failed = Failed(largest.job_id, str(StageFailed(FULL_ADVICE)))
-            self._unconfirmed[self._unconfirmed.index(largest)] = failed
+    def close(self) -> None:
+        self._closed.set()
+
+    def _emit(self, session: _Session, event: Event) -> None:
+        with self._changed:
+            session.unconfirmed.append(event)
+            if isinstance(event, Ending):
+                session.jobs.discard(event.job_id)
+            self._changed.notify_all()
+
+    def _forget(self, caller: str) -> None:
+        with self._changed:
+            session = self._sessions.pop(caller, None)
+            orphans = list(session.jobs) if session else []
+        for job_id in orphans:
+            self._worker.abort(job_id)
+
+    def _forget_the_silent(self, silence_s: float) -> None:
+        while not self._closed.wait(silence_s / _TICKS):
+            with self._changed:
+                for session in self._sessions.values():
+                    session.silent_ticks += 1
+                gone = [caller for caller, session in self._sessions.items() if session.silent_ticks > _TICKS]
+            for caller in gone:
+                self._forget(caller)

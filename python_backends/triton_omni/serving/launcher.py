@@ -1,23 +1,26 @@
 """Keeps a server running: starts it, restarts it when a part dies, and drains it when told to stop."""
 
+import ipaddress
 import logging
+import math
 import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from triton_omni import demo
 from triton_omni.errors import Overloaded, SetupError, StageFailed, Timeout
+from triton_omni.run_folder import RunFolder
 from triton_omni.serving.control import Instruction
+from triton_omni.serving.local_replicas import keep_replicas
 from triton_omni.serving.process import TICK_S, TritonProcess
 from triton_omni.serving.repository import with_local_model
-from triton_omni.settings import Settings
+from triton_omni.settings import CLUSTER_KEY_VARIABLE, Settings
 
 _log = logging.getLogger(__name__)
 
-_WATCH_S = 0.25
-_SILENT_CHECKS = 5  # of the coordinator, at two seconds each
+_MASTER_S = 10  # for a master that was started at the same moment
 _SURVIVORS_S = 5  # for requests that do not need the part that died
 _EXIT_S = 15
 
@@ -39,22 +42,50 @@ def serve(settings: Settings, extra_flags: Sequence[str], stop: threading.Event)
 def _keep_running(
     settings: Settings, extra_flags: Sequence[str], stop: threading.Event, ready: threading.Event
 ) -> None:
+    _wait_for_master(settings, stop, _MASTER_S)
     while not stop.is_set():
-        server = TritonProcess(settings, extra_flags)
-        try:
+        with _started(settings, extra_flags) as server:
             if not server.wait_until_ready(stop):
                 return
             server.show_log()
             ready.set()
             _announce(settings)
-            failure = _watch(server, stop)
+            failure = server.watch(stop)
             ready.clear()
             if failure is None:
-                _drain(server, settings.drain_timeout_s)
-            else:
-                _abandon(server, failure)
-        finally:
-            server.stop(grace_s=0)
+                _drain(server, settings)
+                return
+            _abandon(server, failure, settings)
+        if not _wait_for_master(settings, stop, 0):
+            _log.warning("waiting for Mooncake's master at %s", settings.mooncake_master)
+            _wait_for_master(settings, stop, math.inf)
+
+
+@contextmanager
+def _started(settings: Settings, extra_flags: Sequence[str]) -> Iterator[TritonProcess]:
+    """This host's main server, and those of its replicas."""
+    with (
+        closing(RunFolder()) as folder,
+        keep_replicas(settings, folder),
+        closing(TritonProcess(settings, folder, extra_flags)) as server,
+    ):
+        yield server
+
+
+def _wait_for_master(settings: Settings, stop: threading.Event, timeout_s: float) -> bool:
+    """No model can start without it."""
+    if not settings.mooncake_master:
+        return True
+    host, _, port = settings.mooncake_master.rpartition(":")
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+        except (OSError, UnicodeError):
+            if time.monotonic() >= deadline or stop.wait(0.5):
+                return False
+        else:
+            return True
 
 
 def prepare(settings: Settings) -> Settings:
@@ -73,29 +104,30 @@ def prepare(settings: Settings) -> Settings:
 @contextmanager
 def private_server(settings: Settings) -> Iterator[str]:
     """A quiet server on a free loopback port, for the length of the block. Yield its address."""
+    if not settings.runs("coordinator"):
+        raise SetupError("stages leaves out the coordinator, without which a server takes no request")
     settings = with_local_model(settings)
     if settings.model is None:
         _log.info(demo.NOTICE)
     with _listen("127.0.0.1", 0, "grpc_port") as probe:
         port = probe.getsockname()[1]
     settings = settings.model_copy(update={"host": "127.0.0.1", "grpc_port": port})
-    server = TritonProcess(settings, ["--allow-http=false", "--allow-metrics=false"])
     finished = threading.Event()
 
     def end_if_a_part_dies() -> None:
-        if failure := _watch(server, finished):
-            _abandon(server, failure)
+        if failure := server.watch(finished):
+            _abandon(server, failure, settings)
 
     watcher = threading.Thread(target=end_if_a_part_dies, name="server-watch")
-    try:
-        server.wait_until_ready(finished)
-        watcher.start()
-        yield f"grpc://127.0.0.1:{port}"
-    finally:
-        finished.set()
-        if watcher.is_alive():
-            watcher.join()
-        server.stop(grace_s=0)
+    with _started(settings, ["--allow-http=false", "--allow-metrics=false"]) as server:
+        try:
+            server.wait_until_ready(finished)
+            watcher.start()
+            yield f"grpc://127.0.0.1:{port}"
+        finally:
+            finished.set()
+            if watcher.is_alive():
+                watcher.join()
 
 
 def _listen(host: str, port: int, name: str) -> socket.socket:
@@ -112,38 +144,37 @@ def _announce(settings: Settings) -> None:
     _log.info("ready on %s: HTTP port %d, gRPC port %d, metrics port %d", settings.host, *ports)
     if settings.openai_port:
         _log.info("the playground and OpenAI's routes are ready on port %d", settings.openai_port)
+    if not (settings.runs("coordinator") or settings.cluster_key or _is_loopback(settings.host)):
+        _log.warning("anybody who reaches this server can give it jobs; set %s", CLUSTER_KEY_VARIABLE)
     if settings.model is None:
         _log.info(demo.NOTICE)
 
 
-def _watch(server: TritonProcess, stop: threading.Event) -> str | None:
-    """Return the name of the first part that dies or falls silent, or None once `stop` is set."""
-    silent = 0
-    while not stop.wait(_WATCH_S):
-        if dead := server.dead_part():
-            return dead
-        status = server.instruct(Instruction())
-        if status and status.lost_stages:
-            return status.lost_stages[0]
-        silent = 0 if status else silent + 1
-        if silent >= _SILENT_CHECKS:
-            return "coordinator"
-    return None
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
-def _drain(server: TritonProcess, timeout_s: float) -> None:
-    """Triton refuses BLS calls once it is stopping, so requests must end before it hears the signal."""
+def _drain(server: TritonProcess, settings: Settings) -> None:
+    """Triton refuses calls once it is stopping, so requests and jobs must end before it hears the signal."""
+    timeout_s = settings.drain_timeout_s
     _log.info("draining for up to %g s", timeout_s)
     refusal = Instruction(refuse_new=str(Overloaded("the server is shutting down")))
-    if not _until_idle(server, refusal, timeout_s):
+    # A stage server's fronts run its unfinished jobs again.
+    if not _until_idle(server, refusal, timeout_s) and settings.runs("coordinator"):
         late = Timeout(f"coordinator: the server stopped, and drain_timeout_s, {timeout_s:g}, ran out")
         _until_idle(server, Instruction(fail_admitted=str(late)), 2)
     server.stop(_EXIT_S)
 
 
-def _abandon(server: TritonProcess, failure: str) -> None:
+def _abandon(server: TritonProcess, failure: str, settings: Settings) -> None:
     """Triton cannot free the calls that wait on a dead model, so only a new server holds nothing."""
     _log.error("%s has died or stopped answering; ending this server", failure)
+    if not settings.runs("coordinator"):
+        server.close()  # the sooner its fronts lose the connection, the sooner its jobs run elsewhere
+        return
     error = str(StageFailed(f"{failure}: it died or stopped answering, and the server is restarting"))
     news = Instruction(refuse_new=error, dead_stage=failure)
     if failure == "coordinator":  # no request survives it, and only streams can still be told

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,30 +16,49 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from triton_omni.errors import SetupError
+from triton_omni.owned_store import store_budget
 from triton_omni.run_folder import ENVIRONMENT_VARIABLE, RunFolder
 from triton_omni.serving import repository
 from triton_omni.serving.control import Instruction, Status, instruct
 from triton_omni.serving.installation import find_tritonserver
-from triton_omni.settings import Settings
+from triton_omni.serving.placement import REPLICA_VARIABLE, ReplicaPlace, inner_stages
+from triton_omni.settings import CLUSTER_KEY_VARIABLE, Settings
 
 TICK_S = 0.05
 
 _PR_SET_PDEATHSIG = 1
 _LEAST_FREE_BYTES = 16 << 20  # each model's region starts at a megabyte and grows
 _HELD_LINES = 2000
+_WATCH_S = 0.25
+_SILENT_CHECKS = 5  # at two seconds each
 
 
 class TritonProcess:
-    def __init__(self, settings: Settings, extra_flags: Sequence[str] = ()) -> None:
-        """Start the server. It is killed when the calling thread ends, so call from one that lasts."""
+    def __init__(
+        self,
+        settings: Settings,
+        folder: RunFolder,
+        extra_flags: Sequence[str] = (),
+        replica: int | None = None,
+    ) -> None:
+        """Start this host's main server, or that of a `replica`.
+
+        It is killed when the calling thread ends, so call from one that lasts.
+        """
+        self._folder, self._replica = folder, None if replica is None else ReplicaPlace(folder, replica)
         with ExitStack() as cleanup:
-            self._folder = RunFolder()
-            cleanup.callback(self._folder.close)
-            self._folder.store_bytes(settings.kv_store_bytes)
+            if self._replica:
+                cleanup.callback(_clear_away, self._replica)
+                self._steered = [self._replica.label]
+            elif settings.runs("coordinator"):
+                store_budget(settings, self._folder)
+                self._steered = ["coordinator"]
+            else:
+                self._steered = inner_stages(settings)
             if self._folder.free_bytes() < _LEAST_FREE_BYTES:
                 raise SetupError("/dev/shm is full; free or enlarge it (docker run --shm-size)")
             self._process = self._spawn(settings, extra_flags)
-            cleanup.pop_all()
+            self._cleanup = cleanup.pop_all()
         self._models: dict[str, psutil.Process] = {}
         self._log_lock = threading.Lock()
         self._held_log: deque[bytes] | None = deque(maxlen=_HELD_LINES)
@@ -46,11 +66,23 @@ class TritonProcess:
         self._log_reader.start()
 
     def _spawn(self, settings: Settings, extra_flags: Sequence[str]) -> subprocess.Popen[bytes]:
-        installation = find_tritonserver(self._folder.path)
-        repository.render(settings, self._folder.path / "models")
+        home = self._replica or self._folder
+        installation = find_tritonserver(home.path)
+        repository.render(settings, home.path / "models", replica=bool(self._replica))
+        environment = {
+            **installation.environment,
+            ENVIRONMENT_VARIABLE: self._folder.id,
+            REPLICA_VARIABLE: "",
+        }
+        if settings.cluster_key:
+            environment[CLUSTER_KEY_VARIABLE] = settings.cluster_key.get_secret_value()
+        if self._replica:
+            environment[REPLICA_VARIABLE] = str(self._replica.index)
+            address = f"--grpc-address={self._replica.grpc_host}", f"--grpc-port={self._replica.PORT}"
+            extra_flags = [*address, "--allow-http=false", "--allow-metrics=false"]
         flags = [
-            *repository.triton_flags(settings, self._folder.path / "models"),
-            f"--backend-config=python,shm-region-prefix-name={self._folder.region_prefix}",
+            *repository.triton_flags(settings, home.path / "models"),
+            f"--backend-config=python,shm-region-prefix-name={home.region_prefix}",
             "--exit-timeout-secs=10",  # for unloading; the requests have been drained by then
             "--model-load-thread-count=7",  # all at once
         ]
@@ -65,7 +97,7 @@ class TritonProcess:
 
         return subprocess.Popen(
             [*installation.command, *flags, *extra_flags],
-            env={**installation.environment, ENVIRONMENT_VARIABLE: self._folder.id},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -75,17 +107,17 @@ class TritonProcess:
 
     def wait_until_ready(self, give_up: threading.Event) -> bool:
         """Triton listens once every model has loaded. Return False if `give_up` came first."""
-        server = psutil.Process(self._process.pid)
+        server, report = psutil.Process(self._process.pid), (self._replica or self._folder).startup_error
         while not give_up.wait(TICK_S):
-            if self._folder.startup_error.exists() and (error := self._folder.startup_error.read_bytes()):
+            if report.exists() and (error := report.read_bytes()):
                 raise SetupError(error.decode(errors="replace"))
             with suppress(psutil.Error):
-                if any(socket.status == psutil.CONN_LISTEN for socket in server.net_connections()):
+                if self._is_listening(server):
                     self._models = {_model_name(stub): stub for stub in server.children()}
                     return not give_up.wait(2 * TICK_S)  # it opens its ports one after the other
                 # Triton waits for ever for a model whose process died before it said anything.
                 died = [stub for stub in server.children() if _is_dead(stub) and _stays_dead(stub)]
-                if (died or self._has_exited()) and not self._folder.startup_error.exists():
+                if (died or self._has_exited()) and not report.exists():
                     self.stop(grace_s=0)
                     self.show_log()
                     raise SetupError(
@@ -93,14 +125,42 @@ class TritonProcess:
                     )
         return False
 
-    def show_log(self) -> None:
+    def _is_listening(self, server: psutil.Process) -> bool:
+        if self._replica:
+            return self._replica.socket.exists()
+        return any(socket.status == psutil.CONN_LISTEN for socket in server.net_connections())
+
+    def show_log(self, *, past: bool = True) -> None:
         """Until now the log was held back, so that a start that fails for a known reason is one line."""
         with self._log_lock:
             held, self._held_log = self._held_log or (), None
-            _write(b"".join(held))
+            _write(b"".join(held if past else ()))
 
-    def instruct(self, instruction: Instruction, model: str = "coordinator") -> Status | None:
+    def instruct(self, instruction: Instruction, model: str | None = None) -> Status | None:
+        """Tell `model`, or else those that hold requests or jobs. None means that one does not answer."""
+        models = [model] if model else self._steered
+        answers = [status for name in models if (status := self._ask(name, instruction))]
+        if len(answers) < len(models):
+            return None
+        return Status(any(status.busy for status in answers), answers[0].lost_stages)
+
+    def _ask(self, model: str, instruction: Instruction) -> Status | None:
         return instruct(self._folder.control_socket(model), instruction)
+
+    def watch(self, stop: threading.Event) -> str | None:
+        """Return the name of the first part that dies or falls silent, or None once `stop` is set."""
+        silent = dict.fromkeys(self._steered, 0)
+        while not stop.wait(_WATCH_S):
+            if dead := self.dead_part():
+                return dead
+            for model in silent:
+                status = self._ask(model, Instruction())
+                if status and status.lost_stages:
+                    return status.lost_stages[0]
+                silent[model] = 0 if status else silent[model] + 1
+                if silent[model] >= _SILENT_CHECKS:
+                    return model
+        return None
 
     def dead_part(self) -> str | None:
         """The name of a process that has died, which Triton itself would never notice."""
@@ -123,7 +183,10 @@ class TritonProcess:
         while not all(map(_is_dead, family)) and time.monotonic() < deadline:
             time.sleep(TICK_S)
         self._log_reader.join(1)
-        self._folder.close()
+        self._cleanup.close()
+
+    def close(self) -> None:
+        self.stop(grace_s=0)
 
     def _has_exited(self) -> bool:
         # Not reaped before `stop`, so that its id cannot pass to a process that is not ours.
@@ -138,6 +201,13 @@ class TritonProcess:
                         _write(line)
                     else:
                         self._held_log.append(line)
+
+
+def _clear_away(replica: ReplicaPlace) -> None:
+    """The run folder lives on, and so would these."""
+    shutil.rmtree(replica.path, ignore_errors=True)
+    for region in replica.path.parents[1].glob(f"{replica.region_prefix}*"):
+        region.unlink(missing_ok=True)
 
 
 def _stack_limits(body_bytes: int) -> tuple[int, int]:

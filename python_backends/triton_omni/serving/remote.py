@@ -5,10 +5,12 @@ That matters: Triton never answers a call whose model died after returning early
 """
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable
 
-from triton_omni.errors import RequestError, StageFailed, blame
+from triton_omni.coordinator.errand import Displaced
+from triton_omni.errors import StageFailed, blame
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import Emit, Ending, Failed, Job
 from triton_omni.kv.store import FULL_ADVICE
@@ -21,8 +23,21 @@ _UNLOADING_S = 3  # calls fail while Triton stops, and one more just as it unloa
 
 
 class RemoteWorker:
-    def __init__(self, name: str, call: Callable[[bytes], bytes], secret: str, silence_s: float = 10) -> None:
-        """The worker counts as lost after `silence_s` without a heartbeat, until the next one."""
+    def __init__(
+        self,
+        name: str,
+        call: Callable[[bytes], bytes],
+        secret: str,
+        silence_s: float = 10,
+        *,
+        caller: str = "",
+        session: str = "",
+        on_heartbeat: Callable[[wire.Events], None] = lambda reply: None,
+    ) -> None:
+        """The worker counts as lost after `silence_s` without a heartbeat, or a `ConnectionError` of `call`.
+
+        The next heartbeat ends that, unless this is bound to the `session` that a `Hello` gave `caller`.
+        """
         self.name = name
         self.lost: str | None = None  # the reason
         self._call, self._secret, self._silence_s = call, secret, silence_s
@@ -33,7 +48,13 @@ class RemoteWorker:
         self._threads: list[threading.Thread] = []
         self._poller: threading.Thread | None = None
         self._unheard_s = 0.0
-        self._worker_id, self._last_event = "", 0
+        self._caller, self._on_heartbeat = caller or secrets.token_hex(8), on_heartbeat
+        self._bound_to = self._session = session
+        self._last_event = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._emitters)
 
     def start(self) -> None:
         """Not done on construction, as Triton allows no call while it is loading models."""
@@ -47,9 +68,9 @@ class RemoteWorker:
         with self._lock:
             self._emitters[job.id] = emit
             if self.lost:
-                self._fail(job.id, StageFailed(f"{self.name}: {self.lost}"))
+                self._displace(job.id)
             else:
-                self._commands.put(wire.Submit(self._secret, job))
+                self._commands.put(wire.Submit(self._secret, job, self._caller, self._bound_to))
 
     def abort(self, job_id: str) -> None:
         if job_id in self._emitters:
@@ -66,11 +87,15 @@ class RemoteWorker:
     def lose(self, reason: str) -> None:
         """Fail every job by name, now."""
         with self._lock:
-            _log.error("the %s model is lost: %s", self.name, reason)
-            self.lost = reason
+            if self._bound_to:
+                self._closed.set()
+                self.lost = self.lost or reason
+            else:
+                _log.error("the %s model is lost: %s", self.name, reason)
+                self.lost = reason
             for job_id in list(self._emitters):
                 self.abort(job_id)  # in case it is alive after all
-                self._fail(job_id, StageFailed(f"{self.name}: {reason}"))
+                self._displace(job_id)
 
     def close(self) -> None:
         """Do this first when unloading: a call that is made after Triton has begun crashes it."""
@@ -89,10 +114,12 @@ class RemoteWorker:
             return  # it has failed in the meantime
         try:
             self._call(wire.encode(command))
+        except ConnectionError as error:
+            self.lose(str(error))
         except Exception as error:
             if isinstance(command, wire.Submit):  # a lost abort only leaves a job to its deadline
                 self.abort(command.job.id)
-                self._fail(command.job.id, blame(self.name, error))
+                self._end(Failed(command.job.id, str(blame(self.name, error))))
 
     def _poll(self) -> None:
         no_room = False
@@ -100,9 +127,12 @@ class RemoteWorker:
             with self._lock:
                 if self._poller is not threading.current_thread():
                     return
-                poll = wire.Poll(self._secret, self._worker_id, self._last_event, no_room)
+                poll = wire.Poll(self._secret, self._session, self._last_event, self._caller, no_room)
             try:
                 reply = wire.decode(self._call(wire.encode(poll)), wire.Events)
+            except ConnectionError as error:
+                self.lose(str(error))
+                self._closed.wait(_RETRY_S)
             except Exception as error:  # if it lasts, `_watch` notices the silence
                 no_room = FULL_ADVICE in str(error)
                 self._closed.wait(_RETRY_S if no_room else min(_UNLOADING_S, self._silence_s / 3))
@@ -114,10 +144,13 @@ class RemoteWorker:
         with self._lock:
             if self._poller is not threading.current_thread():
                 return  # its successor gets the same events
-            if self._worker_id not in ("", reply.worker_id):
+            if self._session not in ("", reply.session):
                 self.lose("it was restarted")
-            self._worker_id, self._last_event = reply.worker_id, reply.last
+            if self._bound_to and self.lost:
+                return
+            self._session, self._last_event = reply.session, reply.last
             self._unheard_s, self.lost = 0.0, None
+            self._on_heartbeat(reply)
             for event in reply.events:
                 if emit := self._emitters.get(event.job_id):
                     if isinstance(event, Ending):
@@ -134,10 +167,13 @@ class RemoteWorker:
                     self._unheard_s = 0.0
                     self._poller = _spawn(self._poll)  # the old one may be stuck for good
 
-    def _fail(self, job_id: str, error: RequestError) -> None:
+    def _displace(self, job_id: str) -> None:
+        self._end(Displaced(job_id, str(StageFailed(f"{self.name}: {self.lost}"))))
+
+    def _end(self, failure: Failed) -> None:
         with self._lock:
-            if emit := self._emitters.pop(job_id, None):
-                emit(Failed(job_id, str(error)))
+            if emit := self._emitters.pop(failure.job_id, None):
+                emit(failure)
 
 
 def _spawn(target: Callable[[], None]) -> threading.Thread:

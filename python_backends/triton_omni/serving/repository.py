@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 from triton_omni import demo
@@ -9,10 +10,17 @@ from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.hub import locate
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.errors import SetupError
+from triton_omni.serving.placement import inner_stages
 from triton_omni.settings import OPENAI_SETTINGS, Settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _LAUNCH_SETTINGS = {"host", "http_port", "grpc_port", "metrics_port", "drain_timeout_s", *OPENAI_SETTINGS}
+_STEWARD = """from triton_omni.serving.triton.steward import Steward
+
+
+class TritonPythonModel(Steward):
+    pass
+"""
 
 
 def with_local_model(settings: Settings) -> Settings:
@@ -24,8 +32,11 @@ def with_local_model(settings: Settings) -> Settings:
     )
 
 
-def render(settings: Settings, destination: Path) -> None:
-    """Write the models into `destination`, over any earlier copies of them. Nothing else there is touched."""
+def render(settings: Settings, destination: Path, *, replica: bool = False) -> None:
+    """Write the models of this host's main server, or of a `replica`'s, into `destination`.
+
+    Earlier copies of our models go, and nothing else there is touched.
+    """
     values = settings.model_dump(mode="json", exclude=_LAUNCH_SETTINGS, exclude_none=True)
     parameters = "".join(_parameter(key, value) for key, value in values.items() if value != [])
     installed = _PACKAGE / "model_repository"
@@ -40,14 +51,28 @@ def render(settings: Settings, destination: Path) -> None:
     try:
         for config in sorted(templates.glob("*/config.pbtxt")):
             folder, script = destination / config.parent.name, config.parent / "1" / "model.py"
+            if not _is_loaded(folder.name, settings, replica):
+                if (folder / config.name).exists():
+                    shutil.rmtree(folder)
+                continue
             (folder / "1").mkdir(parents=True, exist_ok=True)
             (folder / config.name).write_text(
                 config.read_text() + (f"\n{parameters}" if script.exists() else "")
             )
             if script.exists():
-                (folder / "1" / script.name).write_text(script.read_text())
+                stewards = folder.name == "bagel_coordinator" and not settings.runs("coordinator")
+                (folder / "1" / script.name).write_text(_STEWARD if stewards else script.read_text())
     except OSError as error:
         raise SetupError(f"cannot write {error.filename or destination}: {error.strerror}") from None
+
+
+def _is_loaded(model: str, settings: Settings, replica: bool) -> bool:
+    name = model.removeprefix("bagel_")
+    if replica:
+        return name == "dit"
+    if name in ("ar", "dit"):
+        return name in inner_stages(settings)
+    return name == "coordinator" or settings.runs("coordinator")
 
 
 def triton_flags(settings: Settings, repository: Path) -> list[str]:

@@ -1,6 +1,7 @@
-"""What crosses BLS: one MessagePack `message` in, one `reply` out. Nothing is ever unpickled.
+"""What crosses BLS, and gRPC between hosts: one MessagePack `message` in, one `reply` out.
 
-Clients can reach the inner models, so all but an `Order` and `HEALTH` must carry the server's secret.
+Nothing is ever unpickled. Clients can reach the inner models, so all but an `Order` and `HEALTH` must carry
+a secret: the server's own, or between hosts the cluster's.
 """
 
 from typing import Any
@@ -9,14 +10,19 @@ import msgspec
 
 from triton_omni.errors import InvalidArgument, quote
 from triton_omni.jobs import Event, Job, Message
+from triton_omni.kv.ticket import Blob
 
 HEALTH = b"health"
 POLL_WAIT_S = 1.0
+
+Count = tuple[str, dict[str, str], float]  # a counter's name, its labels and its increase
 
 
 class Submit(Message, frozen=True):
     secret: str
     job: Job
+    caller: str = ""
+    session: str = ""  # if given, the job is for this one only
 
 
 class Abort(Message, frozen=True):
@@ -28,15 +34,57 @@ class Poll(Message, frozen=True):
     """Ask for the events after number `after`. They are kept until then, so a lost reply loses nothing."""
 
     secret: str
-    worker_id: str
+    session: str
     after: int
+    caller: str = ""
     no_room: bool = False  # the last reply was too large for what is left of /dev/shm
 
 
 class Events(Message, frozen=True):
-    worker_id: str  # changes when the model is loaded again
+    session: str  # changes when the model is loaded again, or has forgotten its caller
     last: int
     events: tuple[Event, ...]
+    draining: bool = False
+    other_jobs: int = 0  # those of other callers
+    counts: tuple[Count, ...] = ()  # since the last reply, from a server that has no metrics port
+
+
+class Hello(Message, frozen=True):
+    """Begin a new session, whose id is the reply. Its fields must stay, so that any two versions can meet."""
+
+    secret: str
+    caller: str
+    identity: dict[str, str]
+
+
+class Read(Message, frozen=True):
+    """Prove that the stage reaches the caller's store."""
+
+    secret: str
+    blob: Blob
+
+
+class Findings(Message, frozen=True):
+    """One stage's half of the self-check."""
+
+    subject: str = ""  # empty if it made none
+    tensors: bytes = b""  # safetensors
+
+
+class ShowFindings(Message, frozen=True):
+    secret: str
+
+
+class Compare(Message, frozen=True):
+    """Hold the other stage's findings against the callee's. The reply is the error, or nil if it cannot."""
+
+    secret: str
+    findings: Findings
+    ar_engine: str
+
+
+Command = Submit | Abort | Poll
+Inquiry = Hello | Read | ShowFindings | Compare
 
 
 def encode(message: Message) -> bytes:

@@ -16,7 +16,8 @@ from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.hub import locate
 from triton_omni.errors import SetupError
 from triton_omni.run_folder import RunFolder
-from triton_omni.serving.triton.metrics import TritonMetrics
+from triton_omni.serving.placement import ReplicaPlace
+from triton_omni.serving.triton.metrics import Tally, TritonMetrics
 from triton_omni.settings import parse_settings
 
 
@@ -32,16 +33,18 @@ class Model:
         with ExitStack() as self.cleanup:
             self.folder = RunFolder.of_this_server()
             self.cleanup.callback(self.folder.close)
+            self.replica = ReplicaPlace.of_this_server(self.folder)
             try:
                 parameters = json.loads(args["model_config"]).get("parameters", {})
                 self.settings = parse_settings(
                     {key: value["string_value"] for key, value in parameters.items()}
                 )
-                self.metrics = TritonMetrics()
+                self.metrics = Tally() if self.replica else TritonMetrics()
                 self.cleanup.callback(self.metrics.close)
                 self.start()
             except SetupError as error:
-                self.folder.startup_error.write_bytes(str(error).encode(errors="surrogateescape"))
+                report = (self.replica or self.folder).startup_error
+                report.write_bytes(str(error).encode(errors="surrogateescape"))
                 raise
             self._stop = self.cleanup.pop_all().close
 

@@ -7,6 +7,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_omni.metrics import Metric, Metrics
+from triton_omni.serving.wire import Count
 
 _BUCKETS = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600]
 
@@ -48,3 +49,25 @@ class TritonMetrics(Metrics):
         with self._lock:
             self._series.clear()  # Triton wants each series gone before its family
             self._families.clear()
+
+
+class Tally(Metrics):
+    """For a local replica, which has no metrics port. Its coordinator collects and reports its counts."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: dict[_Key, float] = {}
+
+    def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
+        if metric.kind == "counter":
+            key = (metric, tuple(labels.items()))
+            with self._lock:
+                self._counts[key] = self._counts.get(key, 0) + value
+
+    def take(self) -> tuple[Count, ...]:
+        with self._lock:
+            counts, self._counts = self._counts, {}
+        return tuple((metric.name, dict(labels), value) for (metric, labels), value in counts.items())
+
+    def close(self) -> None:
+        pass

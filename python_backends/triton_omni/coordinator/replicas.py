@@ -1,0 +1,142 @@
+"""Any number of replicas of a stage, as one worker."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from triton_omni.coordinator.errand import Displaced
+from triton_omni.coordinator.routing import Router
+from triton_omni.errors import Cancelled, Overloaded, RequestError, StageFailed, parse_error
+from triton_omni.inbox import Inbox
+from triton_omni.jobs import Emit, Ending, Event, Failed, StageJob, Worker
+from triton_omni.metrics import Metric, Metrics
+
+_TICK_S = 0.1
+_REASONS_SHOWN = 3
+_STORE_FAULTS = ("the KV store failed", "/dev/shm is full")
+
+
+class Replica(Worker[Any], Protocol):
+    @property
+    def trouble(self) -> str | None:
+        """Why it takes no work now, if it does not."""
+
+    @property
+    def other_jobs(self) -> int:
+        """How many it runs for other fronts."""
+
+    def doubt(self, reason: str) -> None:
+        """Take no work until the store has been reached again."""
+
+
+@dataclass
+class _Task:
+    job: StageJob
+    emit: Emit
+    arrived: float
+    replica: Replica | None = None
+
+
+class Replicas:
+    """All its state belongs to one thread, as a replica calls back with its own lock held."""
+
+    def __init__(
+        self,
+        stage: str,
+        members: Callable[[], Mapping[str, Replica]],
+        metrics: Metrics,
+        patience_s: float = 4,
+    ) -> None:
+        """`members` gives the replicas of the moment. With none that works, a job waits for `patience_s`."""
+        self._stage, self._members, self._metrics, self._patience_s = stage, members, metrics, patience_s
+        self._router = Router()
+        self._tasks: dict[str, _Task] = {}
+        self._inbox: Inbox[_Task | Ending | str | None] = Inbox()
+        metrics.record(Metric.JOBS_DISPLACED_TOTAL, 0, stage=stage)
+        self._route()
+        self._thread = threading.Thread(target=self._loop, name=f"{stage}-replicas", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: StageJob, emit: Emit) -> None:
+        self._inbox.put(_Task(job, emit, time.monotonic()))
+
+    def abort(self, job_id: str) -> None:
+        self._inbox.put(job_id)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def outage(self) -> StageFailed | None:
+        """The error of a job that finds no replica, if one would find none now."""
+        troubles = {name: replica.trouble for name, replica in self._members().items()}
+        return None if None in troubles.values() else self._no_replica()
+
+    def _no_replica(self) -> StageFailed:
+        reasons = [f"{name}: {replica.trouble}" for name, replica in self._members().items()]
+        shown = "; ".join(reasons[:_REASONS_SHOWN]) or "its URL resolves to no address"
+        return StageFailed(f"{self._stage}: no replica takes work: {shown}")
+
+    def _loop(self) -> None:
+        while None not in (items := self._inbox.take_all(_TICK_S)):
+            for item in items:
+                if isinstance(item, _Task):
+                    self._tasks[item.job.id] = item
+                    self._router.add(item.job.id, item.arrived + self._patience_s)
+                elif isinstance(item, str):
+                    self._abort(item)
+                elif item:
+                    self._end(self._excused(item))
+            self._route()
+
+    def _route(self) -> None:
+        members, now = self._members(), time.monotonic()
+        usable = {name: replica.other_jobs for name, replica in members.items() if not replica.trouble}
+        for job_id, name in self._router.place(usable):
+            task = self._tasks[job_id]
+            task.replica = members[name]
+            job = replace(task.job, timeout_s=task.job.timeout_s - (now - task.arrived))
+            task.replica.submit(job, partial(self._hear, task))
+        for job_id in self._router.overdue(now):
+            self._fail(job_id, self._no_replica())
+        self._metrics.record(Metric.REPLICAS, len(usable), stage=self._stage)
+        if self._stage == "dit":  # an AR stage runs its jobs in one batch, and counts its own queue
+            self._metrics.record(Metric.REQUESTS_WAITING, self._router.backlog, stage=self._stage)
+
+    def _hear(self, task: _Task, event: Event) -> None:
+        if isinstance(event, Ending):
+            self._inbox.put(event)
+        else:
+            task.emit(event)
+
+    def _abort(self, job_id: str) -> None:
+        if task := self._tasks.get(job_id):
+            if task.replica:
+                task.replica.abort(job_id)
+            else:
+                self._fail(job_id, Cancelled("the job was aborted"))
+
+    def _excused(self, ending: Ending) -> Ending:
+        """Mark a failure that says nothing about the job, and that another replica need not repeat."""
+        replica = self._tasks[ending.job_id].replica
+        if replica is None or not isinstance(ending, Failed):
+            return ending
+        error = parse_error(ending.message)
+        if any(fault in error.detail for fault in _STORE_FAULTS):
+            replica.doubt(error.detail.removeprefix(f"{self._stage}: "))
+        elif not (isinstance(error, Overloaded) or isinstance(ending, Displaced)):
+            return ending
+        self._metrics.record(Metric.JOBS_DISPLACED_TOTAL, stage=self._stage)
+        return Displaced(ending.job_id, ending.message)
+
+    def _fail(self, job_id: str, error: RequestError) -> None:
+        self._end(Failed(job_id, str(error)))
+
+    def _end(self, ending: Ending) -> None:
+        self._router.remove(ending.job_id)
+        self._tasks.pop(ending.job_id).emit(ending)

@@ -1,0 +1,44 @@
+"""Which replica gets which job. A pure state machine."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+
+class Router:
+    def __init__(self) -> None:
+        self._unplaced: dict[str, float] = {}  # in order of arrival, with the time at which each gives up
+        self._placed: dict[str, str] = {}
+        self._placements = 0
+        self._last_placement: dict[str, int] = {}
+
+    @property
+    def backlog(self) -> int:
+        """The jobs that would run sooner with more replicas: all but one on each."""
+        return len(self._unplaced) + len(self._placed) - len(set(self._placed.values()))
+
+    def add(self, job_id: str, give_up_at: float) -> None:
+        self._unplaced[job_id] = give_up_at
+
+    def remove(self, job_id: str) -> None:
+        self._unplaced.pop(job_id, None)
+        self._placed.pop(job_id, None)
+
+    def place(self, usable: Mapping[str, int]) -> list[tuple[str, str]]:
+        """Return each waiting job with its replica. `usable` gives each one's load from other fronts."""
+        if not (usable and self._unplaced):
+            return []
+        load = Counter(self._placed.values()) + Counter(usable)
+        last = self._last_placement = {name: self._last_placement.get(name, 0) for name in usable}
+        placed = []
+        for job_id in self._unplaced:
+            replica = min(usable, key=lambda name: (load[name], last[name]))  # equals take turns
+            self._placements += 1
+            load[replica], last[replica] = load[replica] + 1, self._placements
+            placed.append((job_id, replica))
+        self._unplaced.clear()
+        self._placed.update(placed)
+        return placed
+
+    def overdue(self, now: float) -> list[str]:
+        """The jobs that have waited too long for any replica. They stay until they are removed."""
+        return [job_id for job_id, give_up_at in self._unplaced.items() if give_up_at <= now]

@@ -1,0 +1,79 @@
+"""`--dit-device` twice."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.handoff.calls import ROUTES, Bytes, Call
+from tests.handoff.footprint import entries
+from tests.handoff.workload import EDIT, ENDLESS_FLAGS, PICTURE
+from tests.support.server import Server, wait_until
+
+REPLICAS, BACKLOG = 'replicas{stage="dit"}', 'requests_waiting{stage="dit"}'
+DISPLACED = 'jobs_displaced_total{stage="dit"}'
+SLOW = {**PICTURE, "num_inference_steps": 60}
+
+
+@pytest.fixture(scope="module")
+def server(small_checkpoint):
+    flags = "--dtype", "float32", "--dit-device", "cpu", "--dit-device", "cpu", "--span-cache-bytes", 0
+    # Sleeping threads give the same bytes as spinning ones, and leave the cores to the other replica.
+    environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
+    with Server("--model", small_checkpoint, *flags, *ENDLESS_FLAGS, env=environment) as server:
+        folder = server.run_folder
+        server.client.check_health()
+        wait_until(lambda: server.metrics()[REPLICAS] == 2)
+        yield server
+    assert server.process.returncode == 0
+    assert entries(folder) == []
+
+
+def test_replicas_give_the_same_bytes_and_are_counted_and_checked(server, small_pipeline):
+    expected = Bytes.of(small_pipeline.generate(**EDIT, return_latent=True))
+    assert Call(server, "sse", EDIT).result() == expected
+    assert server.metrics()['kv_transfers_total{direction="save"}'] == 4  # two are the replicas'
+    for replica in ("dit-0", "dit-1"):
+        assert f"passed its self-check with {replica} on cpu" in server.log
+
+
+def test_replicas_open_no_port(server):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    sockets = [socket for process in processes for socket in process.net_connections()]
+    ports = {socket.laddr.port for socket in sockets if socket.status == psutil.CONN_LISTEN}
+    assert ports == {server.http_port, server.grpc_port, server.metrics_port}
+
+
+def test_the_backlog_is_the_pictures_that_share_a_replica(server):
+    calls = [Call(server, "sse", {**PICTURE, "num_inference_steps": 5000}) for _ in range(5)]
+    for call in calls:
+        call.wait_for("step")
+    wait_until(lambda: server.metrics()[BACKLOG] == 3)
+    for call in calls:
+        call.cancel()
+    wait_until(lambda: server.metrics()[BACKLOG] == 0)
+    server.wait_until_idle()
+
+
+def test_killing_a_replica_fails_no_request_and_restarts_it_alone(server, small_pipeline):
+    expected = Bytes.of(small_pipeline.generate(**SLOW, return_latent=True))
+    victim, coordinator, folder = (
+        server.stub("bagel_dit"),
+        server.stub("bagel_coordinator"),
+        server.run_folder,
+    )
+    files = len(entries(folder))
+    victim.send_signal(signal.SIGSTOP)  # so that its share is still with it when it dies
+    calls = [Call(server, route, SLOW) for route in ROUTES]
+    wait_until(lambda: any("step" in call.events or call.done() for call in calls))
+    victim.kill()
+    assert [call.result() for call in calls] == [expected] * len(calls)
+    assert server.metrics()[DISPLACED] > 0
+    server.client.check_health()
+
+    wait_until(lambda: server.metrics()[REPLICAS] == 2, 90)
+    assert [call.result() for call in [Call(server, route, SLOW) for route in ROUTES[:2]]] == [expected] * 2
+    assert server.stub("bagel_coordinator") == coordinator
+    server.wait_until_idle()
+    assert len(entries(folder)) == files

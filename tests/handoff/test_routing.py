@@ -1,0 +1,178 @@
+"""Routing among replicas and running a job again, with replicas that the test plays."""
+
+import queue
+from contextlib import ExitStack
+
+import pytest
+
+from tests.handoff.rig import Started
+from triton_omni.coordinator.errand import Displaced, Errand
+from triton_omni.coordinator.replicas import Replicas
+from triton_omni.coordinator.routing import Router
+from triton_omni.errors import StageFailed
+from triton_omni.jobs import Failed, Finished, Order, RequestJob, TextJob, Tokens
+from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.metrics import Metrics
+
+
+def place(router, jobs, **usable):
+    for job in jobs:
+        router.add(job, give_up_at=10)
+    return "".join(replica for _, replica in router.place(usable))
+
+
+def test_a_job_goes_to_the_least_loaded_replica():
+    router = Router()
+    assert place(router, "123", a=0) == "aaa"
+    assert place(router, "456", a=0, b=0) == "bbb"
+    router.remove("4")
+    assert place(router, "7", a=0, b=0) == "b"
+    assert place(router, "89", a=0, b=5, c=2) == "ca"  # other fronts' jobs count
+
+
+def test_idle_replicas_take_turns():
+    router, chosen = Router(), ""
+    for job in "1234":
+        chosen += place(router, job, a=0, b=0)
+        router.remove(job)
+    assert chosen == "abab"
+
+
+def test_the_backlog_is_all_but_one_job_on_each_replica():
+    router = Router()
+    place(router, "12345")
+    assert (router.backlog, router.overdue(9), router.overdue(10)) == (5, [], list("12345"))
+    place(router, "", a=0, b=0)
+    assert (router.backlog, router.overdue(10)) == (3, [])
+    for job in "123":
+        router.remove(job)
+    assert router.backlog == 0
+
+
+class Played:
+    def __init__(self, trouble=None):
+        self.trouble, self.other_jobs, self.aborted = trouble, 0, []
+        self._jobs = queue.SimpleQueue()
+
+    def submit(self, job, emit):
+        self._jobs.put((job, emit))
+
+    def abort(self, job_id):
+        self.aborted.append(job_id)
+
+    def doubt(self, reason):
+        self.trouble = reason
+
+    def take(self):
+        return self._jobs.get(timeout=30)
+
+
+@pytest.fixture
+def gather():
+    with ExitStack() as cleanup:
+
+        def make(patience_s=30, **members):
+            cleanup.callback((replicas := Replicas("dit", lambda: members, Metrics(), patience_s)).close)
+            return replicas
+
+        yield make
+
+
+JOB = TextJob(id="job", request_id="request", timeout_s=60, prefix=(), ids=(1,))
+
+
+def test_a_job_waits_for_a_replica_to_return_and_has_that_much_less_time(gather):
+    replicas = gather(a=(only := Played("away")))
+    cancelled = Started(replicas, TextJob(id="other", request_id="", timeout_s=9, prefix=(), ids=()))
+    Started(replicas, JOB)
+    replicas.abort("other")
+    assert cancelled.ending().message.startswith("cancelled: ")
+    only.trouble = None
+    job, _ = only.take()
+    assert job.id == "job"
+    assert job.timeout_s < 60
+
+
+def test_with_no_replica_a_job_fails_with_each_ones_reason(gather):
+    replicas = gather(0.05, a=Played("refused"), b=Played("silent"))
+    reason = "stage_failed: dit: no replica takes work: a: refused; b: silent"
+    assert Started(replicas, JOB).ending() == Failed("job", reason)
+    assert str(replicas.outage()) == reason
+
+
+@pytest.mark.parametrize(
+    ("message", "kind", "trouble"),
+    [
+        ("stage_failed: dit: the KV store failed: no master", Displaced, "the KV store failed: no master"),
+        ("overloaded: the server is shutting down", Displaced, None),
+        ("stage_failed: dit: missing KV: the store has no such entry", Failed, None),
+        ("stage_failed: dit: the picture is not finite", Failed, None),
+    ],
+)
+def test_only_a_failure_that_is_the_replicas_own_displaces_a_job(gather, message, kind, trouble):
+    started = Started(gather(a=(replica := Played())), JOB)
+    replica.take()[1](Failed("job", message))
+    assert started.ending() == kind("job", message)
+    assert replica.trouble == trouble
+
+
+class Scripted:
+    """Ends each try with the next of `scripts`: functions from a job's id to its events."""
+
+    def __init__(self, *scripts):
+        self._scripts, self.jobs, self.aborted = iter(scripts), [], []
+
+    def submit(self, job, emit):
+        self.jobs.append(job)
+        for event in next(self._scripts)(job.id):
+            emit(event)
+
+    def abort(self, job_id):
+        self.aborted.append(job_id)
+
+
+def dies(job_id):
+    return [Displaced(job_id, "stage_failed: dit: it died"), Finished(job_id, {"denoise": 99})]
+
+
+def start(stage, folder):
+    store, heard = SharedMemoryStore(folder), []
+    errand = Errand(RequestJob(id="r", request_id="r", order=Order({}, ())), lambda _: None, 30_000, store)
+    job = TextJob(**errand.header(), prefix=(), ids=(1,), publish_key=errand.open_slot())
+    errand.start("dit", stage, job, heard.append)
+    return errand, store, heard
+
+
+def test_a_displaced_job_runs_again_with_a_new_id_a_new_slot_and_the_time_that_is_left(tmp_path):
+    stage = Scripted(dies, lambda job_id: [Finished(job_id, {"denoise": 1})])
+    errand, store, heard = start(stage, tmp_path)
+    errand.wait_for_all()
+    first, second = stage.jobs
+    assert first.id != second.id
+    assert second.timeout_s < first.timeout_s
+    assert heard == [Finished(second.id, {"denoise": 1})]  # and not the first try's late ending
+    with pytest.raises(StageFailed, match="no such slot"):
+        store.put(first.publish_key, b"late")
+    store.put(second.publish_key, b"in time")
+    errand.close()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_job_is_tried_four_times(tmp_path):
+    errand, _, _ = start(stage := Scripted(*[dies] * 9), tmp_path)
+    with pytest.raises(StageFailed, match="dit: it died"):
+        errand.wait_for_all()
+    assert len(stage.jobs) == 4
+
+
+def test_a_job_that_has_given_tokens_is_not_run_again(tmp_path):
+    errand, _, _ = start(Scripted(lambda job_id: [Tokens(job_id, (1,)), *dies(job_id)]), tmp_path)
+    with pytest.raises(StageFailed, match="dit: it died"):
+        errand.wait_for_all()
+
+
+def test_stopping_a_job_stops_its_present_try(tmp_path):
+    errand, _, _ = start(stage := Scripted(dies, lambda job_id: []), tmp_path)
+    errand.wait(lambda: len(stage.jobs) == 2)
+    errand.stop(stage.jobs[0].id)
+    assert stage.aborted == [stage.jobs[1].id]
