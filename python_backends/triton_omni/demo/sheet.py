@@ -1,4 +1,4 @@
-"""The contact sheet: each of the four skills, as a server has just answered it."""
+"""Contact sheets: the demo model's pictures side by side, each with its request."""
 
 import textwrap
 from collections.abc import Sequence
@@ -44,3 +44,13 @@ def contact_sheet(panels: Sequence[Panel]) -> Image.Image:
             show(panel.source, left, top, _PICTURE // 4)
         write(answer, left, top + _PICTURE + 8, _INK)
     return sheet
+
+
+def contact_grid(rows: Sequence[Sequence[Panel]]) -> Image.Image:
+    sheets = [contact_sheet(row) for row in rows]
+    size = max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets)
+    grid, top = Image.new("RGB", size, _PAPER), 0
+    for sheet in sheets:
+        grid.paste(sheet, (0, top))
+        top += sheet.height
+    return grid
