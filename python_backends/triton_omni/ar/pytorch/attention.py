@@ -61,8 +61,8 @@ class SeparateRows:
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         # Heads that share keys become extra queries. That is done once, as this loop is Python's main cost.
         stacked = queries.unflatten(1, (self._pool.config.kv_heads, -1)).split(1)
-        attended = [
-            functional.scaled_dot_product_attention(own, *self._pool.layer(layer, seen).chunk(2))
-            for own, seen in zip(stacked, self._seen, strict=True)
-        ]
+        attended = []
+        for own, seen in zip(stacked, self._seen, strict=True):
+            keys, values = self._pool.layer(layer, seen).chunk(2)
+            attended.append(functional.scaled_dot_product_attention(own, keys, values))
         return torch.cat(attended).flatten(1)

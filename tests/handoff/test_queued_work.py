@@ -1,0 +1,84 @@
+"""A GPU runs behind the thread that feeds it. Here stand-ins lag in its place."""
+
+import threading
+
+import torch
+
+from tests.handoff.rig import WAIT_S, join_transfers
+from tests.handoff.workload import PICTURE
+from tests.support.server import wait_until
+from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.loader import load
+from triton_omni.bagel.models import ImageModel
+from triton_omni.dit import stage
+from triton_omni.dit.context import Context
+from triton_omni.dit.denoiser import Denoiser
+from triton_omni.jobs import DenoiseJob, Guidance, Noise
+
+
+def test_rule_1_a_save_waits_for_the_device_though_the_next_step_does_not(rig):
+    run, queued, device_runs = rig.runner.run, [], threading.Event()
+    rig.callback(device_runs.set)
+
+    class Queued:
+        def __init__(self, step):
+            self._step = step
+            queued.append(step)
+
+        def wait(self):
+            assert device_runs.wait(WAIT_S)
+            return run(self._step).wait()
+
+    rig.runner.run = Queued
+    job = rig.text(range(CHUNK_TOKENS + 2), publish=True)  # two steps, neither with a token to wait for
+    wait_until(lambda: len(queued) == 2, what="the second step, while the first is unfinished")
+    rig.settle()
+    join_transfers()
+    device_runs.set()
+    assert rig.kv(job).isfinite().all()
+
+
+def test_what_is_saved_outlives_the_reuse_of_its_blocks(rig):
+    rig.pool.kv.zero_()
+    saved = [rig.pool.read(blocks, range(20)) for blocks in [(0, 1), (3, 2)]]
+    rig.pool.kv.fill_(1)
+    assert not any(kv.any() for kv in saved)
+
+
+def test_the_dit_stage_stays_one_turn_ahead_of_the_device(rig, monkeypatch):
+    marks, behind = [], []
+
+    class Lagging:
+        def __init__(self, device):
+            marks.append(self)
+
+        def wait(self):
+            behind.append(len(marks) - 1 - marks.index(self))
+
+    monkeypatch.setattr(stage, "Mark", Lagging)
+    rig.start({**PICTURE, "num_inference_steps": 20, "step_cache": 1}).result()
+    assert behind == [1] * 4, "four computed steps and the VAE make five turns"
+
+
+def test_no_denoising_step_reads_from_the_device(small_checkpoint):
+    """A meta tensor has no values, so `item`, `tolist` and a test of its truth all fail."""
+    model = load(ImageModel, Checkpoint(small_checkpoint), torch.device("meta"), torch.float32)
+    job = DenoiseJob(
+        **dict.fromkeys(["id", "request_id", "publish_key"], ""),
+        timeout_s=1,
+        branches={},
+        size=(32, 16),
+        noise=Noise(0, (), 128),
+        time_points=8,
+        timestep_shift=3,
+        guidance=Guidance(4, 2, (0.4, 1), "global", 0),
+        step_cache=1,
+    )
+    denoiser = Denoiser(
+        job, model, {name: Context(model, [], 0, 2) for name in ("gen", "cfg_text", "cfg_img")}
+    )
+    for step in range(denoiser.steps):
+        denoiser.advance(step)
+    assert denoiser.latent.is_meta
+    assert not all(map(denoiser.computes, range(denoiser.steps)))

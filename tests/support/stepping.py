@@ -1,0 +1,64 @@
+"""A fixed series of AR steps, for holding one runner against another on any device."""
+
+import random
+
+import torch
+
+from triton_omni.ar.pytorch.blocks import blocks_for
+from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.loader import load
+from triton_omni.bagel.models import TextModel
+from triton_omni.jobs import Decoding
+
+# The first outgrows the shortest context while it decodes, and the second its block.
+PROMPT_TOKENS = (254, 15, 1, 40, 7)
+SITTINGS = [(0, 1, 2, 3, 4), (4, 2, 1, 0, 3), (1, 3, 4), (0, 2, 3), (2, 1, 4), (0,), (0, 4, 1)]
+_POOL_BLOCKS, _FIRST_CHUNK = 40, 20
+
+
+def model_and_pool(checkpoint, device, dtype=torch.float32):
+    model = load(TextModel, Checkpoint(checkpoint), torch.device(device), dtype)
+    pool = KvPool(model.config.transformer, _POOL_BLOCKS, torch.device(device), dtype)
+    pool.kv.fill_(torch.nan)
+    return model, pool
+
+
+def steps(pending=True):
+    """Jobs in scattered blocks prefill, then decode in changing company. Block 0 stays NaN.
+
+    Without `pending` each token is given, so that rounding cannot send two runners different ways.
+    """
+    free, jobs = random.Random(0).sample(range(1, _POOL_BLOCKS), _POOL_BLOCKS - 1), []
+    for tokens in PROMPT_TOKENS:
+        jobs.append(tuple(free.pop() for _ in range(blocks_for(tokens + len(SITTINGS) + 1))))
+    done = [0] * len(jobs)
+
+    def piece(job, count, given=True):
+        slot, done[job] = done[job], done[job] + count
+        ids = tuple((7 * job + 3 * at) % 300 for at in range(slot, done[job])) if given else ()
+        decoding = Decoding(9, temperature=job % 2, seed=job) if done[job] >= PROMPT_TOKENS[job] else None
+        return Piece(str(job), jobs[job], slot, slot + 5 * job, ids, decoding, slot)
+
+    series = [
+        [piece(0, _FIRST_CHUNK)],
+        [piece(n, tokens - done[n]) for n, tokens in enumerate(PROMPT_TOKENS)],
+    ]
+    series += [[piece(job, 1, not pending) for job in sitting] for sitting in SITTINGS]
+    return [Step(index, tuple(pieces)) for index, pieces in enumerate(series)]
+
+
+def outcome(runner, model, pool, series):
+    """Every step's tokens and logits, and the pool afterwards. All steps are queued before any is awaited."""
+    logits = []
+    with model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output)):
+        tokens = [runner.run(step) for step in series]
+    return [each.wait().tolist() for each in tokens], torch.cat(logits).float().cpu(), pool.kv.float().cpu()
+
+
+def assert_same_numbers(found, expected, tolerance):
+    for ours, theirs in zip(found[1:], expected[1:], strict=True):
+        assert torch.equal(ours.isnan(), theirs.isnan())
+        assert (ours - theirs).nan_to_num().norm() / theirs.nan_to_num().norm() < tolerance
+    assert found[1].isfinite().all()
