@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tests.support import reference
+from triton_omni import Pipeline
 from triton_omni.bagel import kernels, transformer, tuning
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.packed import HalfLinear, OneDnnLinear
@@ -79,7 +81,7 @@ def test_quantised_projections_on_a_gpu(quantize, tolerance, rows):
 def test_one_huge_feature_does_not_drown_the_others(kind):
     linear, x = kernels.Linear(1024, 64, bias=False), torch.randn(8, 1024)
     linear.weight[:, 5], x[:, 5] = 0, 200  # the result is all in the others
-    assert error(as_kind(linear, kind)(x), linear(x)) < 0.15  # 0.45 without the rotation
+    assert error(as_kind(linear, kind)(x), linear(x)) < 0.15  # 0.4 without the rotation
 
 
 @pytest.mark.parametrize("kind", [Int8Linear, Int7Linear])
@@ -145,6 +147,16 @@ def test_attention_in_blocks(batch, monkeypatch):
     monkeypatch.setattr(kernels, "_QUERY_BLOCK", 64)
     monkeypatch.setattr(functional, "scaled_dot_product_attention", None)
     torch.testing.assert_close(kernels.attend(queries, keys, values), fused)
+
+
+def test_attention_in_blocks_keeps_bfloat16s_tolerance(monkeypatch):
+    """Some CPUs take that path by themselves."""
+    asked = []
+    monkeypatch.setattr(kernels, "_products_beat_fusion", lambda queries: asked.append(queries) or True)
+    with Pipeline(reference.CHECKPOINT, device="cpu") as pipeline:
+        result = pipeline.generate(**reference.request("edit_resized"))
+    assert asked
+    assert reference.assert_matches("edit_resized", result, "bfloat16")
 
 
 def test_a_chunks_mask_grows_only_in_step_with_the_context():

@@ -1,1 +1,1 @@
-"""Speed measurements through a real server. Every figure is a ratio within one run."""
+"""`triton-omni bench`: every figure is a ratio of two things that were measured in the same run."""

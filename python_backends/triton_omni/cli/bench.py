@@ -1,76 +1,124 @@
 """`triton-omni bench`."""
 
+import logging
 import secrets
 import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
+from triton_omni import __version__
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.hub import locate
 from triton_omni.cli.connection import connect, connection_flags
 from triton_omni.cli.options import read_settings
 from triton_omni.client import Client
 from triton_omni.demo import scoring
+from triton_omni.errors import SetupError
+from triton_omni.settings import Settings
+
+_MEASURES = ("share", "decode", "overhead", "sharing", "span-cache", "step-cache", "memory", "weights")
+_FOR_QUALITY, _FOR_SPEED = (
+    ("trials", "seed", "step_cache", "url"),
+    ("layers", "only", "repeats", "tokens", "out"),
+)
 
 
 @click.command()
+@click.option(
+    "--layers", type=click.IntRange(1, 28), default=2, show_default=True, help="Of the random model."
+)
+@click.option("--only", type=click.Choice(_MEASURES), multiple=True, help="Repeats. Default: every measure.")
+@click.option("--repeats", type=click.IntRange(1), default=2, show_default=True, help="The best time counts.")
+@click.option("--tokens", type=click.IntRange(1), default=128, show_default=True, help="In each answer.")
+@click.option("--out", type=Path, default="output", show_default=True, help="For bench.json and bench.png.")
 @click.option("--quality", is_flag=True, help="Score the demo model's four skills instead of timing.")
 @click.option("--trials", type=click.IntRange(1), default=100, show_default=True, help="For each skill.")
 @click.option("--seed", type=int, help="Chooses the trials. Default: fresh ones.")
-@click.option(
-    "--layers", type=click.IntRange(1, 28), default=2, show_default=True, help="Of the timed model."
-)
+@click.option("--step-cache", type=click.FloatRange(0, 1), default=0, help="For the trials' pictures.")
 @connection_flags
 def bench(
+    layers: int,
+    only: tuple[str, ...],
+    repeats: int,
+    tokens: int,
+    out: Path,
     quality: bool,
     trials: int,
     seed: int | None,
-    layers: int,
+    step_cache: float,
     url: str | None,
     config: Path | None,
     **values: object,
 ) -> None:
-    """Measure speed on random weights at BAGEL-7B's width, or the demo model's quality, through a server."""
+    """Measure a server's speed, on --model or on random weights at BAGEL-7B's width; or its quality."""
     if quality:
+        _refuse(_FOR_SPEED, "--quality")
         with connect(url, config, values) as client:
-            _print_quality(client, trials, secrets.randbits(32) if seed is None else seed)
-    elif url or read_settings(config, values).model:
-        raise click.UsageError("--url and --model go with --quality; speed is measured on random weights")
-    else:
-        _print_speed(layers, config, values)
+            _print_quality(client, trials, secrets.randbits(32) if seed is None else seed, step_cache)
+        return
+    _refuse(_FOR_QUALITY, "timing, which starts its own servers; add --quality")
+    settings = read_settings(config, values)
+    if settings.model:
+        _refuse(["layers"], "--model")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()  # now, and not after the last measure
+    except OSError as error:
+        raise SetupError(f"cannot write to {out}: {error.strerror}") from None
+    _print_speed(settings, layers, list(dict.fromkeys(only or _MEASURES)), repeats, tokens, out)
 
 
-def _print_quality(client: Client, trials: int, seed: int) -> None:
+def _refuse(names: Sequence[str], other: str) -> None:
+    for name in names:
+        if click.get_current_context().get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{name.replace('_', '-')} does not go with {other}")
+
+
+def _print_quality(client: Client, trials: int, seed: int, step_cache: float) -> None:
     click.echo(f"{trials} trials of each skill, from --seed {seed}")
     for skill in scoring.SKILLS:
-        score = scoring.score(client.generate, trials, seed, [skill])[skill]
+        score = scoring.score(partial(client.generate, step_cache=step_cache), trials, seed, [skill])[skill]
         click.echo(f"{skill:<6}{score.right:>5} of {score.trials}{score.share:>8.1%}")
         for fault in score.faults[:3]:
             click.echo(f"  wrong: {fault}")
 
 
-def _print_speed(layers: int, config: Path | None, values: Mapping[str, object]) -> None:
-    # These import torch, which the other commands do without.
-    from triton_omni.bagel.loader import choose_device
-    from triton_omni.bench.share import BAGEL_7B, ShareBenchmark
+def _print_speed(
+    settings: Settings, layers: int, measures: Sequence[str], repeats: int, tokens: int, out: Path
+) -> None:
+    import torch  # which the other commands do without
 
-    settings, benchmark = read_settings(config, values), ShareBenchmark(replace(BAGEL_7B, layers=layers))
-    device = choose_device(settings.dit_device or settings.device)
-    click.echo(
-        f"BAGEL-7B's width, {layers} layers, {settings.dtype}, {benchmark.side} pixels square, on {device}"
-    )
+    from triton_omni.bench import report
+    from triton_omni.bench.measures import MEASURES
+    from triton_omni.bench.models import write_wide_model
+    from triton_omni.bench.subject import Subject
+
     with tempfile.TemporaryDirectory() as folder:
-        benchmark.write_model(Path(folder))
-        with connect(None, config, {**values, "model": folder}) as client:
-            # Where a CPU only emulates bfloat16, float32's rate is the honest limit.
-            rates: dict[str, float] = {
-                dtype: benchmark.linear_rate(device, dtype) for dtype in (settings.dtype, "float32")
-            }
-            for dtype, rate in rates.items():
-                click.echo(f"linear in {dtype}: {rate / 1e9:.0f} GFLOPS")
-            for measured in benchmark.measure(client, rates):
-                shares = ", ".join(
-                    f"{share:.0%} of {dtype}'s rate" for dtype, share in measured.shares.items()
-                )
-                click.echo(f"{measured.request}: {measured.seconds:.1f} s, {shares}")
+        if not (model := settings.model):
+            write_wide_model(Path(folder), layers)
+            settings = settings.model_copy(update={"model": folder})
+        config = Checkpoint(locate(settings.model, settings.revision)).config
+        subject = Subject(config, settings, lambda own: connect(None, None, dict(own)), repeats, tokens)
+        device = subject.device("dit")
+        setup = {
+            "version": __version__,
+            "model": model or "random weights",
+            "width": config.transformer.width,
+            "layers": config.transformer.layers,
+            "pixels": subject.side,
+            "precision": settings.precision,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "threads": torch.get_num_threads(),
+            "torch": torch.__version__,
+        }
+        click.echo(", ".join(f"{name} {value}" for name, value in setup.items()) + f"\n\n{report.HEADING}")
+        logging.getLogger("triton_omni").setLevel(logging.WARNING)  # its notices would break up the table
+        results = []
+        for name in measures:
+            for result in MEASURES[name](subject):
+                click.echo(result)
+                results.append(result)
+    click.echo("".join(f"\nWrote {path}" for path in report.write_report(out, setup, results)))

@@ -11,6 +11,8 @@ from triton_omni.settings import Settings
 
 # Relative errors. bfloat16's rounding reaches 0.03 in 28 layers; keys that are one position off, 0.2.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}
+# Where two roundings part, 8 bits widen the gap: to 0.03 in int8, and 0.09 in fp8.
+_QUANTISED_TOLERANCES = {"int8": 0.1, "fp8": 0.15}
 
 
 def errors(engine: Findings, expert: Findings) -> Iterator[tuple[str, float]]:
@@ -42,7 +44,8 @@ def _kv_errors(found: Tensor, expected: Tensor, what: str) -> Iterator[tuple[str
 
 def judge(engine: Findings, expert: Findings, settings: Settings) -> float:
     """Return the largest error, or raise at the first that is too large."""
-    tolerance, largest = TOLERANCES[settings.dtype], 0.0
+    tolerance = _QUANTISED_TOLERANCES[settings.quantize] if settings.quantize else TOLERANCES[settings.dtype]
+    largest = 0.0
     for what, error in errors(engine, expert):
         if not error <= tolerance:  # NaN too
             raise failure(f"{what}: relative error {error:.3g}, allowed {tolerance:g}", settings)

@@ -1,0 +1,44 @@
+"""The memory that the servers which this process started take on a device."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+_SAMPLE_S = 0.01
+
+
+class MemoryWatch:
+    """Made while the server is fresh and idle, so that its weights and libraries are not counted."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._processes = psutil.Process().children(recursive=True)
+        self._idle = self._taken()
+
+    def peak_during(self, work: Callable[[], object]) -> int:
+        done = threading.Event()
+
+        def watch() -> int:
+            peak = self._taken()
+            while not done.wait(_SAMPLE_S):
+                peak = max(peak, self._taken())
+            return peak
+
+        with ThreadPoolExecutor(1) as watcher:
+            peak = watcher.submit(watch)
+            try:
+                work()
+            finally:
+                done.set()
+            return peak.result() - self._idle
+
+    def _taken(self) -> int:
+        if self._device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self._device)
+            return total - free
+        resident = sum(process.memory_info().rss for process in self._processes)
+        return int(resident + shutil.disk_usage("/dev/shm").used)

@@ -1,0 +1,37 @@
+"""BAGEL-7B's sizes, and random weights at its width."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from triton_omni import demo
+from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
+from triton_omni.bagel.random_weights import write_random_checkpoint
+
+BAGEL_7B = BagelConfig(
+    transformer=TransformerConfig(
+        layers=28,
+        width=3584,
+        mlp_width=18944,
+        heads=28,
+        kv_heads=4,
+        head_size=128,
+        vocabulary=152064,
+        context=32768,
+        rope_theta=1e6,
+        norm_eps=1e-6,
+    ),
+    vit=VitConfig(layers=26, width=1152, mlp_width=4304, heads=16, patch=14, grid=70),
+    vae=VaeConfig(widths=(128, 256, 512, 512), blocks=2, channels=16),
+    latent_grid=64,
+)
+
+
+def write_wide_model(folder: Path, layers: int) -> None:
+    """The transformer is what is measured, so the vocabulary, the ViT and the VAE are small."""
+    config = BagelConfig(
+        transformer=replace(BAGEL_7B.transformer, layers=layers, vocabulary=4096),
+        vit=replace(BAGEL_7B.vit, layers=1, width=48, mlp_width=80, heads=2),
+        vae=VaeConfig(widths=(32, 32, 64, 64), blocks=1, channels=16),
+        latent_grid=32,
+    )
+    write_random_checkpoint(folder, config, demo.CHECKPOINT / "tokenizer.json")
