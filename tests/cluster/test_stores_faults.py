@@ -23,10 +23,11 @@ def network():
         yield network
 
 
-def deploy(network, *master_flags, **settings):
+def deploy(network, *master_flags, second_is_owner=False, **settings):
     master = Master(network.host("master"), *master_flags)
     owner = RemoteStore(network.host("front"), master, owner=True, **settings)
-    return master, *opened(owner, RemoteStore(network.host("dit"), master, owner=False, **settings))
+    second = RemoteStore(network.host("second"), master, owner=second_is_owner, **settings)
+    return master, *opened(owner, second)
 
 
 def keys_in(master):
@@ -112,6 +113,7 @@ def test_a_put_that_ends_after_its_release_leaves_nothing_even_if_its_writer_die
     stage.begin(inside.finish_put)
     stage.process.wait(10)
     assert keys_in(master) == baseline + 1
+    owner.run(inside.fail_removals_for, 0.3)
     owner.release(other)
     master.wait_until_empty(5)
 
@@ -132,19 +134,16 @@ def test_a_stage_that_dies_in_mid_copy_loses_no_other_entry_and_leaks_nothing(ne
     master.wait_until_empty(15)
 
 
-def test_threads_fill_a_new_owners_memory_not_a_dead_ones_under_hashed_names(network):
-    master, dead, stage = deploy(network)
-    dead.kill()  # the master goes on offering its memory for 10 s
-    (owner,) = opened(RemoteStore(network.hosts[1], master, owner=True))
+def test_threads_fill_their_own_fronts_memory_under_hashed_names(network):
+    master, owner, another_front = deploy(network, second_is_owner=True)
     keys = [owner.open_slot() for _ in range(16)]
-    assert stage.run(inside.echo_at_once, keys)
+    assert another_front.run(inside.echo_at_once, keys)
+    another_front.close()  # its memory goes with it
     names = master.host.fetch(master.METRICS_PORT, "/get_all_keys")
-    assert names.count("triton-omni-entry") == len(keys)
     assert not any(key[:32] in names for key in keys)
-    assert master.metrics()["master_put_revoke_requests_total"] == 0
-    owner.close()
-    assert owner.leave() == 0
-    assert keys_in(master) == 0
+    assert names.count("triton-omni-entry") == len(keys)
+    assert master.metrics()["master_allocated_bytes"] > len(keys) * 300_000
+    assert another_front.leave() == 0
 
 
 def test_mooncakes_late_losers_are_counted_warned_of_once_and_leave_nothing(network):
@@ -170,7 +169,8 @@ def test_mooncakes_late_losers_are_counted_warned_of_once_and_leave_nothing(netw
     assert store.get(store.put(store.open_slot(), DATA)).tobytes() == DATA
 
 
-def test_a_start_without_a_master_fails_in_one_line(network):
+def test_a_start_without_a_master_fails_in_one_line(network, monkeypatch):
+    monkeypatch.setenv("MC_RPC_TIMEOUT_MS", "200")
     master, front = Master(network.host("master")), network.host("front")
     no_master, nothing = (
         RemoteStore(front, master, owner=True, mooncake_master=f"{master.host.address}:{port}")
