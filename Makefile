@@ -4,8 +4,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PERF_ANALYZER := .venv/perf/perf_analyzer
+MOONCAKE := .venv/.mooncake
 
-.PHONY: setup demo playground test gpu-test image-test lint perf soak
+.PHONY: setup demo playground test test-cluster cluster-setup transfers gpu-test image-test lint perf soak
 
 setup: $(READY)
 
@@ -19,6 +20,13 @@ $(READY): pyproject.toml
 $(PERF_ANALYZER): | $(READY)
 	$(BIN)/python build_scripts/fetch_perf_analyzer.py $(@D)
 
+$(MOONCAKE): $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[mooncake]'
+	touch $@
+
+cluster-setup: $(MOONCAKE)
+	bash build_scripts/apt_install.sh iproute2 util-linux mount libibverbs1 libcurl4 libnuma1
+
 demo: $(READY)
 	$(BIN)/python -m triton_omni.demo output/demo.png
 
@@ -26,7 +34,14 @@ playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
 test: $(READY) $(PERF_ANALYZER)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --ignore tests/cluster
+
+# Hosts are network namespaces, so these two need root. With CI set, a test that cannot run fails.
+test-cluster: cluster-setup
+	CI=true $(BIN)/python -m pytest tests/cluster
+
+transfers: cluster-setup
+	$(BIN)/python -m tests.cluster.transfers
 
 # Builds the CPU image and draws with it. It takes minutes, so neither `make test` nor CI runs it.
 image-test: $(READY)

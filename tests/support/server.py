@@ -101,9 +101,12 @@ class Server:
 
     def metrics(self):
         """Our series, such as `requests_total{modality="text",outcome="success"}`, without the prefix."""
-        with _direct.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=10) as response:
-            series = re.findall(r"^triton_omni_(\S+) (\S+)$", response.read().decode(), re.MULTILINE)
+        series = re.findall(r"^triton_omni_(\S+) (\S+)$", self.metrics_page(), re.MULTILINE)
         return {name: float(value) for name, value in series}
+
+    def metrics_page(self):
+        with _direct.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=10) as response:
+            return response.read().decode()
 
     def stub(self, model):
         """The process of one of this server's models, such as `bagel_dit`."""

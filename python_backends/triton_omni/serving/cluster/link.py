@@ -25,7 +25,7 @@ class Link:
     def __init__(
         self, stage: str, name: str, address: str, secret: str, vetting: Vetting, metrics: Metrics
     ) -> None:
-        self.line: Line | None = None  # from its greeting until it is lost
+        self.line: Line | None = None  # from its self-check until it is lost
         self.other_jobs = 0
         self.listed = True  # if not, it gets no new job, and is dropped after its last one
         self._stage, self._name, self._address, self._secret = stage, name, address, secret
@@ -86,8 +86,8 @@ class Link:
 
     def _hold_session(self, line: Line) -> None:
         session = self._vetting.greet(self._stage, line, self._caller)
-        self.line = line  # before looking for the other stage, so that the later of two finds the earlier
         self._vetting.self_check(self._stage, line, self._name)
+        self.line = line
         worker = RemoteWorker(
             f"{self._stage}: {self._name}",
             line.call,

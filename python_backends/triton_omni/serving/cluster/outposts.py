@@ -44,7 +44,7 @@ class Outposts:
         self._rosters: dict[str, Roster] = {}
         urls = {"ar": [settings.ar_url or ""], "dit": list(settings.dit_url)}
         self.stages: dict[str, Replicas] = {}
-        for stage in urls.keys() - inner.keys():
+        for stage in sorted(urls.keys() - inner.keys()):
             roster = Roster(local if stage == "dit" else {}, urls[stage], partial(link, stage))
             self._rosters[stage], self.stages[stage] = roster, Replicas(stage, roster.links, metrics)
         self._lock = threading.Lock()

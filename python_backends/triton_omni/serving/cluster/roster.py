@@ -29,9 +29,7 @@ class Roster:
         return self._links
 
     def any_line(self) -> Line | None:
-        """Of a replica that takes work, if there is one."""
-        links = sorted(self._links.values(), key=lambda link: bool(link.trouble))
-        return next(filter(None, (link.line for link in links)), None)
+        return next(filter(None, (link.line for link in self._links.values())), None)
 
     def close(self) -> None:
         self._closed.set()

@@ -31,7 +31,7 @@ class Vetting:
     def __init__(
         self, checkpoint: Checkpoint, settings: Settings, store: Store, line_to: Callable[[str], Line | None]
     ) -> None:
-        """`line_to` gives a line to any replica of a stage that has passed `greet`."""
+        """`line_to` gives a line to any replica of a stage that has passed `self_check`."""
         self._checkpoint, self._settings, self._store, self._line_to = checkpoint, settings, store, line_to
 
     def greet(self, stage: str, line: Line, caller: str) -> str:
@@ -40,9 +40,15 @@ class Vetting:
         return line.call(wire.encode(hello)).decode(errors="replace")
 
     def self_check(self, stage: str, line: Line, name: str) -> None:
-        """Have the replica compare itself with the other stage. If that is not there yet, it will compare."""
-        other = self._line_to("dit" if stage == "ar" else "ar")
-        if other is None or not self._settings.self_check:
+        """Have the replica compare itself with the other stage.
+
+        A DiT replica waits for the AR stage, so that each is compared. An AR stage that returns meets one.
+        """
+        if not self._settings.self_check:
+            return
+        if (other := self._line_to("dit" if stage == "ar" else "ar")) is None:
+            if stage == "dit":
+                raise ConnectionError("its self-check waits for the AR stage")
             return
         findings = wire.decode(other.call(wire.encode(wire.ShowFindings(other.secret))), wire.Findings)
         engine = self._settings.ar_engine
