@@ -48,7 +48,11 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile.cpu
-    command: [mooncake_master, --rpc_port=50051]
+    command:
+      - mooncake_master
+      - --rpc_port=50051
+      - --put_start_discard_timeout_sec=30
+      - --put_start_release_timeout_sec=90
     healthcheck:
       test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/50051"]
       interval: 5s

@@ -22,7 +22,11 @@ spec:
       containers:
         - name: master
           image: triton-omni:cpu
-          args: [mooncake_master, --rpc_port=50051]
+          args:
+            - mooncake_master
+            - --rpc_port=50051
+            - --put_start_discard_timeout_sec=30
+            - --put_start_release_timeout_sec=90
           ports:
             - { name: rpc, containerPort: 50051 }
           readinessProbe:

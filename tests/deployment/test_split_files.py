@@ -103,15 +103,16 @@ def test_the_command_lines_parse_and_make_one_deployment(commands):
     assert [dit.runs(stage) for stage in ("coordinator", "ar", "dit")] == [False, False, True]
     for shared in ("model", "revision", "precision", "kv_store", "mooncake_master"):
         assert getattr(front, shared) == getattr(dit, shared)
-    assert master == ["mooncake_master", f"--rpc_port={front.mooncake_master.partition(':')[2]}"]
+    assert master[:2] == ["mooncake_master", f"--rpc_port={front.mooncake_master.partition(':')[2]}"]
 
 
-def test_the_master_has_the_flag_that_it_is_given():
+def test_the_master_has_the_flags_that_it_is_given():
     if not (master := shutil.which("mooncake_master", path=Path(sys.executable).parent)):
         pytest.skip("the mooncake extra is not installed")
-    assert (
-        "-rpc_port (" in subprocess.run([master, "--help"], capture_output=True, text=True, timeout=60).stdout
-    )
+    usage = subprocess.run([master, "--help"], capture_output=True, text=True, timeout=60).stdout
+    assert CONTAINERS["master"]["args"] == SERVICES["master"]["command"]
+    for flag in CONTAINERS["master"]["args"][1:]:
+        assert f" -{flag.lstrip('-').partition('=')[0]} (" in usage
 
 
 def test_compose_finds_its_replicas_hides_inner_ports_and_waits_for_the_drain():

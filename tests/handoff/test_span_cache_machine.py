@@ -159,3 +159,15 @@ def test_a_span_that_cannot_fit_evicts_nothing():
     cache.enter("large", 5, [b"x"])
     assert cache.offer("large", b"x", None, ticket_after([], "x", 5)) is None
     assert cache.take_freed() == []
+
+
+def test_a_span_computed_after_a_private_parent_is_not_cached_under_anothers():
+    cache = SpanCache(budget=2, store_bytes=100)
+    cache.enter("hog", 2, [b"x"])
+    cache.offer("hog", b"x", None, ticket_after([], "x", 2))
+    cache.enter("slow", 2, keys_of(b"ab"))
+    private = ticket_after([], "the slow request's a", 1)
+    assert cache.offer("slow", b"a", None, private) is None
+    cache.leave("hog")
+    serve(cache, b"a")
+    assert cache.offer("slow", b"ab", b"a", ticket_after([private], "ab", 1)) is None
