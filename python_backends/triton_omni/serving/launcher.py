@@ -48,6 +48,7 @@ def _keep_running(
             if not server.wait_until_ready(stop):
                 return
             server.show_log()
+            RunFolder().close()  # sweeps again: a killed predecessor's models may have outlived our start
             ready.set()
             _announce(settings)
             failure = server.watch(stop)

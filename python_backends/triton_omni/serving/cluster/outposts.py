@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 
 from triton_omni.bagel.checkpoint import Checkpoint
@@ -68,9 +67,9 @@ class Outposts:
                 time.sleep(0.05)
 
     def close(self) -> None:
-        with ExitStack() as cleanup:
-            for part in (*self.stages.values(), *self._rosters.values()):
-                cleanup.callback(part.close)
+        for stage, roster in self._rosters.items():
+            roster.close()
+            self.stages[stage].close()
 
     def _line_to(self, stage: str) -> Line | None:
         return self._inner.get(stage) or self._rosters[stage].any_line()
