@@ -46,7 +46,8 @@ def _passes(result: Result, **changes: object) -> int:
     guidance = Guidance(*scales, request["cfg_interval"], request["cfg_renorm_type"], 0)
     times = schedule(request["num_inference_steps"], request["timestep_shift"])[:-1]
     branches = [branches_at(time, guidance) for time in times]
-    return sum(len(branches[step]) for step in computed_steps(branches, request["step_cache"]))
+    computed = computed_steps(len(branches), branches.__getitem__, request["step_cache"])
+    return sum(len(branches[step]) for step in computed)
 
 
 def _error(result: Result, exact: Result) -> float:

@@ -77,7 +77,7 @@ def test_times_that_round_to_the_same_number_give_a_picture(small_pipeline):
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 9, 49, 999])
 def test_more_skips_more_but_never_the_ends_or_one_of_very_few(steps):
-    plans = [computed_steps([["gen"]] * steps, tenths / 10) for tenths in range(11)]
+    plans = [list(computed_steps(steps, lambda _: ["gen"], tenths / 10)) for tenths in range(11)]
     assert plans[0] == list(range(steps))
     counts = [len(plan) for plan in plans]
     assert counts == sorted(counts, reverse=True)

@@ -78,7 +78,7 @@ def test_no_denoising_step_reads_from_the_device(small_checkpoint):
     denoiser = Denoiser(
         job, model, {name: Context(model, [], 0, 2) for name in ("gen", "cfg_text", "cfg_img")}
     )
-    for step in range(denoiser.steps):
-        denoiser.advance(step)
+    for turn in (turns := list(denoiser.turns())):
+        denoiser.advance(turn)
     assert denoiser.latent.is_meta
-    assert not all(map(denoiser.computes, range(denoiser.steps)))
+    assert len(turns) < denoiser.steps

@@ -50,17 +50,13 @@ class ImageModel(nn.Module):
 
     def embed_latent(self, patches: Tensor, time: Tensor, rows: int) -> Tensor:
         """Embed `[batch, patches, latent size]`, `rows` patches high, at `time`, `[batch]` in [0, 1]."""
-        places = self.latent_positions(rows, patches.shape[1] // rows)
-        return self.embed_patches(patches, self.embed_time(time), places)
+        return self.embed_patches(patches, time, self.latent_positions(rows, patches.shape[1] // rows))
 
-    def embed_time(self, time: Tensor) -> Tensor:
-        """`[batch]` to `[batch, 1, width]`."""
+    def embed_patches(self, patches: Tensor, time: Tensor, places: Tensor) -> Tensor:
+        """`embed_latent` for a caller that keeps its patches' `latent_positions`."""
+        dtype = self.markers.dtype
         steps = torch.arange(_TIME_FREQUENCIES, device=time.device)
         angles = time[:, None, None] * torch.exp(-math.log(10_000) * steps / _TIME_FREQUENCIES)
-        timing: Tensor = self.time_mlp(torch.cat([angles.cos(), angles.sin()], -1).to(self.markers.dtype))
-        return timing
-
-    def embed_patches(self, patches: Tensor, timing: Tensor, places: Tensor) -> Tensor:
-        """`embed_latent` for a caller that keeps the embeddings of its times and places."""
-        embeddings: Tensor = self.vae2llm(patches.to(self.markers.dtype)) + timing + places
+        timing = self.time_mlp(torch.cat([angles.cos(), angles.sin()], -1).to(dtype))
+        embeddings: Tensor = self.vae2llm(patches.to(dtype)) + timing + places
         return embeddings

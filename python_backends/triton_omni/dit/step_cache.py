@@ -4,7 +4,7 @@ The choice reads no tensor, so it costs no wait for the device and a request's w
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,17 +14,23 @@ _MOST_SKIPPED = 5  # steps between two computed ones, at a `step_cache` of 1
 _FEWEST_COMPUTED = 4
 
 
-def computed_steps(branches: Sequence[Sequence[str]], step_cache: float) -> list[int]:
-    """Given the branches that each step needs, spread the computed steps from the first to the last.
+def computed_steps(
+    steps: int, branches_of: Callable[[int], Sequence[str]], step_cache: float
+) -> Iterator[int]:
+    """Spread them from the first to the last, lazily, so that a request of very many steps stalls nobody.
 
     The last is never forecast, as the velocity bends most where the noise runs out.
     """
-    last = len(branches) - 1
-    gaps = max(math.ceil(last / (1 + _MOST_SKIPPED * step_cache)), _FEWEST_COMPUTED - 1)
-    spread = {round(last * index / gaps) for index in range(gaps + 1)}
-    # Where guidance begins, its branches have no past to forecast from.
-    joins = {step for step in range(1, last) if set(branches[step]) - set(branches[step - 1])}
-    return sorted(spread | joins)
+    last = steps - 1
+    gaps = max(math.ceil(last / (1 + _MOST_SKIPPED * step_cache)), min(last, _FEWEST_COMPUTED - 1), 1)
+    spread = (round(last * index / gaps) for index in range(gaps + 1))
+    due = next(spread)
+    for step in range(steps):
+        if step == due:
+            yield step
+            due = next(spread, steps)
+        elif set(branches_of(step)) - set(branches_of(step - 1)):
+            yield step  # guidance begins, and its branches have no past to forecast from
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A job's seconds by activity, on the device's own clock."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,22 +8,29 @@ import torch
 
 from triton_omni.kv.copies import Mark
 
+_OPEN_LAPS = 8  # more than two turns have, so the device has finished the older ones
+
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.queued_s = 0.0
         self._device = device
-        self._laps: list[tuple[str, Mark, Mark]] = []
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._laps: deque[tuple[str, Mark, Mark]] = deque()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         start = Mark(self._device)
         yield
         self._laps.append((activity, start, Mark(self._device)))
+        self._add_up(leaving=_OPEN_LAPS)
 
     def read(self) -> dict[str, float]:
-        """Only this waits for the device."""
-        seconds = {"queue": self.queued_s}
-        for activity, start, end in self._laps:
-            seconds[activity] = seconds.get(activity, 0.0) + end.seconds_since(start)
-        return seconds
+        """This waits for the device."""
+        self._add_up(leaving=0)
+        return {"queue": self.queued_s, **self._seconds}
+
+    def _add_up(self, leaving: int) -> None:
+        while len(self._laps) > leaving:
+            activity, start, end = self._laps.popleft()
+            self._seconds[activity] += end.seconds_since(start)

@@ -66,12 +66,11 @@ def _updates(
         contexts = _load_contexts(job, model, spans)
     with watch.timing("denoise"):
         denoiser = Denoiser(job, model, contexts)
-    # A forecast step costs next to nothing, so it does not wait for a turn of its own.
-    starts = list(filter(denoiser.computes, range(denoiser.steps)))
-    for steps in map(range, starts, [*starts[1:], denoiser.steps]):
+    for (
+        steps
+    ) in denoiser.turns():  # a forecast step costs next to nothing, so it waits for no turn of its own
         with watch.timing("denoise"):
-            for step in steps:
-                denoiser.advance(step)
+            denoiser.advance(steps)
         yield [Stepped(job.id, step + 1, denoiser.steps) for step in steps]
     return denoiser.latent
 
