@@ -84,11 +84,11 @@ class Layer(nn.Module):
 
     def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> Tensor:
         """Everything after attention."""
-        if hidden.is_cuda or hidden.shape[:-1].numel() <= _CPU_ROWS:
+        pieces = 1 if hidden.is_cuda else -(-hidden.shape[:-1].numel() // _CPU_ROWS)
+        if pieces == 1:
             return self._finish_rows(hidden, attended, group.separate_rows)
-        pieces = -(-hidden.shape[:-1].numel() // _CPU_ROWS)
-        rows = zip(*(x.flatten(0, -2).chunk(pieces) for x in (hidden, attended)), strict=True)
-        return torch.cat([self._finish_rows(*pair, group.separate_rows) for pair in rows]).view_as(hidden)
+        pairs = zip(hidden.flatten(0, -2).chunk(pieces), attended.flatten(0, -2).chunk(pieces), strict=True)
+        return torch.cat([self._finish_rows(*pair, group.separate_rows) for pair in pairs]).view_as(hidden)
 
     def _finish_rows(self, hidden: Tensor, attended: Tensor, separate: bool) -> Tensor:
         hidden = hidden + self.o_proj(attended, separate_rows=separate)
