@@ -69,7 +69,7 @@ class _Namespace:
     @property
     def wrapper(self):
         """Put before a command to run it here. It execs, so the process id and signals are the command's."""
-        return ["nsenter", f"--target={self.pid}", "--net", "--mount", f"--wdns={Path.cwd()}"]
+        return ["nsenter", f"--target={self.pid}", "--net", "--mount", "env", "-C", str(Path.cwd())]
 
     def start(self, *command, **options):
         """As `subprocess.Popen`. The process is killed with the network at the latest."""

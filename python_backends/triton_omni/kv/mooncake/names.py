@@ -3,10 +3,25 @@
 import hashlib
 import secrets
 
+_UNCONFIRMED = "?"
+
 
 def new_key(segment: str) -> str:
     """The key tells a writer on any host where the entry belongs."""
     return f"{secrets.token_hex(16)}@{segment}"
+
+
+def unconfirmed(key: str) -> str:
+    """The same slot, handed out before the master had its mark."""
+    return _UNCONFIRMED + key
+
+
+def is_unconfirmed(key: str) -> bool:
+    return key.startswith(_UNCONFIRMED)
+
+
+def plain(key: str) -> str:
+    return key.removeprefix(_UNCONFIRMED)
 
 
 def segment_of(key: str) -> str:
@@ -14,12 +29,12 @@ def segment_of(key: str) -> str:
 
 
 def entry(key: str) -> str:
-    return _name("entry", key)
+    return _name("entry", plain(key))
 
 
 def mark(key: str) -> str:
     """Exists while the slot is open."""
-    return _name("mark", key)
+    return _name("mark", plain(key))
 
 
 def roll(segment: str) -> str:

@@ -8,7 +8,7 @@ from itertools import compress
 
 from triton_omni.errors import StageFailed
 from triton_omni.kv.mooncake import names
-from triton_omni.kv.mooncake.client import Client, Unavailable
+from triton_omni.kv.mooncake.client import Absent, Client, Unavailable
 
 _log = logging.getLogger(__name__)
 
@@ -41,9 +41,10 @@ class Slots:
             self._announce()
             if not self._changed.wait_for(lambda: key in self._marked or not self._in_touch, _MARK_WAIT_S):
                 self._set_in_touch(False, "it is slow to answer")
-        return key
+            return key if key in self._marked else names.unconfirmed(key)
 
     def release(self, key: str) -> None:
+        key = names.plain(key)
         with self._changed:
             self._open.discard(key)
             self._marked.discard(key)
@@ -74,7 +75,7 @@ class Slots:
                     self._mark_open()
                 elif self._roll_may_exist:
                     self._roll_may_exist = not all(self._client.remove(self._roll))
-            except Unavailable as error:
+            except (Unavailable, Absent) as error:
                 self._set_in_touch(False, str(error))
             except StageFailed:  # the client was closed while we waited for the master
                 return

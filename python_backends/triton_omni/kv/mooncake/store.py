@@ -70,9 +70,9 @@ class MooncakeStore:
         if is_marked:
             return
         self._client.remove(names.entry(key))  # the owner may have looked for it before it was there
-        if roll_is_kept:
+        if roll_is_kept and not names.is_unconfirmed(key):
             raise StageFailed("missing KV: the store has no such slot")
-        # Either the master has restarted and the marks are on their way, or no request is waiting for us.
+        # Either the master was away and the mark is on its way, or no request is waiting for us.
         raise Unavailable("Mooncake has no open slot of the coordinator's")
 
     def _read(self, blob: Blob, label: bytes) -> Buffer:
