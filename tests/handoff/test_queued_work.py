@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch
 
 from tests.handoff.rig import WAIT_S, join_transfers
@@ -14,7 +15,9 @@ from triton_omni.bagel.models import ImageModel
 from triton_omni.dit import stage
 from triton_omni.dit.context import Context
 from triton_omni.dit.denoiser import Denoiser
+from triton_omni.errors import StageFailed
 from triton_omni.jobs import DenoiseJob, Guidance, Noise
+from triton_omni.kv import copies
 
 
 def test_rule_1_a_save_waits_for_the_device_though_the_next_step_does_not(rig):
@@ -82,3 +85,21 @@ def test_no_denoising_step_reads_from_the_device(small_checkpoint):
         denoiser.advance(turn)
     assert denoiser.latent.is_meta
     assert len(turns) < denoiser.steps
+
+
+@pytest.mark.parametrize("for_good", [False, True])
+@pytest.mark.parametrize("part", ["ar", "dit"])
+def test_only_a_device_that_stays_broken_counts_as_a_crash(rig, monkeypatch, part, for_good):
+    """A server ends a stage that crashes. Left alive, it would be the least loaded replica, and fail all."""
+
+    def fail(*_):
+        if for_good:
+            monkeypatch.setattr(copies.Mark, "wait", fail)
+        raise RuntimeError("an illegal memory access")
+
+    crashes = []
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+    monkeypatch.setattr(*((rig.runner, "run") if part == "ar" else (Denoiser, "advance")), fail)
+    with pytest.raises(StageFailed, match=part):
+        rig.start(PICTURE).result()
+    assert bool(crashes) == for_good

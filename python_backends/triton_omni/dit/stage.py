@@ -16,7 +16,7 @@ from triton_omni.dit.work import Turn, denoise, image_span
 from triton_omni.errors import Cancelled, RequestError, Timeout, blame
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob
-from triton_omni.kv.copies import Mark
+from triton_omni.kv.copies import Mark, report_if_broken
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import slot_count
 from triton_omni.metrics import Metric, Metrics
@@ -123,6 +123,7 @@ class DitStage:
         except Exception as error:
             if not isinstance(error, RequestError):
                 _log.exception("request %s failed in the DiT stage", task.job.request_id)
+                report_if_broken(self._model.markers.device)
             self._fail(task.job.id, blame("dit", error))
             return
         task.waiting_since = time.monotonic()

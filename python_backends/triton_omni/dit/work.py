@@ -66,9 +66,8 @@ def _updates(
         contexts = _load_contexts(job, model, spans)
     with watch.timing("denoise"):
         denoiser = Denoiser(job, model, contexts)
-    for (
-        steps
-    ) in denoiser.turns():  # a forecast step costs next to nothing, so it waits for no turn of its own
+    # A forecast step costs next to nothing, so it waits for no turn of its own.
+    for steps in denoiser.turns():
         with watch.timing("denoise"):
             denoiser.advance(steps)
         yield [Stepped(job.id, step + 1, denoiser.steps) for step in steps]

@@ -1,5 +1,6 @@
 """Copies between the host and a device that stall neither. On a CPU nothing is copied or waited for."""
 
+import threading
 import time
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -28,6 +29,14 @@ class Mark:
         if self._event is None or earlier._event is None:
             return self._time - earlier._time
         return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+def report_if_broken(device: torch.device) -> None:
+    """Some CUDA errors last as long as the process. As a crash, one gets the stage restarted."""
+    try:
+        Mark(device).wait()
+    except RuntimeError as error:
+        threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
 
 
 class Download:

@@ -31,7 +31,7 @@ from triton_omni.bagel.models import TextModel
 from triton_omni.errors import Cancelled, RequestError, StageFailed, blame
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import Decoding, Emit, Failed, Finished, TextJob, Tokens
-from triton_omni.kv.copies import Download, side_stream
+from triton_omni.kv.copies import Download, report_if_broken, side_stream
 from triton_omni.kv.ledger import Ledger
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import Ticket
@@ -148,6 +148,8 @@ class PyTorchEngine:
 
     def _report(self, step_id: int, tokens: Download | RequestError) -> None:
         result = tokens if isinstance(tokens, RequestError) else _attempt(lambda: tokens.wait().tolist())
+        if isinstance(result, RequestError):
+            report_if_broken(self._pool.kv.device)
         self._inbox.put(StepDone(step_id, result))
 
     def _save(self, save: Save) -> Ticket:

@@ -44,6 +44,8 @@ class Graphs:
         fixed = argument.clone()
         try:
             self._graphs[fixed.shape] = _Graph(fixed, *self._capture(lambda: self._function(fixed)))
+        except torch.OutOfMemoryError:
+            return None  # it may pass, so the next step tries again
         except RuntimeError as error:
             _log.warning("decoding goes on without CUDA graphs, as a capture failed: %s", error)
             self._capture = None
