@@ -63,6 +63,10 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile.gpu
+    depends_on: # so that it is stopped first, and drains while its replicas still work
+      master: { condition: service_healthy }
+      dit-1: { condition: service_started }
+      dit-2: { condition: service_started }
     command:
       - serve
       - --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT}

@@ -6,6 +6,8 @@ metadata:
   labels: { app: triton-omni, component: front }
 spec:
   replicas: 1
+  strategy:
+    type: Recreate # a second front would need a spare GPU, and the old one refuses DiT servers that are new
   selector:
     matchLabels: { app: triton-omni, component: front }
   template:
