@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.support import reference
-from triton_omni import Pipeline
 from triton_omni.bagel import kernels, transformer, tuning
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.packed import HalfLinear, OneDnnLinear
@@ -50,7 +48,7 @@ def as_kind(linear, kind, device=CPU):
 
 
 @pytest.mark.parametrize(("kind", "dtype", "tolerance"), KINDS)
-@pytest.mark.parametrize(("shape", "separate_rows"), [((1,), False), ((3, 40), False), ((21,), True)])
+@pytest.mark.parametrize(("shape", "separate_rows"), [((1,), False), ((3, 700), False), ((21,), True)])
 def test_projections(kind, dtype, tolerance, shape, separate_rows):
     linear = kernels.Linear(96, 208, dtype=dtype)
     x, other = torch.randn(*shape, 96).to(dtype), torch.randn(*shape, 208).to(dtype)
@@ -149,14 +147,13 @@ def test_attention_in_blocks(batch, monkeypatch):
     torch.testing.assert_close(kernels.attend(queries, keys, values), fused)
 
 
-def test_attention_in_blocks_keeps_bfloat16s_tolerance(monkeypatch):
-    """Some CPUs take that path by themselves."""
-    asked = []
-    monkeypatch.setattr(kernels, "_products_beat_fusion", lambda queries: asked.append(queries) or True)
-    with Pipeline(reference.CHECKPOINT, device="cpu") as pipeline:
-        result = pipeline.generate(**reference.request("edit_resized"))
-    assert asked
-    assert reference.assert_matches("edit_resized", result, "bfloat16")
+@pytest.mark.parametrize("scale", [1, 5])
+def test_attention_in_blocks_keeps_bfloat16s_digits_however_large_the_scores(scale, monkeypatch):
+    queries, keys, values = (torch.randn(shape) for shape in [(64, 4, 128), (2, 200, 128), (2, 200, 128)])
+    inputs = [x.to(BF16) for x in (scale * queries, scale * keys, values)]
+    exact = kernels.attend(*(x.double() for x in inputs))
+    monkeypatch.setattr(kernels, "_products_beat_fusion", lambda queries: True)
+    assert error(kernels.attend(*inputs), exact) < 0.003
 
 
 def test_a_chunks_mask_grows_only_in_step_with_the_context():

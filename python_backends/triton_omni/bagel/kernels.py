@@ -97,19 +97,22 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
 
 
 def _products_beat_fusion(queries: Tensor) -> bool:
-    """With AVX-512's bfloat16 instructions and no AMX, the fused kernel takes three times as long."""
+    """With AVX-512's bfloat16 instructions and no AMX, oneDNN's products beat the fused kernel."""
     suits = queries.is_cpu and queries.dtype == torch.bfloat16 and not queries.requires_grad
-    return suits and cpu_has("avx512_bf16") and not cpu_has("amx_tile")
+    has_operator = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return suits and cpu_has("avx512_bf16") and not cpu_has("amx_tile") and has_operator
 
 
 def _attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Only one block's scores exist at a time, so memory grows in step with the context."""
-    scaled = queries * queries.shape[-1] ** -0.5
-    attended = [
-        (block @ own_keys.T).softmax(-1) @ own_values
-        for head, own_keys, own_values in zip(*(x.flatten(0, 1) for x in (scaled, keys, values)), strict=True)
-        for block in head.split(_QUERY_BLOCK)
-    ]
+    """Only one block's scores exist at a time. They are in float32, as large ones need its digits."""
+    scaled = keys.float() * keys.shape[-1] ** -0.5
+    attended = []
+    for head, own_keys, own_values in zip(*(x.flatten(0, 1) for x in (queries, scaled, values)), strict=True):
+        for block in head.split(_QUERY_BLOCK):
+            scores = torch.ops.mkldnn._linear_pointwise(
+                block.float(), own_keys.contiguous(), None, "none", [], ""
+            )
+            attended.append(scores.softmax(-1).to(values.dtype) @ own_values)
     return torch.cat(attended)
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 from triton_omni.bagel.packed import PackedLinear
 
 _ROTATED_FEATURES = 64
+_MOST_ROWS = 2048  # at a time, as a product passes through int32 and float32
 _LEAST_CUDA_ROWS = 32  # its 8-bit products refuse 16 rows or fewer
 
 
@@ -52,7 +53,9 @@ class _QuantisedLinear(PackedLinear):
         self._store(fitted)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return self._multiply_rotated(_rotated(x)).to(x.dtype).view(*x.shape[:-1], -1)
+        parts = x.reshape(-1, x.shape[-1]).split(_MOST_ROWS)
+        products = [self._multiply_rotated(_rotated(rows)).to(x.dtype) for rows in parts]
+        return (torch.cat(products) if len(products) > 1 else products[0]).view(*x.shape[:-1], -1)
 
     def _multiply_separately(self, x: Tensor) -> Tensor:
         """Sums of integers are exact in any order, so only the rotation must go row by row."""
@@ -87,7 +90,7 @@ class Int7Linear(_QuantisedLinear):
     _largest_weight = 63
 
     def _store(self, weight: Tensor) -> None:
-        with warnings.catch_warnings():  # that the type is deprecated; once it is gone, `Int8Linear` is used
+        with warnings.catch_warnings():  # that the type is deprecated; `tuning` notices once it is gone
             warnings.simplefilter("ignore", UserWarning)
             rounded = torch.quantize_per_tensor(weight, 1.0, 0, torch.qint8)
         self._packed = torch.ops.quantized.linear_prepack(rounded, None)

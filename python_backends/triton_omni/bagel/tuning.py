@@ -37,9 +37,8 @@ def _candidates(
             )
         yield Fp8Linear
     elif quantize == "int8":
-        if device.type == "cpu" and not cpu_has("vnni"):
-            yield Int7Linear
-        yield Int8Linear
+        # On any other CPU, `Int8Linear` is twenty times as slow as no quantisation.
+        yield Int8Linear if device.type == "cuda" or cpu_has("vnni") else Int7Linear
     elif device.type == "cpu":
         if dtype == torch.bfloat16 and not cpu_has("avx512_bf16"):
             yield HalfLinear
