@@ -44,7 +44,7 @@ def share(subject: Subject) -> Iterator[Figure]:
     for dtype, rate in rates.items():
         for name, taken in zip(requests, times, strict=True):
             reached = projection_flops(config) * tokens * passes / taken
-            yield Figure(f"Share of {dtype}'s rate, {name}", reached / 1e9, rate / 1e9, "GFLOPS")
+            yield Figure(f"Share of {dtype}'s rate, {side}², {name}", reached / 1e9, rate / 1e9, "GFLOPS")
 
 
 def decode(subject: Subject) -> Iterator[Figure | Load]:
@@ -94,7 +94,8 @@ def overhead(subject: Subject) -> Iterator[Figure]:
         for server in client, pipeline:
             draw(server, subject.side, 2, cfg_text_scale=1)
         through_triton, in_process = subject.best_seconds(*edits)
-    yield Figure("An edit through Triton, over Pipeline", through_triton, in_process, "s")
+    torch.cuda.empty_cache()  # the pipeline's, which the next server needs
+    yield Figure(f"A {subject.side}² edit through Triton, over Pipeline", through_triton, in_process, "s")
 
 
 def sharing(subject: Subject) -> Iterator[Figure]:
@@ -102,7 +103,9 @@ def sharing(subject: Subject) -> Iterator[Figure]:
         works = partial(draw, client, _half(subject), 4), partial(chat, client, 2 * subject.tokens)
         draw(client, _half(subject), 2)
         drawing, chatting, both = subject.best_seconds(*works, partial(_at_once, *works))
-    yield Figure("A picture and a chat at once, over one after the other", both, drawing + chatting, "s")
+    yield Figure(
+        f"A {_half(subject)}² picture and a chat at once, over in turn", both, drawing + chatting, "s"
+    )
 
 
 def span_cache(subject: Subject) -> Iterator[Figure]:
@@ -132,9 +135,12 @@ def step_cache(subject: Subject) -> Iterator[Figure]:
                 partial(draw, client, _half(subject), _FULL_STEPS, step_cache=step_cache)
             )[0]
 
-    quantize = subject.settings.quantize or "int8"
+    quantize = subject.settings.quantize or ("int8" if subject.settings.ar_engine == "pytorch" else None)
     yield Figure(
-        f"The exact path, over step_cache 0.5 with {quantize}", best(None, 0), best(quantize, 0.5), "s"
+        f"An exact {_half(subject)}² picture, over step_cache 0.5 with {quantize or 'no int8'}",
+        best(None, 0),
+        best(quantize, 0.5),
+        "s",
     )
 
 
@@ -149,8 +155,9 @@ def memory(subject: Subject) -> Iterator[Figure]:
     short = min(_CONTEXT, min(context, subject.settings.pool_tokens(context)) // 11)
 
     def peak(tokens: int) -> float:
-        with subject.serve(subject.settings) as client:  # a fresh one, which has no freed memory to reuse
+        with subject.serve(subject.settings) as client:  # a fresh one, with little freed memory to reuse
             prompt = " a" * (tokens - 2)  # a token each, between two markers
+            draw(client, subject.config.latent_stride, 2)  # what any first request sets up is no context's
             watch = MemoryWatch(subject.device("dit"))
             return watch.peak_during(partial(draw, client, _half(subject), 2, prompt)) / 1e6
 

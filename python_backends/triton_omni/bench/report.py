@@ -41,7 +41,7 @@ class Load:
 
 
 def _row(name: str, ratio: str, measured: str) -> str:
-    return f"{name:<58}{ratio:>8}  {measured}"
+    return f"{name:<60}{ratio:>8}  {measured}"
 
 
 HEADING = _row("Measure", "Ratio", "From")

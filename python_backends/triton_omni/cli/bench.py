@@ -19,6 +19,7 @@ from triton_omni.demo import scoring
 from triton_omni.errors import SetupError
 from triton_omni.settings import Settings
 
+# The keys of `bench.measures.MEASURES`, which cannot be imported without torch.
 _MEASURES = ("share", "decode", "overhead", "sharing", "span-cache", "step-cache", "memory", "weights")
 _FOR_QUALITY, _FOR_SPEED = (
     ("trials", "seed", "step_cache", "url"),
@@ -108,7 +109,6 @@ def _print_speed(
             "model": model or "random weights",
             "width": config.transformer.width,
             "layers": config.transformer.layers,
-            "pixels": subject.side,
             "precision": settings.precision,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "threads": torch.get_num_threads(),
@@ -117,8 +117,10 @@ def _print_speed(
         click.echo(", ".join(f"{name} {value}" for name, value in setup.items()) + f"\n\n{report.HEADING}")
         logging.getLogger("triton_omni").setLevel(logging.WARNING)  # its notices would break up the table
         results = []
-        for name in measures:
-            for result in MEASURES[name](subject):
-                click.echo(result)
-                results.append(result)
-    click.echo("".join(f"\nWrote {path}" for path in report.write_report(out, setup, results)))
+        try:
+            for name in measures:
+                for result in MEASURES[name](subject):
+                    click.echo(result)
+                    results.append(result)
+        finally:  # a late failure keeps the earlier figures
+            click.echo("".join(f"\nWrote {path}" for path in report.write_report(out, setup, results)))
