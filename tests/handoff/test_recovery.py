@@ -104,6 +104,7 @@ def test_the_next_start_removes_a_killed_servers_leftovers_and_nobody_elses(
     lock = os.open(folder, os.O_DIRECTORY)
     try:
         fcntl.flock(lock, fcntl.LOCK_SH)  # or any other start on this machine could remove them unseen
+        server.stub("bagel_dit").suspend()  # as one that waits for its dead server, it cannot end itself
         launcher.kill()
         wait_until(lambda: all(map(is_gone, family)), what="the end of every process")
         assert isinstance(call.error(), ConnectionError)

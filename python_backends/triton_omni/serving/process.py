@@ -1,6 +1,7 @@
 """One `tritonserver` process, from its start until nothing of it is left."""
 
 import ctypes
+import fcntl
 import os
 import resource
 import shutil
@@ -57,7 +58,11 @@ class TritonProcess:
                 self._steered = inner_stages(settings)
             if self._folder.free_bytes() < _LEAST_FREE_BYTES:
                 raise SetupError("/dev/shm is full; free or enlarge it (docker run --shm-size)")
-            self._process = self._spawn(settings, extra_flags)
+            tripwire, our_end = os.pipe()
+            cleanup.callback(os.close, tripwire)
+            cleanup.callback(os.close, our_end)
+            self._process = self._spawn(settings, extra_flags, tripwire)
+            _kill_group_on_hangup(tripwire, self._process.pid)
             self._cleanup = cleanup.pop_all()
         self._models: dict[str, psutil.Process] = {}
         self._log_lock = threading.Lock()
@@ -65,7 +70,9 @@ class TritonProcess:
         self._log_reader = threading.Thread(target=self._read_log, name="triton-log", daemon=True)
         self._log_reader.start()
 
-    def _spawn(self, settings: Settings, extra_flags: Sequence[str]) -> subprocess.Popen[bytes]:
+    def _spawn(
+        self, settings: Settings, extra_flags: Sequence[str], tripwire: int
+    ) -> subprocess.Popen[bytes]:
         home = self._replica or self._folder
         installation = find_tritonserver(home.path)
         repository.render(settings, home.path / "models", replica=bool(self._replica))
@@ -101,6 +108,7 @@ class TritonProcess:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            pass_fds=[tripwire],
             start_new_session=True,  # so Ctrl-C reaches us alone, and we drain first
             preexec_fn=before_exec,
         )
@@ -201,6 +209,16 @@ class TritonProcess:
                         _write(line)
                     else:
                         self._held_log.append(line)
+
+
+def _kill_group_on_hangup(pipe: int, group: int) -> None:
+    """Have the kernel kill Triton's models too if we are killed.
+
+    One that is sending a response to its dead server waits with the GIL held, and cannot end itself.
+    """
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _clear_away(replica: ReplicaPlace) -> None:
