@@ -155,7 +155,7 @@ def test_a_wrong_engine_key_or_address_is_refused_by_name(cluster):
     ).splitlines()
     assert "the trtllm AR engine failed its self-check: layer 0's keys after a loaded prefix" in engine
     assert no_key == other_key == "invalid_argument: cluster_key is not the same on both hosts"
-    assert no_stage == "it does not run the ar stage"
+    assert no_stage == "it does not run the ar stage, or is stopping"
     assert "start it with --stages ar" in front
 
 
@@ -302,7 +302,10 @@ def test_servers_drain_and_one_that_returns_changed_is_refused(cluster, small_ch
     assert list(leaving.host.shm.iterdir()) == []
 
     cluster.dits[0] = changed = leaving.again("--model", small_checkpoint, "--dtype", "bfloat16")
-    assert last.stop() == 0
+    for server in (last, cluster.ar, cluster.single):
+        server.process.terminate()
+    wait_until(lambda: "ar: no replica takes work" in (cluster.thin.sickness() or ""))
+    cluster.thin.process.terminate()
     changed.wait_until_started()
     difference = (
         r"they differ in weights \(.*\) and dtype \('bfloat16' on the stage, 'float32' on the front\)"
@@ -314,9 +317,7 @@ def test_servers_drain_and_one_that_returns_changed_is_refused(cluster, small_ch
     assert re.search(f"refused a front: {difference}", changed.log)
     assert front.call({"text_input": "hi", "modality": "text", "max_tokens": 2}).error() is None
 
-    assert cluster.ar.stop() == 0
-    assert "ar: no replica takes work" in cluster.thin.sickness()
-    for server in cluster.servers:
+    for server in (front, changed):
         server.process.terminate()
     for server in cluster.servers:
         assert server.process.wait(60) == 0

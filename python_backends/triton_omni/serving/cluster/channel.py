@@ -43,5 +43,5 @@ class Channel:
         if error.status() == "StatusCode.DEADLINE_EXCEEDED":
             return ConnectionError(f"it has not answered for {_TIMEOUT_S} s")
         if "unknown model" in text:
-            return ConnectionError(f"it does not run the {self._stage} stage")
+            return ConnectionError(f"it does not run the {self._stage} stage, or is stopping")
         return ConnectionError(f"no connection ({text.rpartition(': ')[2]})")
