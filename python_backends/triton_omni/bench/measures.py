@@ -1,5 +1,6 @@
 """Each measure starts the servers that it needs, and times them client to client."""
 
+import math
 import secrets
 import statistics
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from functools import partial
 
 import torch
 
-from triton_omni.bench.limits import linear_rate, projection_flops, projection_seconds
+from triton_omni.bench.limits import Projections, linear_rate, projection_flops
 from triton_omni.bench.memory import MemoryWatch
 from triton_omni.bench.models import BAGEL_7B
 from triton_omni.bench.report import Figure, Load
@@ -34,30 +35,35 @@ def share(subject: Subject) -> Iterator[Figure]:
     device = subject.device("dit")
     # Where a CPU only emulates bfloat16, float32's rate is the fair limit.
     dtypes = dict.fromkeys([subject.settings.dtype, *["float32"] * (device.type == "cpu")])
-    rates = {dtype: linear_rate(config, tokens, device, getattr(torch, dtype)) for dtype in dtypes}
     requests = {"text to image": 1.0, "with cfg_img_scale 1.5": 1.5}  # a third branch that equals the first
+    rates, times = dict.fromkeys(dtypes, 0.0), dict.fromkeys(requests, math.inf)
     with subject.serve(subject.settings) as client:
         draw(client, side, 2)  # builds the kernels for these shapes
-        times = subject.best_seconds(
-            *(partial(draw, client, side, _SHARE_STEPS, cfg_img_scale=scale) for scale in requests.values())
-        )
+        for _ in range(subject.repeats):
+            for dtype in dtypes:
+                rates[dtype] = max(rates[dtype], linear_rate(config, tokens, device, getattr(torch, dtype)))
+            for name, scale in requests.items():
+                taken = seconds(partial(draw, client, side, _SHARE_STEPS, cfg_img_scale=scale))
+                times[name] = min(times[name], taken)
     for dtype, rate in rates.items():
-        for name, taken in zip(requests, times, strict=True):
+        for name, taken in times.items():
             reached = projection_flops(config) * tokens * passes / taken
             yield Figure(f"Share of {dtype}'s rate, {side}², {name}", reached / 1e9, rate / 1e9, "GFLOPS")
 
 
 def decode(subject: Subject) -> Iterator[Figure | Load]:
-    device, most = subject.device("ar"), _CLIENTS[-1]
-    one_row, all_rows = projection_seconds(
-        subject.config.transformer, [1, most], device, subject.dtype, subject.settings.quantize
-    )
-    loads = []
+    config, most = subject.config.transformer, _CLIENTS[-1]
+    projections = Projections(config, subject.device("ar"), subject.dtype, subject.settings.quantize)
+    one_row = all_rows = math.inf
+    rounds = []
     with subject.serve(subject.settings) as client:
         for clients in _CLIENTS:
             _load(client, clients, tokens=4)
-            tries = [_load(client, clients, subject.tokens) for _ in range(subject.repeats)]
-            loads.append(max(tries, key=lambda load: load.tokens_a_second))
+        for _ in range(subject.repeats):
+            one_row = min(one_row, projections.seconds(1))
+            rounds.append([_load(client, clients, subject.tokens) for clients in _CLIENTS])
+            all_rows = min(all_rows, projections.seconds(most))
+    loads = [max(tries, key=lambda load: load.tokens_a_second) for tries in zip(*rounds, strict=True)]
     yield from loads
     alone, crowded = loads[0].tokens_a_second, loads[-1].tokens_a_second
     yield Figure(f"Tokens a second, {most} clients over one", crowded, alone, "tokens/s")
