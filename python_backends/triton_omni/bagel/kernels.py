@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _FIXED_ROWS = 16
-_FEWER_ROWS = (1, 2, 4, 8)
+_FEWER_ROWS = (1, 2, 3, 4, 6, 8, 12)
 _WORTH_PROBING = 1 << 20  # weights; with fewer, padding costs next to nothing
 _PROBED_RESULTS = 1 << 17  # another order of summation changes about one bfloat16 result in a thousand
 _MANY_QUERIES, _QUERY_BLOCK = 64, 1024
