@@ -10,7 +10,10 @@ from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
 from triton_omni.bagel.quantised import Int7Linear, Int8Linear
+from triton_omni.bench.models import BAGEL_7B
+from triton_omni.doctor.memory import ar_need
 from triton_omni.errors import SetupError
+from triton_omni.settings import Settings
 
 
 def test_int8_stays_near_the_authors_picture_and_says_what_it_is():
@@ -39,3 +42,10 @@ def test_only_the_transformers_layers_are_quantised(small_checkpoint):
 def test_what_cannot_be_quantised_is_refused(small_checkpoint, settings, named):
     with pytest.raises(SetupError, match=named):
         Pipeline(small_checkpoint, device="cpu", **settings)
+
+
+def test_the_memory_estimate_counts_a_byte_for_each_quantised_weight():
+    whole, small = (
+        ar_need(BAGEL_7B, Settings(quantize=q), torch.device("cpu")).weights for q in (None, "int8")
+    )
+    assert whole - small == 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944)

@@ -17,6 +17,7 @@ from triton_omni.errors import SetupError
 
 _Model = TypeVar("_Model", TextModel, ImageModel)
 
+QUANTISED_PARTS = ("text_expert", "image_expert")
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _NAMED_AT_MOST = 8
 
@@ -61,7 +62,7 @@ def load(
             value = torch.cat(parts).to(device, vae_dtype if name.startswith("vae.") else dtype)
             setattr(module, attribute, nn.Parameter(value, requires_grad=False))
         if isinstance(module, Linear):  # at once, so that only one weight is ever held twice
-            tune(module, quantize if prefix.startswith(("text_expert", "image_expert")) else None)
+            tune(module, quantize if prefix.startswith(QUANTISED_PARTS) else None)
     model.text_expert = text_expert or model.text_expert
     return model.eval()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from triton_omni.bagel.config import BagelConfig
+from triton_omni.bagel.loader import QUANTISED_PARTS
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.dit.stage import HELD_TOKENS
 from triton_omni.doctor.findings import Finding, Verdict, amount
@@ -43,7 +44,7 @@ def source_tokens(config: BagelConfig) -> int:
 
 def ar_need(config: BagelConfig, settings: Settings, device: torch.device) -> Need:
     with torch.device("meta"):
-        weights = sum(weight.numel() for weight in TextModel(config).parameters()) * _item_bytes(settings)
+        weights = _weight_bytes(TextModel(config), settings, _item_bytes(settings))
     pool = kv_bytes(config, settings, settings.pool_tokens(config.transformer.context))
     # TensorRT-LLM takes a whole prompt in one step.
     step = config.transformer.context if settings.ar_engine != "pytorch" else settings.max_batch_tokens
@@ -51,11 +52,9 @@ def ar_need(config: BagelConfig, settings: Settings, device: torch.device) -> Ne
 
 
 def dit_need(config: BagelConfig, settings: Settings, device: torch.device) -> Need:
-    item = _item_bytes(settings)
-    vae_item = 4 if device.type == "cpu" else item
+    vae_item = 4 if device.type == "cpu" else _item_bytes(settings)
     with torch.device("meta"):
-        named = ImageModel(config).named_parameters()
-    weights = sum(weight.numel() * (vae_item if name.startswith("vae.") else item) for name, weight in named)
+        weights = _weight_bytes(ImageModel(config), settings, vae_item)
 
     patches = config.latent_grid**2
     edit = _BRANCHES * patches + (_BRANCHES - 1) * source_tokens(config)  # one branch lacks the source
@@ -85,6 +84,15 @@ def judge(needs: list[Need], free: Mapping[torch.device, int]) -> Iterator[Findi
         if verdict is not Verdict.OK:
             detail += "; place the stages with --ar-device and --dit-device, or lower --kv-cache-tokens"
         yield Finding(f"memory of {device}", detail, verdict)
+
+
+def _weight_bytes(model: TextModel | ImageModel, settings: Settings, vae_item: int) -> int:
+    def item(name: str, weight: torch.Tensor) -> int:
+        if settings.quantize and name.startswith(QUANTISED_PARTS) and weight.ndim == 2:
+            return 1
+        return vae_item if name.startswith("vae.") else _item_bytes(settings)
+
+    return sum(weight.numel() * item(name, weight) for name, weight in model.named_parameters())
 
 
 def _item_bytes(settings: Settings) -> int:
