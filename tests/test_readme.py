@@ -17,7 +17,7 @@ from tests.support.hub import stand_in_hub
 from tests.support.install import ROOT, copy_of_the_project, new_environment, shell
 from tests.support.server import Server, free_ports
 from triton_omni.demo.scoring import picture_fault, text_fault
-from triton_omni.settings import UNSUPPORTED, Settings
+from triton_omni.settings import Settings
 
 
 def readme_commands():
@@ -108,7 +108,7 @@ def test_a_make_target(command):
 
 def test_every_setting_is_documented():
     docs = (ROOT / "docs/commands.md").read_text()
-    flags = [f"`--{name.replace('_', '-')}`" for name in Settings.model_fields if name not in UNSUPPORTED]
+    flags = [f"`--{name.replace('_', '-')}`" for name in Settings.model_fields]
     assert [flag for flag in flags if flag not in docs] == []
 
 

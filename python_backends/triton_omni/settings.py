@@ -82,7 +82,6 @@ Stage = Literal["coordinator", "ar", "dit"]
 API_KEY_VARIABLE = "TRITON_OMNI_API_KEY"
 CLUSTER_KEY_VARIABLE = "TRITON_OMNI_CLUSTER_KEY"
 OPENAI_SETTINGS = ("openai_port", "api_key")
-UNSUPPORTED: tuple[str, ...] = ()
 REPEATABLE = ("dit_device", "kv_store", "stages", "dit_url")
 
 

@@ -112,8 +112,8 @@ class Errand:
     def close(self) -> None:
         for job_id in list(self._running):
             self.stop(job_id)
-        for key in self._slots:
-            self._store.release(key)
+        while self._slots:
+            self._store.release(self._slots.pop())
 
     def _handle(self, event: Event) -> None:
         first_id = next((key for key, each in self._running.items() if each.job.id == event.job_id), None)

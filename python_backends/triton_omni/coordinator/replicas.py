@@ -40,6 +40,7 @@ class _Task:
     emit: Emit
     arrived: float
     replica: Replica | None = None
+    aborted: bool = False
 
 
 class Replicas:
@@ -116,6 +117,7 @@ class Replicas:
 
     def _abort(self, job_id: str) -> None:
         if task := self._tasks.get(job_id):
+            task.aborted = True
             if task.replica:
                 task.replica.abort(job_id)
             else:
@@ -123,8 +125,8 @@ class Replicas:
 
     def _excused(self, ending: Ending) -> Ending:
         """Mark a failure that says nothing about the job, and that another replica need not repeat."""
-        replica = self._tasks[ending.job_id].replica
-        if replica is None or not isinstance(ending, Failed):
+        task = self._tasks[ending.job_id]
+        if (replica := task.replica) is None or task.aborted or not isinstance(ending, Failed):
             return ending
         error = parse_error(ending.message)
         if any(fault in error.detail for fault in _STORE_FAULTS):

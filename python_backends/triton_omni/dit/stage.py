@@ -36,7 +36,6 @@ class _Task:
     tokens: int  # held from its first step on
     deadline: float
     waiting_since: float
-    started: bool = False
 
 
 class DitStage:
@@ -82,7 +81,7 @@ class DitStage:
             self._fail(job_id, Cancelled("the DiT stage was closed"))
 
     def _record_waiting(self) -> None:
-        waiting = sum(not task.started for task in self._tasks.values())
+        waiting = max(len(self._tasks) - 1, 0)  # all but one would run sooner with more replicas
         self._metrics.record(Metric.REQUESTS_WAITING, waiting, stage="dit")
 
     def _read_inbox(self) -> bool:
@@ -112,7 +111,6 @@ class DitStage:
         return min(fitting, key=lambda task: task.waiting_since)
 
     def _step(self, task: _Task) -> None:
-        task.started = True
         self._record_waiting()
         task.watch.queued_s += time.monotonic() - task.waiting_since
         try:

@@ -62,7 +62,12 @@ class Roster:
 def _addresses_of(url: str) -> list[str]:
     """IPv4's if there are any, or a server with both kinds would count twice."""
     host, _, port = url.rpartition(":")
-    found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):  # an answer: the last address has left
+            return []
+        raise
     addresses = sorted({str(entry[4][0]) for entry in found})
     plain = [f"{address}:{port}" for address in addresses if ":" not in address]
     return plain or [f"[{address}]:{port}" for address in addresses]
