@@ -34,7 +34,7 @@ playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
 test: $(READY) $(PERF_ANALYZER)
-	$(BIN)/python -m pytest --ignore tests/cluster
+	$(BIN)/python -m pytest --ignore tests/cluster --numprocesses 2 --dist loadfile
 
 # Hosts are network namespaces, so these two need root. With CI set, a test that cannot run fails.
 test-cluster: cluster-setup

@@ -1,3 +1,9 @@
+import os
+
+# Before torch is imported. The models are tiny, and two workers' spinning threads would fight over the cores.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import HealthCheck, settings
 

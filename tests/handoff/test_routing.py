@@ -1,6 +1,7 @@
 """Routing among replicas and running a job again, with replicas that the test plays."""
 
 import queue
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -13,6 +14,7 @@ from triton_omni.errors import StageFailed
 from triton_omni.jobs import Failed, Finished, Order, RequestJob, TextJob, Tokens
 from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.metrics import Metrics
+from triton_omni.serving.cluster import roster
 
 
 def place(router, jobs, **usable):
@@ -176,3 +178,15 @@ def test_stopping_a_job_stops_its_present_try(tmp_path):
     errand.wait(lambda: len(stage.jobs) == 2)
     errand.stop(stage.jobs[0].id)
     assert stage.aborted == [stage.jobs[1].id]
+
+
+def test_a_name_that_is_gone_has_no_address_but_a_name_servers_failure_is_no_answer(monkeypatch):
+    codes = [socket.EAI_NONAME, socket.EAI_AGAIN]
+
+    def look_up(*_, **__):
+        raise socket.gaierror(codes.pop(0), "")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert roster._addresses_of("dit:8001") == []
+    with pytest.raises(socket.gaierror):
+        roster._addresses_of("dit:8001")

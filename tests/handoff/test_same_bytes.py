@@ -1,5 +1,6 @@
 """Same request, same bytes, whatever else the server is doing."""
 
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,8 @@ def test_sixteen_clients_get_the_bytes_of_a_cold_synchronous_server(small_checkp
     requests, model = workload.mixed(trigger), ["--model", small_checkpoint, "--dtype", dtype]
     tight = ["--kv-cache-tokens", workload.TIGHT_POOL, "--max-batch-tokens", CHUNK_TOKENS + 4]
     plain = ["--no-async-scheduling", "--span-cache-bytes", 0]
-    with Server(*model, *plain) as cold, Server(*model, *tight) as busy:
+    threaded = os.environ | {"OMP_NUM_THREADS": "2"}
+    with Server(*model, *plain, env=threaded) as cold, Server(*model, *tight, env=threaded) as busy:
         alone, tokens = {}, {}
         for name, inputs in requests.items():
             call = Call(cold, "grpc", inputs)

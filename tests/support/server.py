@@ -1,6 +1,8 @@
 """A real `triton-omni serve` on free loopback ports."""
 
 import contextlib
+import itertools
+import os
 import re
 import socket
 import subprocess
@@ -18,12 +20,22 @@ COMMAND = [sys.executable, "-m", "triton_omni"]
 IDLE_GAUGES = ("requests_in_flight", "kv_blocks_in_use", "kv_leased_bytes")
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# A server binds its ports seconds after they are chosen. So they come from below the range that the kernel
+# deals out, and from a stretch that a worker started just before or after this one does not use.
+_first_port = 12_000 + os.getpid() % 40 * 500
+_ports = itertools.cycle(range(_first_port, _first_port + 500))
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    return list(itertools.islice(filter(_is_free, _ports), count))
+
+
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def wait_until(condition, timeout_s=30, what="the condition"):
