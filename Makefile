@@ -5,6 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PERF_ANALYZER := .venv/perf/perf_analyzer
 MOONCAKE := .venv/.mooncake
+TWO_WORKERS := --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo playground test test-cluster cluster-setup transfers gpu-test image-test lint perf soak
 
@@ -34,11 +35,11 @@ playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
 test: $(READY) $(PERF_ANALYZER)
-	$(BIN)/python -m pytest --ignore tests/cluster --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --ignore tests/cluster $(TWO_WORKERS)
 
 # Hosts are network namespaces, so these two need root. With CI set, a test that cannot run fails.
 test-cluster: cluster-setup
-	CI=true $(BIN)/python -m pytest tests/cluster
+	CI=true $(BIN)/python -m pytest tests/cluster $(TWO_WORKERS)
 
 transfers: cluster-setup
 	$(BIN)/python -m tests.cluster.transfers
