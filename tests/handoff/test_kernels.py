@@ -80,3 +80,18 @@ def test_a_wide_projections_row_ignores_its_neighbours(precision, threads):
         batch = torch.randn(rows, 896).to(dtype)
         batch[seat] = ours
         assert torch.equal(linear(batch, silu=True, separate_rows=True)[seat], alone), (rows, seat)
+
+
+@torch.no_grad()
+def test_a_row_is_padded_to_the_fewest_rows_that_agree_even_if_they_do_not_divide_sixteen():
+    shapes = []
+
+    class OffBelowThreeRows(kernels.Linear):
+        """A stand-in for a kernel that sums one or two rows in another order."""
+
+        def _multiply(self, x):
+            shapes.append(len(x))
+            return x + (len(x) < 3)
+
+    OffBelowThreeRows(1024, 1024)(torch.zeros(1, 1024), separate_rows=True)
+    assert shapes[-1] == 3

@@ -55,7 +55,7 @@ class Linear(nn.Linear):
         for rows in x.split(_FIXED_ROWS):
             padding = self._padded_count(len(rows), x.dtype) - len(rows)
             products.append(self._multiply(functional.pad(rows, (0, 0, 0, padding)))[: len(rows)])
-        return torch.cat(products)
+        return torch.cat(products) if len(products) > 1 else products[0]
 
     def _padded_count(self, rows: int, dtype: torch.dtype) -> int:
         if self.in_features * self.out_features >= _WORTH_PROBING:
@@ -75,6 +75,7 @@ class Linear(nn.Linear):
                 torch.equal(self._multiply(rows), expected)
                 for block in torch.randn(blocks, _FIXED_ROWS, self.in_features, generator=generator).to(dtype)
                 for rows, expected in zip(block.split(count), self._multiply(block).split(count), strict=True)
+                if len(rows) == count  # a shorter rest is another shape
             )
         return _agreeing_rows[key]
 
