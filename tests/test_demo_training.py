@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from build_scripts.demo_training.attention import SharedKv, View, ViewAttention
-from triton_omni.bagel import kernels
 from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.layers.attention import attend, causal_mask
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.tokenizer import Tokenizer
@@ -72,8 +72,6 @@ def test_padded_attention_equals_attending_span_by_span():
 
     for view in views:
         tokens, slots = list(view.tokens), list(view.slots)
-        mask = kernels.causal_mask(len(tokens), len(slots), 2, queries) if view.causal else None
-        expected = kernels.attend(
-            queries[tokens], keys[slots].transpose(0, 1), values[slots].transpose(0, 1), mask
-        )
+        mask = causal_mask(len(tokens), len(slots), 2, queries) if view.causal else None
+        expected = attend(queries[tokens], keys[slots].transpose(0, 1), values[slots].transpose(0, 1), mask)
         torch.testing.assert_close(attended[tokens], expected)

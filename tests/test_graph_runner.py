@@ -1,14 +1,14 @@
 """The GPU's way of running AR steps, on a CPU, against the CPU's own. Unwritten KV is NaN."""
 
-import logging
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support import stepping
-from triton_omni.ar.pytorch import padded_rows
+from triton_omni.ar.pytorch import batch_shapes
+from triton_omni.ar.pytorch.batch_shapes import BatchShapes
+from triton_omni.ar.pytorch.graphs import eagerly
 from triton_omni.ar.pytorch.messages import Piece
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 
@@ -37,23 +37,21 @@ class Tape(TorchDispatchMode):
 
 
 class Taping:
-    def __init__(self, fail_at=None):
-        self.results, self.attempts, self._fail_at = [], 0, fail_at
+    def __init__(self):
+        self.captured, self.replayed_rows = 0, []
 
     def __call__(self, work):
-        self.attempts += 1
-        work()
-        if self.attempts == self._fail_at:
-            raise RuntimeError("operation not permitted when stream is capturing")
+        self.captured += 1
         with Tape() as tape:
-            self.results.append(result := work())
+            result = work()
 
         def replay():
-            for shared in self.results:  # graphs share their memory
-                shared.fill_(torch.nan)
+            result.fill_(torch.nan)
             tape.replay()
+            self.replayed_rows.append(len(result))
+            return result.clone()
 
-        return replay, result
+        return replay
 
 
 @pytest.fixture(scope="module")
@@ -75,30 +73,39 @@ def check(small_checkpoint, expected):
 
 def test_replayed_padded_batches_match_separate_rows(check):
     check(taping := Taping())
-    assert [len(result) for result in taping.results] == [1, 8, 4, 4, 1], "each shape is captured once"
+    assert taping.replayed_rows == [1, 8, 8, 4, 4, 4, 1, 4]
+    assert taping.captured == 14, "seven counts of rows and two widths, all at the start"
 
 
 def test_a_step_that_takes_several_batches(check, monkeypatch):
-    monkeypatch.setattr(padded_rows, "_GATHERED_SLOTS", 512)
+    monkeypatch.setattr(batch_shapes, "_GATHERED_SLOTS", 640)
     check(taping := Taping())
-    assert max(map(len, taping.results)) == 2
+    assert max(taping.replayed_rows) == 2
 
 
-def test_a_failed_capture_is_warned_of_once_and_changes_nothing(check, caplog):
-    with caplog.at_level(logging.WARNING):
-        check(taping := Taping(fail_at=2))
-    assert taping.attempts == 2
-    assert caplog.text.count("without CUDA graphs") == 1
+def test_without_graphs_the_same_batches_run_eagerly(check):
+    check(eagerly)
 
 
-def test_one_long_row_does_not_pad_all_the_short_ones():
+def test_a_steps_chunks_share_one_pass(small_checkpoint):
+    model, pool = stepping.model_and_pool(small_checkpoint, "cpu")
+    runner, rows = GraphRunner(model, pool, eagerly), []
+    with model.embed_tokens.register_forward_hook(lambda _, inputs, output: rows.append(len(output))):
+        for step in stepping.steps()[:2]:
+            runner.run(step)
+    assert rows == [20, 234 + 15 + 40 + 7, 1]
+
+
+@pytest.mark.parametrize(
+    ("gathers", "shapes"), [(True, [(8, 2048), (64, 32)]), (False, [(64, 4096)])], ids=["gathered", "paged"]
+)
+def test_one_long_row_does_not_pad_all_the_short_ones(gathers, shapes):
     pieces = [Piece(str(n), (0,) * 2048, 32_000 if n == 30 else n, 0, (), None, 0) for n in range(64)]
-    tables = [padded_rows.block_table(padded_rows.padded(batch)) for batch in padded_rows.split(pieces)]
-    assert [tuple(table.shape) for table in tables] == [(8, 2048), (64, 16)]
+    assert [shape for _, shape in BatchShapes(4096, gathers).split(pieces)] == shapes
 
 
 def test_no_step_reads_from_the_device(small_checkpoint):
     """A meta tensor has no values, so `item`, `tolist` and a test of its truth all fail."""
     model, pool = stepping.model_and_pool(small_checkpoint, "meta")
-    runner = GraphRunner(model, pool, lambda work: (work, work()))
+    runner = GraphRunner(model, pool, eagerly)
     assert [len(runner.run(step).wait()) for step in stepping.steps()[:3]] == [0, 5, 5]

@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional
 
-from triton_omni.bagel import kernels, transformer, tuning
+from triton_omni.bagel import transformer
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.packed import HalfLinear, OneDnnLinear
-from triton_omni.bagel.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.bagel.layers import attention, tuning
+from triton_omni.bagel.layers.linear import Linear, scaled
+from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear
+from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
 from triton_omni.errors import SetupError
 
 CPU = torch.device("cpu")
@@ -50,18 +51,12 @@ def as_kind(linear, kind, device=CPU):
 @pytest.mark.parametrize(("kind", "dtype", "tolerance"), KINDS)
 @pytest.mark.parametrize(("shape", "separate_rows"), [((1,), False), ((3, 700), False), ((21,), True)])
 def test_projections(kind, dtype, tolerance, shape, separate_rows):
-    linear = kernels.Linear(96, 208, dtype=dtype)
-    x, other = torch.randn(*shape, 96).to(dtype), torch.randn(*shape, 208).to(dtype)
+    linear = Linear(96, 208, dtype=dtype)
+    x = torch.randn(*shape, 96).to(dtype)
     exact = functional.linear(x.double(), linear.weight.double(), linear.bias.double())
-    tuned = as_kind(linear, kind)
-    for options, expected in [
-        ({}, exact),
-        ({"silu": True}, functional.silu(exact)),
-        ({"times": other}, exact * other),
-    ]:
-        result = tuned(x, separate_rows=separate_rows, **options)
-        assert result.dtype == dtype
-        assert error(result, expected) < tolerance
+    result = as_kind(linear, kind)(x, separate_rows=separate_rows)
+    assert result.dtype == dtype
+    assert error(result, exact) < tolerance
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -70,21 +65,21 @@ def test_projections(kind, dtype, tolerance, shape, separate_rows):
 def test_quantised_projections_on_a_gpu(quantize, tolerance, rows):
     if quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no fp8")
-    linear, x = kernels.Linear(512, 1024, dtype=BF16), torch.randn(rows, 512).to(BF16)
+    linear, x = Linear(512, 1024, dtype=BF16), torch.randn(rows, 512).to(BF16)
     tuning.tune(tuned := copy.deepcopy(linear).cuda(), quantize)
     assert error(tuned(x.cuda()), linear.double()(x.double())) < tolerance
 
 
 @pytest.mark.parametrize("kind", [Int8Linear, Int7Linear])
 def test_one_huge_feature_does_not_drown_the_others(kind):
-    linear, x = kernels.Linear(1024, 64, bias=False), torch.randn(8, 1024)
+    linear, x = Linear(1024, 64, bias=False), torch.randn(8, 1024)
     linear.weight[:, 5], x[:, 5] = 0, 200  # the result is all in the others
     assert error(as_kind(linear, kind)(x), linear(x)) < 0.15  # 0.4 without the rotation
 
 
 @pytest.mark.parametrize("kind", [Int8Linear, Int7Linear])
 def test_the_largest_products_do_not_saturate_and_zeros_stay_zero(kind):
-    linear, x = kernels.Linear(64, 32, bias=False), torch.zeros(2, 64)
+    linear, x = Linear(64, 32, bias=False), torch.zeros(2, 64)
     linear.weight.zero_()
     linear.weight[1:, 0], x[0, 0] = 1, 1  # rotated, every number is the largest
     torch.testing.assert_close(as_kind(linear, kind)(x), linear(x))
@@ -92,7 +87,7 @@ def test_the_largest_products_do_not_saturate_and_zeros_stay_zero(kind):
 
 @pytest.mark.parametrize("scale", [1e-7, 1, 1e6])
 def test_weights_beyond_float16s_range_keep_their_digits(scale):
-    linear, x = kernels.Linear(64, 64, bias=False, dtype=BF16), torch.randn(20, 64).to(BF16)
+    linear, x = Linear(64, 64, bias=False, dtype=BF16), torch.randn(20, 64).to(BF16)
     exact = functional.linear(x.double(), linear.weight.mul_(scale).double())
     tuning.tune(linear)
     assert error(linear(x), exact) < 4e-3
@@ -100,22 +95,22 @@ def test_weights_beyond_float16s_range_keep_their_digits(scale):
 
 def test_a_kernel_that_is_wrong_or_gone_is_not_used(monkeypatch):
     class Wrong(OneDnnLinear):
-        def _fused(self, x, silu, times):
-            return super()._fused(x, False, None)
+        def _multiply(self, x):
+            return super()._multiply(x) - self.bias
 
     class Gone(OneDnnLinear):
         def _pack(self, weight):
             torch.ops.quantized.no_such_operator(weight)
 
     monkeypatch.setattr(tuning, "_candidates", lambda *_: [Wrong, Gone])
-    tuning.tune(linear := kernels.Linear(64, 64))
-    assert type(linear) is kernels.Linear
+    tuning.tune(linear := Linear(64, 64))
+    assert type(linear) is Linear
     with pytest.raises(SetupError, match="quantize is int8, but cpu cannot"):
         tuning.tune(linear, "int8")
 
 
 def test_a_lone_row_is_padded_only_as_far_as_its_kernel_needs():
-    class OtherOrderBelowFour(kernels.Linear):
+    class OtherOrderBelowFour(Linear):
         def _multiply(self, x):
             self.rows = len(x)
             parts = zip(*(y.float().chunk(2 if len(x) < 4 else 1, -1) for y in (x, self.weight)), strict=True)
@@ -127,35 +122,37 @@ def test_a_lone_row_is_padded_only_as_far_as_its_kernel_needs():
     assert linear.rows == 4
 
 
-@pytest.mark.parametrize("shape", [(700,), (2, 500)])
-def test_a_long_span_is_finished_in_pieces_with_the_same_result(shape, monkeypatch):
-    layer = transformer.Layer(TransformerConfig(1, 32, 48, 2, 1, 16, 8, 8, 1e4, 1e-6))
-    hidden, attended = torch.randn(2, *shape, 32)
-    group = transformer.TokenGroup(nn.Identity(), hidden, None, None)
-    in_pieces = layer.finish(hidden, attended, group)
-    monkeypatch.setattr(transformer, "_CPU_ROWS", 1000)
-    torch.testing.assert_close(in_pieces, layer.finish(hidden, attended, group))
+@pytest.mark.parametrize("rows", [700, 1000])
+def test_a_long_span_is_finished_in_pieces_with_the_same_result(rows, monkeypatch):
+    expert = transformer.Expert(TransformerConfig(1, 32, 48, 2, 1, 16, 8, 8, 1e4, 1e-6))
+    hidden, attended = torch.randn(2, rows, 32)
+    group = transformer.TokenGroup(expert, hidden, None, None)
+    in_pieces, nothing = expert.layer(0).finish(hidden, attended, group)
+    monkeypatch.setattr(Linear, "most_rows", lambda *_: None)
+    whole, update = expert.layer(0).finish(hidden, attended, group)
+    assert nothing is None
+    torch.testing.assert_close(in_pieces, whole + scaled(update))
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_attention_in_blocks(batch, monkeypatch):
     queries, (keys, values) = torch.randn(*batch, 70, 6, 16), torch.randn(2, *batch, 2, 90, 16)
-    fused = kernels.attend(queries, keys, values)
-    monkeypatch.setattr(kernels, "_products_beat_fusion", lambda queries: True)
-    monkeypatch.setattr(kernels, "_QUERY_BLOCK", 64)
+    fused = attention.attend(queries, keys, values)
+    monkeypatch.setattr(attention, "_products_beat_fusion", lambda queries: True)
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 64)
     monkeypatch.setattr(functional, "scaled_dot_product_attention", None)
-    torch.testing.assert_close(kernels.attend(queries, keys, values), fused)
+    torch.testing.assert_close(attention.attend(queries, keys, values), fused)
 
 
 @pytest.mark.parametrize("scale", [1, 5])
 def test_attention_in_blocks_keeps_bfloat16s_digits_however_large_the_scores(scale, monkeypatch):
     queries, keys, values = (torch.randn(shape) for shape in [(64, 4, 128), (2, 200, 128), (2, 200, 128)])
     inputs = [x.to(BF16) for x in (scale * queries, scale * keys, values)]
-    exact = kernels.attend(*(x.double() for x in inputs))
-    monkeypatch.setattr(kernels, "_products_beat_fusion", lambda queries: True)
-    assert error(kernels.attend(*inputs), exact) < 0.003
+    exact = attention.attend(*(x.double() for x in inputs))
+    monkeypatch.setattr(attention, "_products_beat_fusion", lambda queries: True)
+    assert error(attention.attend(*inputs), exact) < 0.003
 
 
 def test_a_chunks_mask_grows_only_in_step_with_the_context():
-    mask = kernels.causal_mask(tokens=3, context=5, group=2, like=torch.empty(0))
+    mask = attention.causal_mask(tokens=3, context=5, group=2, like=torch.empty(0))
     assert (mask == 0).tolist() == [[True] * seen + [False] * (5 - seen) for seen in (3, 4, 5)] * 2

@@ -5,11 +5,11 @@ import torch
 
 from tests.support import reference
 from triton_omni import Pipeline
-from triton_omni.bagel import kernels
 from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.layers.linear import Linear
+from triton_omni.bagel.layers.quantised import Int7Linear, Int8Linear
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
-from triton_omni.bagel.quantised import Int7Linear, Int8Linear
 from triton_omni.bench.models import BAGEL_7B
 from triton_omni.doctor.memory import ar_need
 from triton_omni.errors import SetupError
@@ -26,7 +26,7 @@ def test_int8_stays_near_the_authors_picture_and_says_what_it_is():
 
 def test_only_the_transformers_layers_are_quantised(small_checkpoint):
     model = load(TextModel, Checkpoint(small_checkpoint), torch.device("cpu"), torch.bfloat16, "int8")
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, kernels.Linear)}
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
     whole = [name for name, linear in linears.items() if not isinstance(linear, Int7Linear | Int8Linear)]
     assert whole == ["lm_head"]
 

@@ -89,7 +89,7 @@ def test_info_has_the_documented_fields_and_the_clients_id(small_server):
     _, answer = routes.infer(small_server, EDIT, id="order-17")
     info = json.loads(answer["info"])
     assert info["request_id"] == "order-17"
-    assert info["fingerprint"].keys() == {"version", "weights", "dtype", "engine"}
+    assert info["fingerprint"].keys() == {"version", "weights", "dtype", "engine", "kernels"}
     assert info["branches"].keys() == {"gen", "cfg_text", "cfg_img"}
     assert info["usage"]["completion_tokens"] == 9
     assert info["finish_reason"] == "length"

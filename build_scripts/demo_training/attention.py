@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triton_omni.bagel import kernels
+from triton_omni.bagel.layers.attention import attend
 
 _QUERY_STEP, _KEY_STEP = 8, 40  # views this close in size are padded into one batch
 
@@ -49,7 +49,7 @@ class _Bucket:
 
     def attend(self, queries: Tensor, kv: Tensor) -> Tensor:
         keys, values = _gather(kv, self._slots).movedim(1, 3).unbind(1)
-        return kernels.attend(_gather(queries, self.tokens), keys, values, self._mask).flatten(0, 1)
+        return attend(_gather(queries, self.tokens), keys, values, self._mask).flatten(0, 1)
 
 
 class ViewAttention:

@@ -12,6 +12,8 @@ from safetensors.torch import save as save_tensors
 from triton_omni.ar.pytorch.engine import PyTorchEngine
 from triton_omni.ar.trtllm.start import start_engine
 from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.layers.selection import choose_kernels
 from triton_omni.bagel.loader import choose_device, load
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.dit.stage import DitStage
@@ -49,7 +51,8 @@ class Assembly:
             export = partial(cached_text_model, self._checkpoint, self._settings.dtype)
             config = self._checkpoint.config.transformer
             return start_engine(export, config, device, self._spans, self._settings, self._metrics)
-        self._text_model = load(TextModel, self._checkpoint, device, self._dtype, self._settings.quantize)
+        quantize, kernels = self._settings.quantize, self._kernels_on(device)
+        self._text_model = load(TextModel, self._checkpoint, device, self._dtype, quantize, kernels=kernels)
         return PyTorchEngine(self._text_model, self._spans, self._settings, self._metrics)
 
     def dit(self, replica: int = 0) -> DitStage:
@@ -59,10 +62,15 @@ class Assembly:
         if device.type == "cuda" and self._dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits
         plans = find_plans(self._checkpoint, self._settings, device)
-        model = load(ImageModel, self._checkpoint, device, self._dtype, self._settings.quantize, shared)
+        quantize, kernels = self._settings.quantize, shared.kernels if shared else self._kernels_on(device)
+        model = load(ImageModel, self._checkpoint, device, self._dtype, quantize, shared, kernels)
         self._image_model = model
         use_plans(model, plans, self._checkpoint.fingerprint, self._settings.dtype)
         return DitStage(model, self._spans, self._metrics)
+
+    def _kernels_on(self, device: torch.device) -> Kernels:
+        settings, config = self._settings, self._checkpoint.config.transformer
+        return choose_kernels(settings.kernels, config, device, self._dtype, settings.quantize)
 
     def check_ar(self, engine: Worker[TextJob], folder: Path) -> None:
         """The AR stage's half of the self-check. Whichever half comes second to `folder` judges both."""

@@ -99,6 +99,7 @@ class Tokens(Message, frozen=True):
 
     job_id: str
     ids: tuple[int, ...]
+    kernels: str = ""  # as in `Finished`, which a job that is stopped never sends
 
 
 class Stepped(Message, frozen=True):
@@ -112,6 +113,7 @@ class Finished(Message, frozen=True):
     seconds: dict[str, float]  # by the names of `timings_ms`
     ticket: Ticket | None = None
     picture: Blob | None = None
+    kernels: str = ""  # those of ours that the stage computes with
 
 
 class Progress(Message, frozen=True):

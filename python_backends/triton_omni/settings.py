@@ -109,6 +109,10 @@ class Settings(BaseModel):
     quantize: Literal["int8", "fp8"] | None = Field(
         None, description="Keep the transformer's projections in 8 bits. Default: off."
     )
+    kernels: Literal["auto", "fused", "plain"] = Field(
+        "auto", description="Between the matrix products: auto is fused on a GPU and plain on a CPU."
+    )
+    cuda_graphs: bool = Field(True, description="On a GPU, replay decoding steps as CUDA graphs.")
     ar_engine: Literal["pytorch", "trtllm"] = Field("pytorch", description="What runs the AR stage.")
     tensorrt_plans: Annotated[str, Field(min_length=1), AfterValidator(_absolute)] | None = Field(
         None, description="A folder of plans for the VAE and the ViT. Default: a checkout's engines/plans."

@@ -6,8 +6,10 @@ import torch
 from triton_omni.ar.pytorch.messages import Piece, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.bagel import kernels, tuning
 from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.layers import tuning
+from triton_omni.bagel.layers.kernels import swiglu
+from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
 from triton_omni.jobs import Decoding
@@ -72,21 +74,21 @@ def test_a_wide_projections_row_ignores_its_neighbours(precision, threads):
     """Wide enough that the work is split between threads, and that fewer rows than 16 are tried."""
     dtype, quantize = precision
     torch.manual_seed(0)
-    linear = kernels.Linear(896, 2500, dtype=dtype)
+    linear = Linear(896, 2 * 2500, dtype=dtype)
     tuning.tune(linear, quantize)
     ours = torch.randn(1, 896).to(dtype)
-    alone = linear(ours, silu=True, separate_rows=True)[0]
+    alone = swiglu(linear.product(ours, True), None, True)[0]
     for rows, seat in SEATS:
         batch = torch.randn(rows, 896).to(dtype)
         batch[seat] = ours
-        assert torch.equal(linear(batch, silu=True, separate_rows=True)[seat], alone), (rows, seat)
+        assert torch.equal(swiglu(linear.product(batch, True), None, True)[seat], alone), (rows, seat)
 
 
 @torch.no_grad()
 def test_a_row_is_padded_to_the_fewest_rows_that_agree_even_if_they_do_not_divide_sixteen():
     shapes = []
 
-    class OffBelowThreeRows(kernels.Linear):
+    class OffBelowThreeRows(Linear):
         """A stand-in for a kernel that sums one or two rows in another order."""
 
         def _multiply(self, x):

@@ -13,7 +13,7 @@ from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import ImageModel
 from triton_omni.dit import stage
-from triton_omni.dit.context import Context
+from triton_omni.dit.context import make_contexts
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.errors import StageFailed
 from triton_omni.jobs import DenoiseJob, Guidance, Noise
@@ -78,9 +78,8 @@ def test_no_denoising_step_reads_from_the_device(small_checkpoint):
         guidance=Guidance(4, 2, (0.4, 1), "global", 0),
         step_cache=1,
     )
-    denoiser = Denoiser(
-        job, model, {name: Context(model, [], 0, 2) for name in ("gen", "cfg_text", "cfg_img")}
-    )
+    contexts = zip(("gen", "cfg_text", "cfg_img"), make_contexts(model, [([], 0)] * 3, 2), strict=True)
+    denoiser = Denoiser(job, model, dict(contexts))
     for turn in (turns := list(denoiser.turns())):
         denoiser.advance(turn)
     assert denoiser.latent.is_meta

@@ -14,10 +14,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from triton_omni.ar.pytorch.blocks import BLOCK_TOKENS, BlockPool
+from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import Abort, Install, Load, Save, Stale, Step, StepDone, TransferDone
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
+from triton_omni.bagel.config import BLOCK_TOKENS
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.join import Join
 from triton_omni.errors import Cancelled, Overloaded, StageFailed

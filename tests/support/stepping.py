@@ -4,22 +4,23 @@ import random
 
 import torch
 
-from triton_omni.ar.pytorch.blocks import blocks_for
 from triton_omni.ar.pytorch.messages import Piece, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
+from triton_omni.bagel.layers.kernels import PLAIN
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
 from triton_omni.jobs import Decoding
 
-# The first outgrows the shortest context while it decodes, and the second its block.
+# The first two outgrow a block while they decode.
 PROMPT_TOKENS = (254, 15, 1, 40, 7)
 SITTINGS = [(0, 1, 2, 3, 4), (4, 2, 1, 0, 3), (1, 3, 4), (0, 2, 3), (2, 1, 4), (0,), (0, 4, 1)]
 _POOL_BLOCKS, _FIRST_CHUNK = 40, 20
 
 
-def model_and_pool(checkpoint, device, dtype=torch.float32):
-    model = load(TextModel, Checkpoint(checkpoint), torch.device(device), dtype)
+def model_and_pool(checkpoint, device, dtype=torch.float32, kernels=PLAIN):
+    model = load(TextModel, Checkpoint(checkpoint), torch.device(device), dtype, kernels=kernels)
     pool = KvPool(model.config.transformer, _POOL_BLOCKS, torch.device(device), dtype)
     pool.kv.fill_(torch.nan)
     return model, pool
@@ -54,7 +55,10 @@ def outcome(runner, model, pool, series):
     logits = []
     with model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output)):
         tokens = [runner.run(step) for step in series]
-    return [each.wait().tolist() for each in tokens], torch.cat(logits).float().cpu(), pool.kv.float().cpu()
+    kv = pool.read(
+        tuple(range(_POOL_BLOCKS)), range(_POOL_BLOCKS * BLOCK_TOKENS)
+    )  # all but the scratch block
+    return [each.wait().tolist() for each in tokens], torch.cat(logits).float().cpu(), kv.float().cpu()
 
 
 def assert_same_numbers(found, expected, tolerance):

@@ -1,16 +1,20 @@
-"""Which tensors a checkpoint folder holds, and where. Only headers and samples are read."""
+"""Which tensors a checkpoint folder holds, and where. Opening one reads only headers."""
 
 import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from triton_omni.bagel.config import read_config, read_json
 from triton_omni.errors import SetupError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _VAE_FILE = "ae.safetensors"
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -37,6 +41,12 @@ class Checkpoint:
                     raise SetupError(f"{folder}: both {other} and {file.name} hold {name}; keep one")
                 self.tensors[name] = tensor
         self.config = read_config(folder, {name: tensor.shape for name, tensor in self.tensors.items()})
+
+    def read(self, name: str, rows: slice | None = None) -> "Tensor":
+        """A tensor or some of its `rows`, as stored."""
+        with safe_open(self.tensors[name].file, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+        return tensor
 
     @cached_property
     def fingerprint(self) -> str:

@@ -13,6 +13,11 @@ from triton_omni.errors import SetupError, quote
 Shapes = Mapping[str, tuple[int, ...]]
 
 LATENT_PATCH = 2
+BLOCK_TOKENS = 16  # in one block of a paged KV cache
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
 
 
 @dataclass(frozen=True)

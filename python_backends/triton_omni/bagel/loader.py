@@ -3,16 +3,16 @@
 from typing import TypeVar
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.kernels import Linear
+from triton_omni.bagel.layers.kernels import PLAIN, Kernels
+from triton_omni.bagel.layers.linear import Linear
+from triton_omni.bagel.layers.tuning import tune
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.tensor_names import sources
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.bagel.transformer import Expert
-from triton_omni.bagel.tuning import tune
 from triton_omni.errors import SetupError
 
 _Model = TypeVar("_Model", TextModel, ImageModel)
@@ -39,6 +39,7 @@ def load(
     dtype: torch.dtype,
     quantize: str | None = None,
     text_expert: Expert | None = None,
+    kernels: Kernels = PLAIN,
 ) -> _Model:
     """Read only the tensors that `kind` holds, and tune it for inference. A `text_expert` is shared."""
     with torch.device("meta"):
@@ -51,6 +52,8 @@ def load(
     for prefix, module in model.named_modules():
         if text_expert and prefix.startswith("text_expert"):
             continue
+        if isinstance(module, Expert):
+            module.kernels = kernels
         own = [name for name, _ in module.named_parameters(recurse=False)]
         for attribute in own:
             name = f"{prefix}.{attribute}".lstrip(".")
@@ -83,12 +86,9 @@ def load_part(checkpoint: Checkpoint, path: str, dtype: torch.dtype) -> nn.Modul
 
 
 def _read(checkpoint: Checkpoint, name: str, device: torch.device) -> Tensor:
-    stored = checkpoint.tensors[name]
     if device.type == "meta":
-        return torch.empty(stored.shape, device=device)
-    with safe_open(stored.file, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor
+        return torch.empty(checkpoint.tensors[name].shape, device=device)
+    return checkpoint.read(name)
 
 
 def _check(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.kernels import Linear
+from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.patches import PositionTable
 from triton_omni.bagel.transformer import Expert
 from triton_omni.bagel.vae import Vae

@@ -15,7 +15,7 @@ _VIT = "vit_model.vision_model"
 # `{gen}` marks where the image expert's names differ from the text expert's.
 _RENAMES = {
     r"\w+_expert\.layers\.(\d+)\.(\w+_layernorm)": rf"{_LAYER}.\2{{gen}}",
-    r"\w+_expert\.layers\.(\d+)\.((?:gate|up|down)_proj)": rf"{_LAYER}.mlp{{gen}}.\2",
+    r"\w+_expert\.layers\.(\d+)\.((?:gate_up|down)_proj)": rf"{_LAYER}.mlp{{gen}}.\2",
     r"\w+_expert\.layers\.(\d+)\.(\w+)": rf"{_LAYER}.self_attn.\2{{gen}}",
     r"\w+_expert\.norm": "language_model.model.norm{gen}",
     r"embed_tokens\.weight|markers": EMBEDDINGS,
@@ -50,6 +50,8 @@ def _sources(model: TextModel | ImageModel, name: str, parameter: nn.Parameter) 
             stored.replace("qkv", part): (count * config.head_size, *parameter.shape[1:])
             for part, count in heads.items()
         }
+    if "gate_up_proj" in name:
+        return {stored.replace("gate_up", part): (config.mlp_width, config.width) for part in ("gate", "up")}
     return {stored: tuple(parameter.shape)}
 
 

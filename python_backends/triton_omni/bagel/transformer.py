@@ -2,48 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.kernels import Linear
+from triton_omni.bagel.layers.cache import Attention
+from triton_omni.bagel.layers.kernels import PLAIN
+from triton_omni.bagel.layers.linear import Linear, Product, scaled
+from triton_omni.bagel.layers.norm import RMSNorm
+from triton_omni.bagel.layers.rotary import Rotation
 
-# More rows of the MLP's width would outgrow what malloc reuses, and be paged in afresh for every product.
-_CPU_ROWS = 360
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * wide.square().mean(-1, keepdim=True).add(self.eps).rsqrt() * self.weight).to(x.dtype)
-
-
-class Rotation:
-    """Half-rotation RoPE at `positions`, `[..., tokens]`. A position is not a cache slot."""
-
-    def __init__(self, positions: Tensor, config: TransformerConfig) -> None:
-        exponents = torch.arange(0, config.head_size, 2, device=positions.device) / config.head_size
-        angles = positions[..., None, None].float() * (1.0 / config.rope_theta**exponents)
-        self._cos, self._sin = angles.cos(), angles.sin()
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        low, high = heads.chunk(2, -1)
-        return torch.cat([low * self._cos - high * self._sin, high * self._cos + low * self._sin], -1)
-
-
-class Attention(Protocol):
-    """Where some tokens keep their KV, and what they see. Tensors are `[..., tokens, heads, size]`."""
-
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None: ...
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor: ...
+# The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
+Stream = tuple[Tensor, Product | None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +22,7 @@ class TokenGroup:
     """Tokens that go through one expert together."""
 
     expert: "Expert"
-    embeddings: Tensor  # [..., tokens, width]
+    embeddings: Tensor  # [tokens, width]
     rotation: Rotation
     attention: Attention
     kv_only: bool = False  # nothing reads the output, so most of the last layer is skipped
@@ -61,47 +32,45 @@ class TokenGroup:
 class Layer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
+        self.kv_heads = config.kv_heads
         self.input_layernorm = RMSNorm(config.width, config.norm_eps)
-        self.qkv_proj = Linear(config.width, sum(self.head_counts) * config.head_size)
+        self.qkv_proj = Linear(config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
         self.q_norm = RMSNorm(config.head_size, config.norm_eps)
         self.k_norm = RMSNorm(config.head_size, config.norm_eps)
         self.o_proj = Linear(config.heads * config.head_size, config.width, bias=False)
         self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
-        self.gate_proj = Linear(config.width, config.mlp_width, bias=False)
-        self.up_proj = Linear(config.width, config.mlp_width, bias=False)
+        self.gate_up_proj = Linear(config.width, 2 * config.mlp_width, bias=False)
         self.down_proj = Linear(config.mlp_width, config.width, bias=False)
 
-    def project(self, hidden: Tensor, group: TokenGroup) -> tuple[Tensor, Tensor, Tensor]:
-        """Everything before attention: queries, keys and values."""
-        # Guidance branches enter the first layer as views of the same tokens.
-        distinct = hidden[:1] if hidden.ndim == 3 and hidden.stride(0) == 0 else hidden
-        heads = self.qkv_proj(self.input_layernorm(distinct), separate_rows=group.separate_rows)
-        queries, keys, values = heads.unflatten(-1, (sum(self.head_counts), -1)).split(self.head_counts, -2)
-        queries = group.rotation(self.q_norm(queries.float()))
-        keys = group.rotation(self.k_norm(keys.float()))
-        return queries.to(values.dtype), keys.to(values.dtype), values.expand_as(keys)
+    def project(self, stream: Stream, group: TokenGroup, index: int) -> tuple[Tensor, Tensor]:
+        """Everything before attention: write the keys and values. Return the hidden states and queries."""
+        kernels, qkv_proj = group.expert.kernels, self.qkv_proj
+        hidden, normed = kernels.add_norm(*stream, self.input_layernorm, qkv_proj.input_format)
+        qkv, norms = qkv_proj.product(normed, group.separate_rows), (self.q_norm, self.k_norm)
+        return hidden, kernels.rope_write(qkv, self.kv_heads, norms, group.rotation, group.attention, index)
 
-    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> Tensor:
+    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> Stream:
         """Everything after attention."""
-        pieces = 1 if hidden.is_cuda else -(-hidden.shape[:-1].numel() // _CPU_ROWS)
-        if pieces == 1:
-            return self._finish_rows(hidden, attended, group.separate_rows)
-        pairs = zip(hidden.flatten(0, -2).chunk(pieces), attended.flatten(0, -2).chunk(pieces), strict=True)
-        return torch.cat([self._finish_rows(*pair, group.separate_rows) for pair in pairs]).view_as(hidden)
+        most = self.gate_up_proj.most_rows(hidden.device)
+        if most is None or len(hidden) <= most:
+            return self._finish_rows(hidden, attended, group)
+        pieces = -(-len(hidden) // most)
+        pairs = zip(hidden.chunk(pieces), attended.chunk(pieces), strict=True)
+        streams = (self._finish_rows(*pair, group) for pair in pairs)
+        return torch.cat([states + scaled(update) for states, update in streams]), None
 
-    def _finish_rows(self, hidden: Tensor, attended: Tensor, separate: bool) -> Tensor:
-        hidden = hidden + self.o_proj(attended, separate_rows=separate)
-        normed = self.post_attention_layernorm(hidden)
-        gate = self.gate_proj(normed, silu=True, separate_rows=separate)
-        gated = self.up_proj(normed, times=gate, separate_rows=separate)
-        output: Tensor = hidden + self.down_proj(gated, separate_rows=separate)
-        return output
+    def _finish_rows(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> tuple[Tensor, Product]:
+        kernels, separate, into = group.expert.kernels, group.separate_rows, self.o_proj.input_format
+        update = self.o_proj.product(kernels.quantise(attended, into), separate)
+        hidden, normed = kernels.add_norm(hidden, update, self.post_attention_layernorm, into)
+        gated = kernels.swiglu(self.gate_up_proj.product(normed, separate), into, separate)
+        return hidden, self.down_proj.product(gated, separate)
 
 
 class Expert(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
+        self.kernels = PLAIN
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -110,22 +79,23 @@ class Expert(nn.Module):
         assert isinstance(layer, Layer)
         return layer
 
+    def output(self, stream: Stream) -> Tensor:
+        _, normed = self.kernels.add_norm(*stream, self.norm, None)
+        assert isinstance(normed, Tensor)
+        return normed
+
 
 def run_layers(groups: Sequence[TokenGroup]) -> list[Tensor | None]:
     """Return each group's final, normed hidden states, or None for a `kv_only` group.
 
     In each layer all groups write before any attends, so groups can see each other.
     """
-    hidden = [group.embeddings for group in groups]
+    streams: list[Stream] = [(group.embeddings, None) for group in groups]
     depth = len(groups[0].expert.layers)
-    for layer in range(depth):
-        queries = []
-        for group, states in zip(groups, hidden, strict=True):
-            group_queries, keys, values = group.expert.layer(layer).project(states, group)
-            group.attention.write(layer, keys, values)
-            queries.append(group_queries)
-        for index, group in enumerate(groups):
-            if layer < depth - 1 or not group.kv_only:
-                attended = group.attention.attend(layer, queries[index])
-                hidden[index] = group.expert.layer(layer).finish(hidden[index], attended, group)
-    return [None if g.kv_only else g.expert.norm(states) for g, states in zip(groups, hidden, strict=True)]
+    for index in range(depth):
+        layers = [group.expert.layer(index) for group in groups]
+        projected = [layers[n].project(streams[n], group, index) for n, group in enumerate(groups)]
+        for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
+            if index < depth - 1 or not group.kv_only:
+                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group)
+    return [None if g.kv_only else g.expert.output(stream) for g, stream in zip(groups, streams, strict=True)]

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triton_omni.bagel.config import VitConfig
-from triton_omni.bagel.kernels import Linear, attend
+from triton_omni.bagel.layers.attention import attend
+from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.patches import PositionTable, patchify
 
 _EPS = 1e-6

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.kernels import Linear
+from triton_omni.bagel.layers.linear import Linear
+from triton_omni.bagel.layers.tuning import tune
 from triton_omni.bagel.transformer import Layer
-from triton_omni.bagel.tuning import tune
 
 _SUSTAINED_S, _MOST_CALLS = 5, 200
 

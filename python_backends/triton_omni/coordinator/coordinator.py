@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 
 from triton_omni import __version__, demo, intake
@@ -195,7 +195,7 @@ class Coordinator:
             "request_id": errand.request_id,
             "seed": plan.seed,
             "request": {name: value for name, value in effective.items() if value != []},
-            "fingerprint": self._fingerprint,
+            "fingerprint": {**self._fingerprint, "kernels": _name_kernels(errand.kernels)},
             "finish_reason": generation.finish_reason,
             "usage": {
                 "prompt_tokens": plan.prompt_tokens,
@@ -230,3 +230,10 @@ class Coordinator:
         self._metrics.record(Metric.KV_LEASED_BYTES, self._admission.leased_bytes)
         for job_id in granted:
             self._errands[job_id].grant_lease()
+
+
+def _name_kernels(by_stage: Mapping[str, str]) -> str:
+    """TensorRT-LLM uses none of ours."""
+    if len(set(by_stage.values())) > 1:
+        return "; ".join(f"{stage}: {kernels}" for stage, kernels in sorted(by_stage.items()))
+    return next(iter(by_stage.values()), "none")

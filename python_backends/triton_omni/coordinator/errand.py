@@ -45,6 +45,7 @@ class Errand:
         self.id, self.request_id, self.timeout_ms = job.id, job.request_id, timeout_ms
         self.started = time.monotonic()
         self.seconds: dict[str, float] = defaultdict(float)
+        self.kernels: dict[str, str] = {}  # by stage
         self.leased = False
         self._emit, self._store = emit, store
         self._deadline = self.started + timeout_ms / 1000
@@ -126,6 +127,8 @@ class Errand:
             return
         if isinstance(event, Failed):
             raise parse_error(event.message)
+        if isinstance(event, Finished | Tokens) and event.kernels:
+            self.kernels[running.stage_name] = event.kernels
         if isinstance(event, Finished):
             del self._running[first_id]
             for activity, seconds in event.seconds.items():

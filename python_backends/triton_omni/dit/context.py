@@ -1,65 +1,102 @@
 """An image span's pass through the transformer, after one or several contexts at once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.kernels import attend
+from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
+from triton_omni.bagel.layers.attention import attend
+from triton_omni.bagel.layers.cache import CachedAttention, PageTable
+from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.layers.rotary import Rotation
 from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.transformer import Expert, Rotation, TokenGroup, run_layers
+from triton_omni.bagel.transformer import Expert, TokenGroup, run_layers
 from triton_omni.kv.copies import upload
 
 
+@dataclass(frozen=True, eq=False)
 class Context:
     """A prefix's KV with room for one image span behind it, so that no pass copies the prefix."""
 
-    def __init__(self, model: ImageModel, prefix: Sequence[Tensor], position: int, patches: int) -> None:
-        self.position = position
-        slots = sum(span.shape[3] for span in prefix)
-        self.kv = model.markers.new_empty(model.config.transformer.kv_shape(slots + patches + 2))
-        self.span_kv = self.kv[:, :, :, slots:]
-        start = 0
-        for span in prefix:
-            self.kv[:, :, :, start : start + span.shape[3]] = span
-            start += span.shape[3]
+    cache: Tensor  # shared with the job's other contexts, so that one kernel writes to them all
+    slots: range  # in the cache, the span's included
+    span: range
+    position: int
+
+    @property
+    def span_kv(self) -> Tensor:
+        return self.cache[:, :, :, self.span.start : self.span.stop]
 
 
-class _SpanAttention:
-    """Some slots of the span. They see the whole context, the span included, so there is no mask."""
+def make_contexts(
+    model: ImageModel, prefixes: Sequence[tuple[Sequence[Tensor], int]], patches: int
+) -> list[Context]:
+    """One for each prefix, which is the KV of its spans and its next position."""
+    lengths = [sum(span.shape[3] for span in spans) + patches + 2 for spans, _ in prefixes]
+    *starts, total = accumulate((blocks_for(length) * BLOCK_TOKENS for length in lengths), initial=0)
+    cache, contexts = model.markers.new_empty(model.config.transformer.kv_shape(total)), []
+    for (spans, position), start, length in zip(prefixes, starts, lengths, strict=True):
+        slot = start
+        for span in spans:
+            cache[:, :, :, slot : slot + span.shape[3]] = span
+            slot += span.shape[3]
+        contexts.append(Context(cache, range(start, start + length), range(slot, start + length), position))
+    return contexts
 
-    def __init__(self, contexts: Sequence[Context], slots: slice) -> None:
-        self._contexts, self._slots = contexts, slots
 
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        for context, own_keys, own_values in zip(self._contexts, keys, values, strict=True):
-            context.span_kv[layer, 0, :, self._slots] = own_keys.transpose(0, 1)
-            context.span_kv[layer, 1, :, self._slots] = own_values.transpose(0, 1)
+class _Patches(CachedAttention):
+    """They see the whole context, the span included, so there is no mask."""
+
+    def __init__(self, contexts: Sequence[Context]) -> None:
+        cache = contexts[0].cache
+        written = torch.cat([torch.arange(each.span.start + 1, each.span.stop - 1) for each in contexts])
+        super().__init__(cache.unbind(), upload(written, cache.device))
+        self._seen = [cache[:, :, :, each.slots.start : each.slots.stop].unbind(1) for each in contexts]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        pairs = zip(self._contexts, queries, strict=True)
-        return torch.stack(
-            [attend(own, context.kv[layer, 0], context.kv[layer, 1]) for context, own in pairs]
-        )
+        pairs = zip(queries.chunk(len(self._seen)), self._seen, strict=True)
+        attended = [attend(own, keys[layer], values[layer]) for own, (keys, values) in pairs]
+        return torch.cat(attended) if len(attended) > 1 else attended[0]
+
+
+class _Markers(CachedAttention):
+    """They see the same. So few tokens over a long context are the work of a decoding step."""
+
+    def __init__(self, contexts: Sequence[Context], kernels: Kernels) -> None:
+        cache, longest = contexts[0].cache, max(len(each.slots) for each in contexts)
+        rows = [(end, len(c.slots), c.slots.start) for c in contexts for end in (c.span[0], c.span[-1])]
+        written, lengths, starts = upload(torch.tensor(rows).T.contiguous(), cache.device)
+        super().__init__(cache.unbind(), written)
+        blocks = starts[:, None] // BLOCK_TOKENS + torch.arange(blocks_for(longest), device=cache.device)
+        self._pages, self._kernels = PageTable(blocks, lengths), kernels
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        return self._kernels.paged_attention(queries, self.layers[layer], self._pages)
 
 
 class SpanPass:
-    """The way of one image span through several contexts. It can be run any number of times."""
+    """The way of one image span through several of a job's contexts. It can be run any number of times."""
 
     def __init__(self, model: ImageModel, contexts: Sequence[Context]) -> None:
         self.contexts = contexts
         positions = upload(torch.tensor([[context.position] for context in contexts]), model.markers.device)
-        self._rotation = Rotation(positions, model.config.transformer)
-        ends = _SpanAttention(contexts, slice(0, None, contexts[0].span_kv.shape[3] - 1))
-        markers = model.markers.expand(len(contexts), -1, -1)
-        self._markers = TokenGroup(model.text_expert, markers, self._rotation, ends, kv_only=True)
-        self._middle = _SpanAttention(contexts, slice(1, -1))
+
+        def rotation(tokens: int) -> Rotation:
+            return Rotation(positions.expand(-1, tokens).flatten(), model.config.transformer)
+
+        markers, ends = model.markers.repeat(len(contexts), 1), _Markers(contexts, model.text_expert.kernels)
+        self._markers = TokenGroup(model.text_expert, markers, rotation(2), ends, kv_only=True)
+        self._rotation, self._middle = rotation(len(contexts[0].span) - 2), _Patches(contexts)
 
     def run(self, expert: Expert, patches: Tensor, *, kv_only: bool) -> Tensor | None:
         """Run `[1, patches, width]` through `expert`, between the markers, and fill each `span_kv`.
 
         Return the patches' final states, `[contexts, patches, width]`, unless `kv_only`.
         """
-        alike = patches.expand(len(self.contexts), -1, -1)  # a view, so the first layer can project it once
-        group = TokenGroup(expert, alike, self._rotation, self._middle, kv_only=kv_only)
-        return run_layers([self._markers, group])[1]
+        alike = patches.expand(len(self.contexts), -1, -1)
+        group = TokenGroup(expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=kv_only)
+        hidden = run_layers([self._markers, group])[1]
+        return None if hidden is None else hidden.view(alike.shape)

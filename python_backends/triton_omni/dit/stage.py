@@ -9,14 +9,16 @@ from dataclasses import dataclass
 import torch
 
 from triton_omni.bagel.geometry import Size
+from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.models import ImageModel
-from triton_omni.dit.context import Context, SpanPass
+from triton_omni.dit.context import SpanPass, make_contexts
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.work import Turn, denoise, image_span
 from triton_omni.errors import Cancelled, RequestError, Timeout, blame
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob
 from triton_omni.kv.copies import Mark, report_if_broken
+from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import slot_count
 from triton_omni.metrics import Metric, Metrics
@@ -41,8 +43,12 @@ class _Task:
 class DitStage:
     def __init__(self, model: ImageModel, spans: SpanStore, metrics: Metrics) -> None:
         self._model, self._spans, self._metrics = model, spans, metrics
-        with torch.no_grad():  # a stage that cannot compute must not become ready
-            trial = SpanPass(model, [Context(model, [], 0, 2)])
+        self._stream = StageStream(model.markers.device)
+        with (
+            torch.no_grad(),
+            on_device(model.markers.device),
+        ):  # a stage that cannot compute must not be ready
+            trial = SpanPass(model, make_contexts(model, [([], 0)], 2))
             trial.run(model.image_expert, model.markers[None], kv_only=False)
         self._last_turn = Mark(model.markers.device)
         self._last_turn.wait()
@@ -72,6 +78,7 @@ class DitStage:
 
     @torch.no_grad()
     def _loop(self) -> None:
+        self._stream.adopt()
         while self._read_inbox():
             self._expire()
             if self._tasks:

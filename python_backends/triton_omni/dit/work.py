@@ -9,7 +9,7 @@ from triton_omni.bagel.config import LATENT_PATCH
 from triton_omni.bagel.geometry import Size
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.patches import patchify, unpatchify
-from triton_omni.dit.context import Context, SpanPass
+from triton_omni.dit.context import Context, SpanPass, make_contexts
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.stopwatch import Stopwatch
@@ -26,8 +26,9 @@ def image_span(job: ImageSpanJob, model: ImageModel, spans: SpanStore, watch: St
     size, device = Size(*job.size), model.markers.device
     stride = model.config.vit.patch if job.noise is None else model.config.latent_stride
     with watch.timing("transfer"):
-        position = next_position(job.prefix)
-        context = Context(model, spans.load(job.prefix, device), position, size.patches(stride))
+        prefix = spans.load(job.prefix, device), next_position(job.prefix)
+        (context,) = make_contexts(model, [prefix], size.patches(stride))
+        del prefix
         rgb = upload(torch.from_numpy(spans.blobs.get(job.pixels)), device)
     pixels = (rgb.view(1, size.height, size.width, 3).permute(0, 3, 1, 2) / 255 - 0.5) / 0.5
     if job.noise is not None:
@@ -42,7 +43,7 @@ def image_span(job: ImageSpanJob, model: ImageModel, spans: SpanStore, watch: St
         SpanPass(model, [context]).run(expert, patches, kv_only=True)
     with watch.timing("transfer"):
         ticket = spans.publish(job.publish_key, job.prefix, context.span_kv, positions=1)
-    yield [Finished(job.id, watch.read(), ticket=ticket)]
+    yield [Finished(job.id, watch.read(), ticket=ticket, kernels=str(expert.kernels))]
 
 
 def denoise(job: DenoiseJob, model: ImageModel, spans: SpanStore, watch: Stopwatch) -> Iterator[Turn]:
@@ -56,7 +57,7 @@ def denoise(job: DenoiseJob, model: ImageModel, spans: SpanStore, watch: Stopwat
         raise StageFailed("the picture is not finite; check the weights and the guidance settings")
     with watch.timing("transfer"):
         picture = spans.blobs.put(job.publish_key, *(part.wait().numpy().tobytes() for part in parts))
-    yield [Finished(job.id, watch.read(), picture=picture)]
+    yield [Finished(job.id, watch.read(), picture=picture, kernels=str(model.image_expert.kernels))]
 
 
 def _updates(
@@ -78,8 +79,7 @@ def _load_contexts(job: DenoiseJob, model: ImageModel, spans: SpanStore) -> dict
     """Branches with the same tickets get the same context."""
     patches, device = Size(*job.size).patches(model.config.latent_stride), model.markers.device
     loaded: dict[Ticket, Tensor] = {}
-    contexts = {
-        prefix: Context(model, spans.load(prefix, device, loaded), next_position(prefix), patches)
-        for prefix in dict.fromkeys(job.branches.values())
-    }
+    distinct = list(dict.fromkeys(job.branches.values()))
+    prefixes = [(spans.load(prefix, device, loaded), next_position(prefix)) for prefix in distinct]
+    contexts = dict(zip(distinct, make_contexts(model, prefixes, patches), strict=True))
     return {name: contexts[prefix] for name, prefix in job.branches.items()}

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -94,9 +94,7 @@ def _pack(sizes: dict[str, int], shard_bytes: int) -> list[list[str]]:
 def _read(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
     if name.endswith("o_proj.bias"):  # Qwen3 has all four attention biases or none; BAGEL lacks this one
         return torch.zeros(checkpoint.config.transformer.width, dtype=dtype)
-    with safe_open(checkpoint.tensors[_SOURCE_PREFIX + name].file, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(_SOURCE_PREFIX + name)
-    return tensor.to(dtype)
+    return checkpoint.read(_SOURCE_PREFIX + name).to(dtype)
 
 
 def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:

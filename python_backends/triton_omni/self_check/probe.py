@@ -11,16 +11,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.kernels import attend, causal_mask
+from triton_omni.bagel.layers.attention import Causal
+from triton_omni.bagel.layers.cache import CachedAttention
+from triton_omni.bagel.layers.kernels import on_device
+from triton_omni.bagel.layers.rotary import Rotation
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.tensor_names import EMBEDDINGS
 from triton_omni.bagel.tokenizer import Tokenizer
-from triton_omni.bagel.transformer import Rotation, TokenGroup, run_layers
+from triton_omni.bagel.transformer import TokenGroup, run_layers
 from triton_omni.errors import StageFailed, parse_error
 from triton_omni.jobs import Decoding, Event, Failed, Finished, TextJob, Tokens, Worker
 from triton_omni.kv.tensors import SpanStore
@@ -127,12 +129,12 @@ def ask_expert(probe: Probe, model: ImageModel, checkpoint: Checkpoint) -> Findi
     opening, _ = _forward(model, checkpoint, nothing, 0, probe.opening)
     prefix = torch.cat([opening, opening], 3)
     sequel, hidden = _forward(model, checkpoint, prefix, len(probe.opening) + 1, probe.sequel)
-    with safe_open(checkpoint.tensors[_LM_HEAD].file, framework="pt") as file:  # the stage does not hold it
-        head, rows = file.get_slice(_LM_HEAD), model.config.transformer.vocabulary
-        logits = [
-            head[start : min(start + _LM_HEAD_ROWS, rows)].to(hidden).float() @ hidden.float()
-            for start in range(0, rows, _LM_HEAD_ROWS)
-        ]
+    rows = model.config.transformer.vocabulary
+    logits = [  # the stage does not hold the vocabulary's projection
+        checkpoint.read(_LM_HEAD, slice(start, min(start + _LM_HEAD_ROWS, rows))).to(hidden).float()
+        @ hidden.float()
+        for start in range(0, rows, _LM_HEAD_ROWS)
+    ]
     return {"opening": opening.cpu(), "sequel": sequel.cpu(), "logits": torch.cat(logits).cpu()}
 
 
@@ -140,25 +142,21 @@ def _forward(
     model: ImageModel, checkpoint: Checkpoint, prefix: Tensor, position: int, ids: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """The KV of `ids`, and the last one's final state."""
-    with safe_open(checkpoint.tensors[EMBEDDINGS].file, framework="pt") as file:
-        table = file.get_slice(EMBEDDINGS)
-        embeddings = torch.cat([table[token : token + 1] for token in ids]).to(prefix)
+    embeddings = torch.cat([checkpoint.read(EMBEDDINGS, slice(token, token + 1)) for token in ids]).to(prefix)
     config = model.config.transformer
     rotation = Rotation(torch.arange(position, position + len(ids), device=prefix.device), config)
     attention = _CausalAttention(prefix, len(ids), config)
-    (hidden,) = run_layers([TokenGroup(model.text_expert, embeddings, rotation, attention)])
+    with on_device(prefix.device):
+        (hidden,) = run_layers([TokenGroup(model.text_expert, embeddings, rotation, attention)])
     assert hidden is not None
     return attention.new_kv.contiguous(), hidden[-1]
 
 
-class _CausalAttention:
+class _CausalAttention(CachedAttention):
     def __init__(self, prefix: Tensor, tokens: int, config: TransformerConfig) -> None:
-        self._kv = torch.cat([prefix, prefix.new_empty(config.kv_shape(tokens))], 3)
-        self._mask = causal_mask(tokens, self._kv.shape[3], config.heads // config.kv_heads, prefix)
-        self.new_kv = self._kv[:, :, :, -tokens:]
-
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self.new_kv[layer] = torch.stack([keys, values]).transpose(1, 2)
+        kv = torch.cat([prefix, prefix.new_empty(config.kv_shape(tokens))], 3)
+        super().__init__(kv.unbind(), torch.arange(prefix.shape[3], kv.shape[3], device=kv.device))
+        self._causal, self.new_kv = Causal(), kv[:, :, :, -tokens:]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        return attend(queries, self._kv[layer, 0], self._kv[layer, 1], self._mask)
+        return self._causal(queries, *self.layers[layer])

@@ -12,6 +12,7 @@ from triton_omni.errors import InvalidArgument, quote
 from triton_omni.jobs import Event, Job, Message
 from triton_omni.kv.ticket import Blob
 
+PROTOCOL = 2  # raise it with every change to a message, as readers refuse fields that they do not know
 HEALTH = b"health"
 POLL_WAIT_S = 1.0
 

@@ -3,12 +3,6 @@
 import heapq
 from collections.abc import Iterable
 
-BLOCK_TOKENS = 16
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
 
 class BlockPool:
     """A block returns to the pool when its last holder lets go."""

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from triton_omni.ar.contract import why_unrunnable
-from triton_omni.ar.pytorch.blocks import BlockPool, blocks_for
-from triton_omni.ar.pytorch.graphs import CudaCapture
+from triton_omni.ar.pytorch.blocks import BlockPool
+from triton_omni.ar.pytorch.graphs import CudaCapture, eagerly
 from triton_omni.ar.pytorch.messages import (
     Abort,
     Decision,
@@ -27,12 +29,15 @@ from triton_omni.ar.pytorch.messages import (
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 from triton_omni.ar.pytorch.scheduler import Scheduler
+from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
+from triton_omni.bagel.config import blocks_for
 from triton_omni.bagel.models import TextModel
 from triton_omni.errors import Cancelled, RequestError, StageFailed, blame
 from triton_omni.inbox import Inbox
 from triton_omni.jobs import Decoding, Emit, Failed, Finished, TextJob, Tokens
 from triton_omni.kv.copies import Download, report_if_broken, side_stream
 from triton_omni.kv.ledger import Ledger
+from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import Ticket
 from triton_omni.metrics import Metric, Metrics
@@ -57,27 +62,34 @@ class PyTorchEngine:
         self._spans, self._metrics = spans, metrics
         self._blocks = BlockPool(blocks_for(settings.pool_tokens(config.context)))
         self._pool = KvPool(config, self._blocks.size, weight.device, weight.dtype)
-        self._runner = (
-            GraphRunner(model, self._pool, CudaCapture(weight.device))
-            if weight.is_cuda
-            else Runner(model, self._pool)
-        )
-        self._runner.run(Step(0, (Piece("warm-up", (0,), 0, 0, (0, 0), Decoding(1), 0),))).wait()
+        self._kernels = str(model.text_expert.kernels)
+        self._stream = StageStream(weight.device, urgent=True)  # or a token would wait for two DiT steps
+        self._device = ThreadPoolExecutor(1, "ar-runner", self._stream.adopt)
+        self._results = ThreadPoolExecutor(1, "ar-results", self._stream.adopt)
+        self._runner = self._device.submit(self._start_runner, model, settings).result()
         self._scheduler = Scheduler(
             self._blocks,
             Ledger(transfer_timeout_s),
             max_batch_tokens=settings.max_batch_tokens,
             steps_in_flight=2 if settings.async_scheduling else 1,
+            # A GPU ends a short chunk before the host has queued it. Half leaves room for decoding rows.
+            chunk_tokens=max(CHUNK_TOKENS, settings.max_batch_tokens // 2 if weight.is_cuda else 0),
         )
         self._record_gauges()
         metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
         self._emitters: dict[str, Emit] = {}
         self._warned_of_stale = False
         self._inbox: Inbox[Input | None] = Inbox()
-        self._device = ThreadPoolExecutor(1, "ar-runner")
-        self._results = ThreadPoolExecutor(1, "ar-results")
         self._thread = threading.Thread(target=self._loop, name="ar-scheduler", daemon=True)
         self._thread.start()
+
+    def _start_runner(self, model: TextModel, settings: Settings) -> Runner:
+        """On the runner's thread, as libraries keep their handles and workspaces by thread and stream."""
+        runner = Runner(model, self._pool)
+        if self._pool.kv.is_cuda:
+            runner = GraphRunner(model, self._pool, CudaCapture() if settings.cuda_graphs else eagerly)
+        runner.run(Step(0, (Piece("warm-up", (0,), 0, 0, (0, 0), Decoding(1), 0),))).wait()
+        return runner
 
     def submit(self, job: TextJob, emit: Emit) -> None:
         if reason := why_unrunnable(job, self._pool.config.vocabulary):
@@ -124,8 +136,10 @@ class PyTorchEngine:
             case Save():
                 self._transfer(decision.transfer_id, lambda: self._save(decision))
             case Tokens():
-                self._emitters[decision.job_id](decision)
-            case Finished() | Failed():
+                self._emitters[decision.job_id](replace(decision, kernels=self._kernels))
+            case Finished():
+                self._emitters.pop(decision.job_id)(replace(decision, kernels=self._kernels))
+            case Failed():
                 self._emitters.pop(decision.job_id)(decision)
             case TimedOut():
                 self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=decision.direction.value)
@@ -162,6 +176,7 @@ class PyTorchEngine:
         """A thread each, so that a copy that is stuck delays neither its retry nor any other."""
 
         def report() -> None:
+            self._stream.adopt()
             self._inbox.put(TransferDone(transfer_id, _attempt(copy)))
 
         threading.Thread(target=report, name=f"ar-transfer-{transfer_id}", daemon=True).start()

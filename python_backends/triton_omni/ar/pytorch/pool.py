@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triton_omni.ar.pytorch.blocks import BLOCK_TOKENS, blocks_for
-from triton_omni.bagel.config import TransformerConfig
+from triton_omni.bagel.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 from triton_omni.kv.copies import upload
 
 Rows = slice | Tensor
@@ -21,10 +20,12 @@ class KvPool:
         self, config: TransformerConfig, blocks: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.config = config
-        self.kv = torch.empty(config.kv_shape(blocks * BLOCK_TOKENS), device=device, dtype=dtype)
-        self._layers = self.kv.unbind()
+        self.scratch_block = blocks  # after those that jobs can hold, for the rows that pad a batch
+        slots = (blocks + 1) * BLOCK_TOKENS
+        self.kv = torch.empty(config.kv_shape(slots), device=device, dtype=dtype)
+        self.layers = self.kv.unbind()
         # A sampled token waits in the slot that it will fill, so it belongs to its job and not to a step.
-        self.pending = torch.zeros(blocks * BLOCK_TOKENS, device=device, dtype=torch.long)
+        self.pending = torch.zeros(slots, device=device, dtype=torch.long)
 
     def rows(self, blocks: tuple[int, ...], slots: range) -> Rows:
         """Where a job's `slots` lie: a slice if they are adjacent, which spares a copy."""
@@ -38,12 +39,8 @@ class KvPool:
 
     def layer(self, layer: int, rows: Rows) -> Tensor:
         """`[key or value, heads, rows, size]`."""
-        kv = self._layers[layer]
+        kv = self.layers[layer]
         return kv[:, :, rows] if isinstance(rows, slice) else kv.index_select(2, rows)
-
-    def write(self, layer: int, rows: Rows, keys: Tensor, values: Tensor) -> None:
-        """Keys and values are `[rows, heads, size]`."""
-        self._layers[layer][:, :, rows] = torch.stack([keys, values]).transpose(1, 2)
 
     def read(self, blocks: tuple[int, ...], slots: range) -> Tensor:
         """A copy, as the loser of two racing stores reads on after the blocks have been given back."""

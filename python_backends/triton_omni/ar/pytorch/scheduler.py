@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from triton_omni.ar.pytorch.blocks import BlockPool, blocks_for
+from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import (
     Abort,
     Decision,
@@ -24,7 +24,8 @@ from triton_omni.ar.pytorch.messages import (
     TimedOut,
     TransferDone,
 )
-from triton_omni.ar.pytorch.sequence import Phase, Sequence
+from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, Phase, Sequence
+from triton_omni.bagel.config import blocks_for
 from triton_omni.errors import RequestError, StageFailed, Timeout
 from triton_omni.jobs import Failed, Finished, TextJob, Tokens
 from triton_omni.kv.ledger import Direction, Ledger, Transfer
@@ -42,11 +43,18 @@ class _Launched:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, ledger: Ledger, *, max_batch_tokens: int, steps_in_flight: int
+        self,
+        pool: BlockPool,
+        ledger: Ledger,
+        *,
+        max_batch_tokens: int,
+        steps_in_flight: int,
+        chunk_tokens: int = CHUNK_TOKENS,
     ) -> None:
         """Synchronous scheduling is one step in flight."""
         self._pool, self._ledger = pool, ledger
         self._max_batch_tokens, self._steps_in_flight = max_batch_tokens, steps_in_flight
+        self._chunk_tokens = chunk_tokens
         self._sequences: dict[str, Sequence] = {}  # in order of arrival
         self._launched: deque[_Launched] = deque()
         self._step_ids = itertools.count()
@@ -109,7 +117,7 @@ class Scheduler:
         step_id, room = next(self._step_ids), self._max_batch_tokens
         pieces: list[Piece] = []
         for sequence in sorted(ready, key=lambda s: s.last_step):
-            piece = sequence.next_piece()
+            piece = sequence.next_piece(self._chunk_tokens)
             if piece.tokens <= room or not pieces:
                 pieces.append(piece)
                 room -= piece.tokens

@@ -7,7 +7,7 @@ from triton_omni.ar.pytorch.messages import Piece
 from triton_omni.jobs import TextJob
 from triton_omni.kv.ticket import next_position, slot_count
 
-# Rounding depends on where a prefill is cut, so the cuts may depend on nothing but the span.
+# Rounding depends on where a prefill is cut, so the cuts may depend on nothing but the span and the settings.
 CHUNK_TOKENS = 256
 
 
@@ -42,9 +42,9 @@ class Sequence:
         """The last token sampled has no KV, but it is put in a slot like the others."""
         return self.first_slot + self.most_tokens + (self.job.decoding is not None)
 
-    def next_piece(self) -> Piece:
+    def next_piece(self, chunk_tokens: int) -> Piece:
         job = self.job
-        ids = job.ids[self.launched : self.launched + CHUNK_TOKENS]
+        ids = job.ids[self.launched : self.launched + chunk_tokens]
         sampled_before = self.launched + (len(ids) or 1) - len(job.ids)
         decoding = job.decoding if sampled_before >= 0 else None
         return Piece(

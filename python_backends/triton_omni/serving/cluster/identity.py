@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from triton_omni import __version__
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.errors import quote
+from triton_omni.serving.wire import PROTOCOL
 from triton_omni.settings import Settings
 
 
 def identity(stage: str, checkpoint: Checkpoint, settings: Settings) -> dict[str, str]:
     common = {"version": __version__, "weights": checkpoint.fingerprint, "dtype": settings.precision}
+    common["protocol"] = str(PROTOCOL)
     if stage != "ar":
         return common
     # The coordinator reports the engine in every answer, and plans for the pool.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.kernels import Linear
+from triton_omni.bagel.layers.linear import Linear
 
 
 class PackedLinear(Linear):
@@ -23,24 +23,12 @@ class PackedLinear(Linear):
 
 
 class OneDnnLinear(PackedLinear):
-    """It also fuses SiLU and the gate's product."""
-
     def _pack(self, weight: Tensor) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
 
-    def _fused(self, x: Tensor, silu: bool, times: Tensor | None) -> Tensor:
-        if times is not None and silu:
-            return self._fused(x, True, None).mul_(times)
-        pointwise = torch.ops.mkldnn._linear_pointwise
-        y: Tensor = (
-            pointwise(x, self._packed, self.bias, "swish" if silu else "none", [], "")
-            if times is None
-            else pointwise.binary(x, times, self._packed, self.bias, "mul")
-        )
-        return y
-
     def _multiply(self, x: Tensor) -> Tensor:
-        return self._fused(x, False, None)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        return y
 
 
 class HalfLinear(PackedLinear):

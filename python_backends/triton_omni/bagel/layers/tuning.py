@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch import nn
 
-from triton_omni.bagel.kernels import Linear, cpu_has
-from triton_omni.bagel.packed import HalfLinear, OneDnnLinear, PackedLinear
-from triton_omni.bagel.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.bagel.layers.linear import Linear, cpu_has
+from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear, PackedLinear
+from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
 from triton_omni.errors import SetupError
 
 _PROBE_TOLERANCE = 0.1  # above any format's rounding, and far below a wrong result
@@ -52,16 +52,9 @@ def _works(take_over: Callable[[Linear], None], device: torch.device, dtype: tor
     linear = Linear(64, 64, device="meta", dtype=dtype)
     numbers = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     linear.weight, linear.bias = nn.Parameter(numbers / 8), nn.Parameter(numbers[0])
-
-    def results() -> list[torch.Tensor]:
-        return [
-            y.float() for y in (linear(numbers), linear(numbers, silu=True), linear(numbers, times=numbers))
-        ]
-
-    expected = results()
+    expected = linear(numbers).float()
     try:
         take_over(linear)
-        pairs = zip(results(), expected, strict=True)
-        return all((ours - plain).norm() < _PROBE_TOLERANCE * plain.norm() for ours, plain in pairs)
+        return bool((linear(numbers).float() - expected).norm() < _PROBE_TOLERANCE * expected.norm())
     except (AttributeError, RuntimeError):
         return False

@@ -1,0 +1,50 @@
+"""How tokens reach a KV cache: the slots that they write, and the blocks that they read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from triton_omni.bagel.config import BLOCK_TOKENS
+
+
+class Attention(Protocol):
+    """Where some tokens keep their KV, and what they see. Tensors are `[tokens, heads, size]`."""
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None: ...
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        """Return `[tokens, heads * size]`."""
+
+
+class CachedAttention:
+    """Each token has its slot, `written`, in `layers` of `[key or value, heads, slots, size]`.
+
+    Fused kernels write there themselves.
+    """
+
+    def __init__(self, layers: Sequence[Tensor], written: Tensor) -> None:
+        self.layers, self.written = layers, written.contiguous()
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.layers[layer][:, :, self.written] = torch.stack([keys, values]).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Row `n` sees the first `lengths[n]` slots of `blocks[n]`. Later blocks are not read."""
+
+    blocks: Tensor
+    lengths: Tensor
+
+    @cached_property
+    def padded(self) -> tuple[Tensor, Tensor]:
+        """For a gather that all layers share: each row's slots in the cache, and which are its own."""
+        context = torch.arange(self.blocks.shape[1] * BLOCK_TOKENS, device=self.blocks.device)
+        slots = self.blocks[:, context // BLOCK_TOKENS] * BLOCK_TOKENS + context % BLOCK_TOKENS
+        own = context < self.lengths[:, None]
+        # A mask cannot hide a NaN, so padding reads the row's first token and never unwritten or foreign KV.
+        return torch.where(own, slots, slots[:, :1]).flatten(), own[:, None, None]

@@ -1,0 +1,13 @@
+"""The twins of `kernels` in the Triton kernel language. Only this package imports the `triton` wheel.
+
+A kernel is specialised on the model's sizes and never on a request's, so all are compiled at start.
+"""
+
+from triton_omni.bagel.layers.fused.norm import add_norm
+from triton_omni.bagel.layers.fused.paged import paged_attention
+from triton_omni.bagel.layers.fused.rope import rope_write
+from triton_omni.bagel.layers.fused.rows import quantise
+from triton_omni.bagel.layers.fused.swiglu import swiglu
+from triton_omni.bagel.layers.kernels import Kernels
+
+FUSED = Kernels(add_norm, rope_write, swiglu, quantise, paged_attention)

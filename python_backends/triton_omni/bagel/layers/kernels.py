@@ -1,0 +1,93 @@
+"""A layer's work between its products, in plain PyTorch. Each function has a twin in `fused`.
+
+`into` is the 8-bit format of the projection that comes next, if it has one. A fused kernel writes its rows in
+that; a plain one leaves it to the projection.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triton_omni.bagel.layers.cache import Attention, PageTable
+from triton_omni.bagel.layers.linear import Product, Rows, scaled
+from triton_omni.bagel.layers.norm import RMSNorm
+from triton_omni.bagel.layers.rotary import Rotation
+
+Format = torch.dtype | None
+
+
+def add_norm(hidden: Tensor, update: Product | None, norm: RMSNorm, into: Format) -> tuple[Tensor, Rows]:
+    """The residual stream with `update` added, and its norm."""
+    if update is not None:
+        hidden = hidden + scaled(update)
+    return hidden, norm(hidden)
+
+
+def rope_write(
+    qkv: Product,
+    kv_heads: int,
+    norms: tuple[RMSNorm, RMSNorm],
+    rotation: Rotation,
+    attention: Attention,
+    layer: int,
+) -> Tensor:
+    """Norm and rotate the queries' and keys' heads. Write the keys and values, and return the queries."""
+    q_norm, k_norm = norms
+    heads = scaled(qkv).view(len(rotation.cos), -1, len(q_norm.weight))
+    queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
+    attention.write(layer, rotation(k_norm(keys.float())).to(heads.dtype), values)
+    return rotation(q_norm(queries.float())).to(heads.dtype)
+
+
+def swiglu(gate_up: Product, into: Format, separate_rows: bool) -> Rows:
+    gate, up = scaled(gate_up).chunk(2, -1)
+    if separate_rows and gate.is_cpu:
+        # The built-in SiLU rounds the elements at the end of a thread's share in another way.
+        return (gate.float() / (1 + gate.float().neg().exp())).to(up.dtype) * up
+    return functional.silu(gate).mul_(up)
+
+
+def quantise(rows: Tensor, into: Format) -> Rows:
+    """For rows that no other kernel has made."""
+    return rows
+
+
+def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
+    """One token for each row of `pages`, over a layer's cache. Tensors are as in `CachedAttention`."""
+    slots, own = pages.padded
+    keys, values = kv.index_select(2, slots).unflatten(2, (len(queries), -1)).transpose(1, 2)
+    stacked = queries.unflatten(1, (kv.shape[1], -1))  # heads that share keys become extra queries
+    return functional.scaled_dot_product_attention(stacked, keys, values, own).flatten(1)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The back end that an expert computes with. `selection` makes all but the plain one."""
+
+    add_norm: Callable[[Tensor, Product | None, RMSNorm, Format], tuple[Tensor, Rows]]
+    rope_write: Callable[[Product, int, tuple[RMSNorm, RMSNorm], Rotation, Attention, int], Tensor]
+    swiglu: Callable[[Product, Format, bool], Rows]
+    quantise: Callable[[Tensor, Format], Rows]
+    paged_attention: Callable[[Tensor, Tensor, PageTable], Tensor]
+
+    def is_plain(self, name: str) -> bool:
+        return getattr(self, name) is getattr(PLAIN, name)
+
+    def __str__(self) -> str:
+        plain = [name for name in KERNEL_NAMES if self.is_plain(name)]
+        if len(plain) == len(KERNEL_NAMES):
+            return "plain"
+        return f"fused except {', '.join(plain)}" if plain else "fused"
+
+
+KERNEL_NAMES = tuple(field.name for field in fields(Kernels))
+PLAIN = Kernels(add_norm, rope_write, swiglu, quantise, paged_attention)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Fused kernels launch on the current GPU. This is for a thread that is not a stage's own."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -1,0 +1,103 @@
+"""Projections. `tuning` moves each to the fastest kernel that its device has."""
+
+from functools import cache
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_FIXED_ROWS = 16
+_FEWER_ROWS = (1, 2, 3, 4, 6, 8, 12)
+_WORTH_PROBING = 1 << 20  # weights; with fewer, padding costs next to nothing
+_PROBED_RESULTS = 1 << 17  # another order of summation changes about one bfloat16 result in a thousand
+# More rows of the MLP's width would outgrow what malloc reuses, and be paged in afresh for every product.
+_CPU_ROWS = 360
+
+_agreeing_rows: dict[object, bool] = {}
+
+
+@cache
+def cpu_has(instructions: str) -> bool:
+    return bool(getattr(torch.cpu, f"_is_{instructions}_supported", bool)())
+
+
+class Quantised(NamedTuple):
+    """Rows that are ready for an 8-bit projection: rotated, stretched and rounded."""
+
+    values: Tensor
+    scales: Tensor  # float32, one for each row
+
+
+class Unscaled(NamedTuple):
+    """An 8-bit product. Whoever reads it applies the scales, which saves a pass over it."""
+
+    values: Tensor
+    row_scales: Tensor
+    column_scales: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype  # the model's
+
+
+Rows = Tensor | Quantised  # what a projection takes
+Product = Tensor | Unscaled  # and what it gives
+
+
+def scaled(product: Product) -> Tensor:
+    if isinstance(product, Tensor):
+        return product
+    y = product.values.float() * product.row_scales[:, None]
+    y.mul_(product.column_scales)
+    return (y if product.bias is None else y.add_(product.bias)).to(product.dtype)
+
+
+class Linear(nn.Linear):
+    input_format: ClassVar[torch.dtype | None] = None  # of `Quantised` rows, if it takes them
+
+    def forward(self, x: Tensor, *, separate_rows: bool = False) -> Tensor:
+        return scaled(self.product(x.reshape(-1, x.shape[-1]), separate_rows)).view(*x.shape[:-1], -1)
+
+    def product(self, rows: Rows, separate_rows: bool = False) -> Product:
+        """With `separate_rows`, each row of `[rows, features]` gets the same bits whatever is beside it.
+
+        That holds on a CPU only; a GPU keeps its usual batching.
+        """
+        assert isinstance(rows, Tensor)
+        return self._multiply_separately(rows) if separate_rows and rows.is_cpu else self._multiply(rows)
+
+    def most_rows(self, device: torch.device) -> int | None:
+        """How many it should be given at a time, if there is a limit."""
+        return _CPU_ROWS if device.type == "cpu" else None
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+    def _multiply_separately(self, x: Tensor) -> Tensor:
+        """A matrix product picks its order of summation by shape, so only shapes that agree are used."""
+        products = []
+        for rows in x.split(_FIXED_ROWS):
+            padding = self._padded_count(len(rows), x.dtype) - len(rows)
+            products.append(self._multiply(functional.pad(rows, (0, 0, 0, padding)))[: len(rows)])
+        return torch.cat(products) if len(products) > 1 else products[0]
+
+    def _padded_count(self, rows: int, dtype: torch.dtype) -> int:
+        if self.in_features * self.out_features >= _WORTH_PROBING:
+            for count in _FEWER_ROWS:
+                if count >= rows and self._agrees_with_fixed_rows(count, dtype):
+                    return count
+        return _FIXED_ROWS
+
+    def _agrees_with_fixed_rows(self, count: int, dtype: torch.dtype) -> bool:
+        """No kernel promises this, so it is tried once for each shape."""
+        shape = self.in_features, self.out_features, self.bias is None
+        key = type(self), shape, dtype, torch.get_num_threads(), count
+        if key not in _agreeing_rows:
+            generator = torch.Generator().manual_seed(0)
+            blocks = -(-_PROBED_RESULTS // (_FIXED_ROWS * self.out_features))
+            _agreeing_rows[key] = all(
+                torch.equal(self._multiply(rows), expected)
+                for block in torch.randn(blocks, _FIXED_ROWS, self.in_features, generator=generator).to(dtype)
+                for rows, expected in zip(block.split(count), self._multiply(block).split(count), strict=True)
+                if len(rows) == count  # a shorter rest is another shape
+            )
+        return _agreeing_rows[key]
