@@ -1,13 +1,15 @@
-# Every target does its own set-up, in .venv.
+# A target does its own set-up, in .venv, unless it says otherwise.
 
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PERF_ANALYZER := .venv/perf/perf_analyzer
 MOONCAKE := .venv/.mooncake
+GPU_KIT ?= pydantic msgspec
+GPU_KIT_PYTHON ?= 3.12
 TWO_WORKERS := --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo playground test test-cluster cluster-setup transfers gpu-test image-test lint perf soak
+.PHONY: setup demo playground test test-cluster cluster-setup transfers gpu-kit gpu-check gpu-budget gpu-test image-test lint perf soak
 
 setup: $(READY)
 
@@ -35,7 +37,7 @@ playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
 test: $(READY) $(PERF_ANALYZER)
-	$(BIN)/python -m pytest --ignore tests/cluster $(TWO_WORKERS)
+	$(BIN)/python -m pytest --ignore tests/cluster --ignore tests/gpu $(TWO_WORKERS)
 
 # Hosts are network namespaces, so these two need root. With CI set, a test that cannot run fails.
 test-cluster: cluster-setup
@@ -47,6 +49,18 @@ transfers: cluster-setup
 # Builds the CPU image and draws with it. It takes minutes, so neither `make test` nor CI runs it.
 image-test: $(READY)
 	$(BIN)/python -m pytest tests/deployment/image_check.py
+
+# What an offline x86-64 GPU host that has torch, the usual model libraries and pytest still lacks.
+gpu-kit:
+	$(PYTHON) -m pip install --quiet --upgrade --no-compile --target .gpu-kit/$(GPU_KIT_PYTHON) --only-binary :all: \
+		--python-version $(GPU_KIT_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(GPU_KIT)
+
+# It sets nothing up, so that it runs offline: in .venv if there is one, else in the host's own Python.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m build_scripts.gpu_check $(GPU_CHECK_FLAGS)
+
+gpu-budget: $(READY)
+	$(BIN)/python -m build_scripts.gpu_budget
 
 # Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
 gpu-test:

@@ -29,7 +29,7 @@ class Pipeline:
         """`model` is a folder or a Hugging Face id. `settings` are those of `serve`, such as `dtype`."""
         self._settings = parse_settings({**settings, "model": None if model is None else os.fspath(model)})
         _refuse_what_needs_a_server(self._settings)
-        checkpoint = Checkpoint(locate(self._settings.model, self._settings.revision))
+        checkpoint = self._open_checkpoint()
 
         from triton_omni.assembly import Assembly  # imports torch, which a client does not need
 
@@ -49,6 +49,9 @@ class Pipeline:
             cleanup.callback(coordinator.close)
             self._coordinator: Coordinator | None = coordinator
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
+
+    def _open_checkpoint(self) -> Checkpoint:
+        return Checkpoint(locate(self._settings.model, self._settings.revision))
 
     def generate(
         self,

@@ -22,7 +22,7 @@ THINK_PROMPTS = {
 
 THOUGHT_OPENING, THOUGHT_CLOSING = "<think>", "</think>"
 
-_MARKER_NAMES = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+MARKER_NAMES = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 
 # Byte-level BPE spells printable bytes as themselves, and the others in order from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -44,7 +44,7 @@ class Tokenizer:
         self._with_markers, self._literal = _load(path), _load(path)
         self._literal.encode_special_tokens = True
         self._added = {id: token.content for id, token in self._literal.get_added_tokens_decoder().items()}
-        self.markers = Markers(*(self.encode_with_markers(name)[0] for name in _MARKER_NAMES))
+        self.markers = Markers(*(self.encode_with_markers(name)[0] for name in MARKER_NAMES))
         rows = checkpoint.config.transformer.vocabulary
         if (largest := max(self._literal.get_vocab().values())) >= rows:
             raise SetupError(f"{path} has ids up to {largest}, but the model embeds only {rows}")
@@ -79,9 +79,9 @@ def _load(path: Path) -> tokenizers.Tokenizer:
         raise SetupError(f"cannot read {path}: {error}") from None
     if not isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel):
         raise SetupError(f"{path} is not a byte-level tokenizer")
-    if missing := [name for name in _MARKER_NAMES if tokenizer.token_to_id(name) is None]:
+    if missing := [name for name in MARKER_NAMES if tokenizer.token_to_id(name) is None]:
         raise SetupError(f"{path} lacks the markers {', '.join(missing)}")
-    tokenizer.add_special_tokens(list(_MARKER_NAMES))  # some checkpoints list them as plain tokens
+    tokenizer.add_special_tokens(list(MARKER_NAMES))  # some checkpoints list them as plain tokens
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

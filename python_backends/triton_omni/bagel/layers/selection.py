@@ -14,12 +14,14 @@ from triton_omni.errors import SetupError
 
 _log = logging.getLogger(__name__)
 
+_FUSED_BY_DEFAULT = ("cuda",)
+
 
 def choose_kernels(
     setting: str, config: TransformerConfig, device: torch.device, dtype: torch.dtype, quantize: str | None
 ) -> Kernels:
     """`setting` is auto, fused or plain."""
-    if setting == "plain" or (setting == "auto" and device.type != "cuda"):
+    if setting == "plain" or (setting == "auto" and device.type not in _FUSED_BY_DEFAULT):
         return PLAIN
 
     def give_up(reason: str, instead: str) -> None:
@@ -28,11 +30,11 @@ def choose_kernels(
         _log.warning("%s; %s", reason, instead)
 
     try:
-        from triton_omni.bagel.layers.fused import FUSED, numerics
+        from triton_omni.bagel.layers.fused import FUSED, interpreter
     except (ImportError, AttributeError) as error:  # an old wheel lacks some names
         give_up(f"the fused kernels need the triton wheel, 3.6 or later ({error})", "all run plain")
         return PLAIN
-    if device.type != "cuda" and not numerics.INTERPRETED:
+    if device.type != "cuda" and not interpreter.INTERPRETED:
         raise SetupError(f"kernels is fused, but {device} runs them only with TRITON_INTERPRET=1")
 
     kernels, trial = FUSED, trial_for(config, device, dtype, quantize)

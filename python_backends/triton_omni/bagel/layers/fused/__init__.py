@@ -3,6 +3,7 @@
 A kernel is specialised on the model's sizes and never on a request's, so all are compiled at start.
 """
 
+from triton_omni.bagel.layers.fused.interpreter import thread_safe
 from triton_omni.bagel.layers.fused.norm import add_norm
 from triton_omni.bagel.layers.fused.paged import paged_attention
 from triton_omni.bagel.layers.fused.rope import rope_write
@@ -10,4 +11,4 @@ from triton_omni.bagel.layers.fused.rows import quantise
 from triton_omni.bagel.layers.fused.swiglu import swiglu
 from triton_omni.bagel.layers.kernels import Kernels
 
-FUSED = Kernels(add_norm, rope_write, swiglu, quantise, paged_attention)
+FUSED = Kernels(*map(thread_safe, (add_norm, rope_write, swiglu, quantise, paged_attention)))

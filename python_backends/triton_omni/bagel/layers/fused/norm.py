@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.bagel.layers.fused.numerics import narrow
+from triton_omni.bagel.layers.fused.interpreter import narrow
 from triton_omni.bagel.layers.fused.rows import (
     load_product,
     new_rows,
@@ -30,7 +30,6 @@ def _add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
-    hadamard: tl.tensor,
     count: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -50,7 +49,7 @@ def _add_norm(
         tl.store(summed + rows * WIDTH + columns, rounded, row_mask & column_mask)
         x = rounded.to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS) * gain
-    store_rows(out, scales, (rotate(normed, hadamard),), rows, columns, row_mask, WIDTH)
+    store_rows(out, scales, (rotate(normed, scales, WIDTH),), rows, columns, row_mask, WIDTH)
 
 
 def add_norm(hidden: Tensor, update: Product | None, norm: RMSNorm, into: Format) -> tuple[Tensor, Rows]:

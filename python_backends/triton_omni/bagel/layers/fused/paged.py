@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_omni.bagel.config import BLOCK_TOKENS
 from triton_omni.bagel.layers.cache import PageTable
-from triton_omni.bagel.layers.fused.numerics import INTERPRETED, dot, narrow
+from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, dot, narrow
 from triton_omni.bagel.layers.fused.rows import power_of_two
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)

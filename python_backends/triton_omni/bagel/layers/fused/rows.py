@@ -6,14 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_omni.bagel.layers import quantised
-from triton_omni.bagel.layers.fused.numerics import INTERPRETED, dot, narrow
+from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, narrow
 from triton_omni.bagel.layers.kernels import Format
 from triton_omni.bagel.layers.linear import Product, Quantised, Rows, Unscaled
 
 # Numbers that a program takes at once. The interpreter spends its time on programs, not on numbers.
 TILE = 1 << 16 if INTERPRETED else 1 << 12
 
-_ROTATED = tl.constexpr(quantised.ROTATED_FEATURES)
+_STAGES = tl.constexpr(quantised.ROTATED_FEATURES.bit_length() - 1)
 _SMALLEST_PEAK = tl.constexpr(quantised.SMALLEST_PEAK)
 _LARGEST_INT8 = tl.constexpr(quantised.LARGEST[torch.int8])
 _LARGEST_FP8 = tl.constexpr(quantised.LARGEST[torch.float8_e4m3fn])
@@ -41,12 +41,12 @@ def values_of(product: Product) -> Tensor:
 def new_rows(
     count: int, width: int, device: torch.device, dtype: torch.dtype, into: Format
 ) -> tuple[Rows, tuple[Tensor | None, ...]]:
-    """Room for a kernel's result, and its arguments: the values, the scales and the rotation."""
+    """Room for a kernel's result, and its arguments: the values and the scales."""
     values = torch.empty(count, width, device=device, dtype=into or dtype)
     if into is None:
-        return values, (values, None, None)
+        return values, (values, None)
     scales = torch.empty(count, device=device, dtype=torch.float32)
-    return Quantised(values, scales), (values, scales, quantised.hadamard(width, device, dtype))
+    return Quantised(values, scales), (values, scales)
 
 
 @triton.jit
@@ -72,13 +72,14 @@ def load_product(
 
 
 @triton.jit
-def rotate(tile: tl.tensor, hadamard: tl.tensor) -> tl.tensor:
-    """Prepare a float32 tile for `store_rows`. Without a rotation it stays as it is."""
-    if hadamard is not None:
-        side = tl.arange(0, _ROTATED)
-        matrix = tl.load(hadamard + side[:, None] * _ROTATED + side)
-        blocks = narrow(tile, matrix.dtype).reshape(tile.numel // _ROTATED, _ROTATED)
-        tile = dot(blocks, matrix).reshape(tile.shape)
+def rotate(tile: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """With `scales`, the Hadamard rotation. Butterflies stay in registers, where a `dot` would not."""
+    if scales is not None:
+        for stage in tl.static_range(_STAGES):
+            if WIDTH % (2 << stage) == 0:
+                pairs = tile.reshape(tile.numel >> stage + 1, 2, 1 << stage)
+                second = tl.arange(0, 2)[None, :, None].to(tl.float32)
+                tile = (tl.sum(pairs, 1, keep_dims=True) - 2 * second * pairs).reshape(tile.shape)
     return tile
 
 
@@ -115,7 +116,6 @@ def _quantise(
     x: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
-    hadamard: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -124,7 +124,7 @@ def _quantise(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     tile = load_product(x, None, None, None, rows, columns, rows < count, columns < WIDTH, WIDTH)
-    store_rows(out, scales, (rotate(tile, hadamard),), rows, columns, rows < count, WIDTH)
+    store_rows(out, scales, (rotate(tile, scales, WIDTH),), rows, columns, rows < count, WIDTH)
 
 
 def quantise(rows: Tensor, into: Format) -> Rows:

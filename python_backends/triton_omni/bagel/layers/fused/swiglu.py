@@ -25,7 +25,6 @@ def _swiglu(
     bias: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
-    hadamard: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -44,7 +43,7 @@ def _swiglu(
         up = load_product(
             gate_up, row_scales, column_scales, bias, rows, WIDTH + own, row_mask, mask, 2 * WIDTH
         )
-        tiles += (rotate(gate * tl.sigmoid(gate) * up, hadamard),)
+        tiles += (rotate(gate * tl.sigmoid(gate) * up, scales, WIDTH),)
     store_rows(out, scales, tiles, rows, columns, row_mask, WIDTH)
 
 

@@ -1,9 +1,25 @@
-"""The two operations that Triton's interpreter computes otherwise than a GPU, made to agree."""
+"""Where Triton's interpreter differs from a GPU, and how it is made to agree."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+_one_launch = threading.Lock()
+
+
+def thread_safe(launch: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter keeps a launch's state in globals."""
+
+    def alone(*arguments: object) -> Any:
+        with _one_launch:
+            return launch(*arguments)
+
+    return alone if INTERPRETED else launch
 
 
 @triton.jit

@@ -1,0 +1,58 @@
+"""The parts that can fail: each kernel against its plain twin, and the tests."""
+
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+from build_scripts.gpu_check.report import Row
+from build_scripts.gpu_check.workload import Workload
+from triton_omni.bagel.layers.kernels import KERNEL_NAMES
+from triton_omni.bagel.layers.selection import trial_for
+
+REFERENCE_TESTS = "tests/gpu/test_reference_cases.py"
+
+
+def kernels(workload: Workload) -> Iterator[Row]:
+    from triton_omni.bagel.layers.fused import FUSED  # once TRITON_INTERPRET is settled
+
+    yield Row("Device", workload.device_name)
+    yield Row("torch; triton", f"{torch.__version__}; {metadata.version('triton')}")
+    for dtype, quantize in [(torch.float32, None), *((torch.bfloat16, q) for q in (None, "int8", "fp8"))]:
+        if not workload.can_quantize(quantize):
+            continue
+        trial = trial_for(workload.config.transformer, workload.device, dtype, quantize)
+        for name in KERNEL_NAMES:
+            if name == "quantise" and not quantize:
+                continue
+            found, title = trial.compare(FUSED, name), f"{name} in {quantize or dtype}, from its plain twin"
+            yield Row(
+                title, found.error, "", "ok" if found.passed else "FAILED", f"limit {found.tolerance:g}"
+            )
+
+
+def tests(*arguments: str) -> Iterator[Row]:
+    """A row for each failure and for each figure that a test records, and one for the counts."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.xml")
+        options = ["-v", "--durations=5", "-o", "junit_family=legacy", f"--junitxml={results}"]
+        status = subprocess.run(
+            [sys.executable, "-m", "pytest", *options, *arguments], check=False
+        ).returncode
+        cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
+    counts: Counter[str] = Counter()
+    for case in cases:
+        faults = case.findall("failure") + case.findall("error")
+        counts["failed" if faults else "skipped" if case.findall("skipped") else "passed"] += 1
+        for fault in faults:
+            yield Row(case.attrib["name"], "", "", "FAILED", fault.get("message", "").partition("\n")[0])
+        for figure in case.iter("property"):
+            yield Row(figure.attrib["name"], figure.attrib["value"])
+    summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
+    yield Row("Tests", summary, status="FAILED" if status else "ok")

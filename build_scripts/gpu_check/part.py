@@ -1,0 +1,43 @@
+"""One part, in this process. Rows go to the standard output, and all else to the standard error."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import torch
+
+from build_scripts.gpu_check import correctness, neighbours, speed
+from build_scripts.gpu_check.report import Row
+from build_scripts.gpu_check.workload import Workload
+
+
+def _rows(name: str, workload: Workload) -> Iterator[Row]:
+    match name:
+        case "kernels":
+            return correctness.kernels(workload)
+        case "tests":
+            return correctness.tests("tests/gpu", "--ignore", correctness.REFERENCE_TESTS)
+        case "reference":
+            return correctness.tests(correctness.REFERENCE_TESTS)
+        case "fused" | "plain":
+            return speed.measure(workload, name, None)
+        case "neighbours":
+            return neighbours.compare(workload)
+    return speed.measure(workload, "fused", name)
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    logging.basicConfig(level=logging.INFO)
+    with os.fdopen(os.dup(1), "w", buffering=1) as rows:
+        os.dup2(2, 1)
+        for row in _rows(sys.argv[1], Workload.of_this_host()):
+            print(json.dumps(asdict(row)), file=rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Where one step's time goes, as the difference between a request and the same with more steps."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from torch._C._profiler import _ExperimentalConfig
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from build_scripts.gpu_check.report import Row
+
+_LISTED = 12
+
+
+def _profiled(work: Callable[[], object], on_gpu: bool) -> tuple[Counter[str], Counter[str]]:
+    """Each kernel's launches and microseconds. On a CPU they are operators, of the stages' threads too."""
+    every_thread = None if on_gpu else _ExperimentalConfig(profile_all_threads=True)
+    activity, kind = (
+        (ProfilerActivity.CUDA, DeviceType.CUDA) if on_gpu else (ProfilerActivity.CPU, DeviceType.CPU)
+    )
+    with profile(activities=[activity], experimental_config=every_thread) as profiler:
+        work()
+    launches: Counter[str] = Counter()
+    microseconds: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        if event.device_type == kind:
+            launches[event.key] = event.count
+            microseconds[event.key] = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+    return launches, microseconds
+
+
+def one_step(title: str, request: Callable[[int], object], steps: int, on_gpu: bool) -> Iterator[Row]:
+    """`request(n)` makes the same request with `n` steps more than the fewest."""
+    (fewer, before), (launches, times) = (_profiled(lambda n=n: request(n), on_gpu) for n in (0, steps))  # type: ignore[misc]
+    launches, times = launches - fewer, times - before
+    yield Row(
+        f"{title}: all kernels", times.total() / steps / 1000, "ms", note=_count(launches.total(), steps)
+    )
+    for name, taken in times.most_common(_LISTED):
+        yield Row(f"    {name[:66]}", taken / steps / 1000, "ms", note=_count(launches[name], steps))
+
+
+def _count(launches: int, steps: int) -> str:
+    return f"{launches / steps:.0f} launches"

@@ -1,0 +1,92 @@
+"""The model and the requests that are timed: BAGEL-7B's on a GPU, and small ones on a CPU."""
+
+import itertools
+import random
+import secrets
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from build_scripts.gpu_check.random_model import RandomPipeline
+from triton_omni import Pipeline, Result
+from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
+from triton_omni.bagel.loader import choose_device
+from triton_omni.bench.limits import projection_flops
+from triton_omni.bench.models import BAGEL_7B
+
+_SMALL = BagelConfig(
+    TransformerConfig(2, 128, 192, 4, 2, 32, vocabulary=512, context=512, rope_theta=1e6, norm_eps=1e-6),
+    VitConfig(layers=1, width=32, mlp_width=48, heads=2, patch=14, grid=5),
+    VaeConfig(widths=(32, 32, 32, 32), blocks=1, channels=16),
+    latent_grid=4,
+)
+_BESIDE_LAYERS_BYTES, _KV_BYTES_A_LAYER = (
+    10e9,
+    0.45e9,
+)  # embeddings, ViT, VAE and activations; pool and copies
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: BagelConfig
+    device: torch.device
+    long_steps: int = 50
+    short_steps: int = 20
+    clients: int = 16
+    tokens: int = 384  # in an answer
+    repeats: int = 3
+    _prompt_lengths: Iterator[int] = field(default_factory=lambda: itertools.count(24))
+
+    @classmethod
+    def of_this_host(cls) -> "Workload":
+        """A card that is too small for all of BAGEL-7B's layers gets as many as fit."""
+        device, whole = choose_device(None), BAGEL_7B.transformer
+        if device.type == "cpu":
+            return cls(_SMALL, device, long_steps=3, short_steps=2, clients=2, tokens=12, repeats=1)
+        layer_bytes = 2 * projection_flops(whole) / whole.layers + _KV_BYTES_A_LAYER  # two bfloat16 experts
+        room = torch.cuda.get_device_properties(device).total_memory - _BESIDE_LAYERS_BYTES
+        layers = min(max(int(room / layer_bytes), 1), whole.layers)
+        return cls(replace(BAGEL_7B, transformer=replace(whole, layers=layers)), device)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else "cpu, in Triton's interpreter"
+
+    @property
+    def side(self) -> int:
+        return self.config.largest_side
+
+    def can_quantize(self, quantize: str | None) -> bool:
+        return quantize != "fp8" or (self.on_gpu and torch.cuda.get_device_capability(self.device) >= (8, 9))
+
+    def start(self, **settings: object) -> Pipeline:
+        pool = self.clients * (self.config.vit.grid**2 + self.tokens + 256)
+        return RandomPipeline(self.config, self.device, kv_cache_tokens=pool, **settings)
+
+    def prompt(self) -> str:
+        """Of a length that none before had, as a library may prepare something for each shape."""
+        length = next(self._prompt_lengths)
+        return "".join(random.Random(length).choices(string.ascii_letters, k=length))
+
+    def picture(self, side: int) -> Image.Image:
+        """A new one, smooth like a photograph: noise would time the PNG codec."""
+        colours = np.random.default_rng().integers(256, size=(16, 16, 3), dtype="u1")
+        return Image.fromarray(colours).resize((side, side), Image.Resampling.BICUBIC)
+
+    def draw(self, pipeline: Pipeline, side: int, steps: int, text: str = "", **inputs: Any) -> Result:
+        inputs = {"seed": 0, "cache_salt": secrets.token_hex(8), **inputs}
+        size = {"width": side, "height": side, "num_inference_steps": steps}
+        return pipeline.generate(text or self.prompt(), **size, **inputs)
+
+    def ask(self, pipeline: Pipeline, text: str = "", **inputs: Any) -> Result:
+        inputs = {"max_tokens": self.tokens, **inputs}
+        return pipeline.generate(text or self.prompt(), modality="text", ignore_eos=True, **inputs)

@@ -1,0 +1,207 @@
+"""What only a GPU can show. These run wherever there is one."""
+
+import contextlib
+import logging
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from tests.gpu.support import needs_gpu
+from tests.support import reference, small, stepping
+from tests.support.server import Server
+from triton_omni import Pipeline, SetupError
+from triton_omni.ar.pytorch.graphs import CudaCapture
+from triton_omni.ar.pytorch.runner import GraphRunner, Runner
+from triton_omni.bagel.layers.fused import FUSED
+from triton_omni.bagel.layers.kernels import PLAIN
+from triton_omni.bagel.vae import Vae
+from triton_omni.dit.denoiser import Denoiser
+from triton_omni.kv.copies import Download, Mark, side_stream, upload_aside
+from triton_omni.kv.streams import StageStream
+from triton_omni.serving.installation import find_tritonserver
+
+GPU = torch.device("cuda", 0)
+BUSY_CYCLES = 2_000_000_000  # about a second
+
+both_kernels = pytest.mark.parametrize("kernels", [FUSED, PLAIN], ids=str)
+
+
+def as_the_runner(work):
+    """On a thread and a stream like the AR stage's."""
+    with ThreadPoolExecutor(1, initializer=StageStream(GPU, urgent=True).adopt) as thread:
+        return thread.submit(work).result()
+
+
+@contextlib.contextmanager
+def forbidding_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("dtype", "ar_device"), [("float32", "cuda"), ("bfloat16", "cuda"), ("float32", "cpu")]
+)
+def test_the_reference_cases_through_triton(dtype, ar_device, tmp_path):
+    try:
+        find_tritonserver(tmp_path)
+    except SetupError:
+        pytest.skip("there is no Triton server")
+    flags = ("--dtype", dtype, "--device", "cuda", "--ar-device", ar_device)
+    with Server("--model", reference.CHECKPOINT, *flags) as server:
+        for name in reference.CASES:
+            reference.assert_matches(name, server.client.generate(**reference.request(name)), dtype)
+
+
+@needs_gpu
+@both_kernels
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.04)])
+def test_graphs_match_the_plain_runner(small_checkpoint, dtype, tolerance, kernels):
+    series = stepping.steps(pending=False)
+    model, pool = stepping.model_and_pool(small_checkpoint, "cpu")
+    expected = stepping.outcome(Runner(model, pool), model, pool, series)
+    model, pool = stepping.model_and_pool(small_checkpoint, GPU, dtype, kernels)
+    found = as_the_runner(
+        lambda: stepping.outcome(GraphRunner(model, pool, CudaCapture()), model, pool, series)
+    )
+    stepping.assert_same_numbers(found, expected, tolerance)
+
+
+@needs_gpu
+@both_kernels
+def test_no_ar_step_synchronises(small_checkpoint, kernels):
+    model, pool = stepping.model_and_pool(small_checkpoint, GPU, torch.bfloat16, kernels)
+
+    def twice():
+        runner = GraphRunner(model, pool, CudaCapture())
+        first = [runner.run(step).wait().tolist() for step in stepping.steps()]
+        with forbidding_synchronisation():
+            again = [runner.run(step) for step in stepping.steps()]
+        assert [tokens.wait().tolist() for tokens in again] == first
+
+    as_the_runner(twice)
+
+
+@needs_gpu
+def test_no_denoising_step_synchronises(small_checkpoint, monkeypatch):
+    monkeypatch.setattr(Denoiser, "advance", forbidding_synchronisation()(Denoiser.advance))
+    with Pipeline(small_checkpoint, device="cuda") as pipeline:
+        result = pipeline.generate("a cat", small.noise_image(), step_cache=0.5, return_latent=True)
+    assert np.isfinite(result.latent).all()
+    assert 0 < result.info["timings_ms"]["denoise"] < result.info["timings_ms"]["total"]
+
+
+@needs_gpu
+def test_a_capture_survives_a_copy_on_another_thread():
+    kv, copies, x = torch.randn(2, 2, 2, 4099, 32), [], torch.zeros(1, device=GPU)
+
+    def double():
+        copier = threading.Thread(target=lambda: copies.append(upload_aside(kv, GPU)))
+        copier.start()
+        copier.join()
+        return 2 * x
+
+    def replays():
+        replay = CudaCapture()(double)
+        return [(x.fill_(n), replay().item())[1] for n in (1, 2, 3)]
+
+    assert as_the_runner(replays) == [2, 4, 6]
+    assert [torch.equal(copy.cpu(), kv) for copy in copies] == [True, True], "the trial and the capture"
+
+
+UNCAPTURABLE = """
+import sys
+from triton_omni import Pipeline
+from triton_omni.ar.pytorch.runner import GraphRunner
+
+run = GraphRunner._run_table
+GraphRunner._run_table = lambda self, table: (table.sum().item(), run(self, table))[1]
+with Pipeline(sys.argv[1], kernels="plain", cuda_graphs=sys.argv[2]) as pipeline:
+    print(pipeline.generate("hi", modality="text", max_tokens=3, ignore_eos=True).info["usage"])
+"""
+
+
+@needs_gpu
+def test_a_failed_capture_stops_the_start_and_its_advice_works(small_checkpoint):
+    """Each in a process of its own, as torch does not recover."""
+
+    def start(graphs):
+        command = [sys.executable, "-c", UNCAPTURABLE, small_checkpoint, graphs]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+    with ThreadPoolExecutor(2) as starts:
+        failed, advised = starts.map(start, ["true", "false"])
+    assert "SetupError: a CUDA graph could not be captured" in failed.stderr
+    assert "--no-cuda-graphs" in failed.stderr
+    assert "'completion_tokens': 3" in advised.stdout, advised.stderr
+
+
+@needs_gpu
+def test_tokens_do_not_wait_for_the_dit_stages_queue(small_checkpoint):
+    request = {"modality": "text", "max_tokens": 4, "ignore_eos": True}
+    with Pipeline(small_checkpoint, device="cuda") as pipeline:
+        pipeline.generate("a", **request)  # a first allocation may wait for the whole device
+        torch.cuda._sleep(BUSY_CYCLES)  # on the default stream, which is the DiT stage's
+        pipeline.generate("b", **request)
+        assert not torch.cuda.current_stream(GPU).query()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
+def test_stages_on_gpus_that_are_not_the_current_one():
+    for ar, dit in ("cuda:0", "cuda:1"), ("cuda:1", "cuda:0"):
+        with Pipeline(
+            reference.CHECKPOINT, dtype="float32", kernels="fused", ar_device=ar, dit_device=dit
+        ) as both:
+            reference.assert_matches(
+                "edit_think", both.generate(**reference.request("edit_think")), "float32"
+            )
+
+
+@needs_gpu
+def test_copies_aside_overtake_the_steps_and_a_download_behind_them_does_not():
+    kv = torch.randn(2, 2, 2, 64, 32)
+
+    def there_and_back():
+        copy = upload_aside(kv, GPU)
+        with side_stream(GPU):
+            return Download(copy).wait().clone()
+
+    there_and_back()  # a first allocation may wait for the whole device
+    written = torch.zeros(1, device=GPU).add_(0)
+    start = Mark(GPU)
+    torch.cuda._sleep(BUSY_CYCLES)
+    written.add_(1)
+    assert torch.equal(there_and_back(), kv)
+    assert not torch.cuda.current_stream(GPU).query()
+    assert Download(written).wait().item() == 1
+    assert Mark(GPU).seconds_since(start) > 0.1
+
+
+@needs_gpu
+@torch.no_grad()
+def test_the_vae_is_tiled_when_memory_is_short(caplog):
+    vae, latent = Vae(small.CONFIG.vae).to(GPU), torch.randn(1, 16, 256, 256, device=GPU)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved(GPU) + (600 << 20)  # one of its whole activations takes 512 MiB
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(GPU)[1], GPU)
+    try:
+        with caplog.at_level(logging.WARNING):
+            pixels = vae.decode(latent)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, GPU)
+    assert "trying tiles" in caplog.text
+    assert pixels.shape == (1, 3, 2048, 2048)
+    assert pixels.isfinite().all()
+
+
+def test_a_gpu_that_is_not_there_is_named():
+    with pytest.raises(SetupError, match="device cuda:99 is not available"):
+        Pipeline(reference.CHECKPOINT, device="cuda:99")
