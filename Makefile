@@ -60,7 +60,7 @@ gpu-check:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m build_scripts.gpu_check $(GPU_CHECK_FLAGS)
 
 gpu-budget: $(READY)
-	$(BIN)/python -m build_scripts.gpu_budget
+	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget
 
 # Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
 gpu-test:

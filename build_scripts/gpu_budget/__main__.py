@@ -1,0 +1,78 @@
+"""Prints each count, plain beside fused, and fails if a fused one is over its budget."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from build_scripts.gpu_budget.binaries import compile_all
+from build_scripts.gpu_budget.steps import decoding_step, guided_step
+from triton_omni.bagel.layers.fused import FUSED
+from triton_omni.bagel.layers.kernels import PLAIN, Kernels
+from triton_omni.bagel.layers.twins import Trial
+from triton_omni.bench.models import BAGEL_7B
+
+_ARCHITECTURES, _FIRST_WITH_FP8 = (80, 89, 90, 100), 89
+# The model's dtype, its projections' 8-bit format, and the dtype of their sums.
+_PRECISIONS = [
+    (torch.float32, None, torch.float32),
+    (torch.bfloat16, None, torch.bfloat16),
+    (torch.bfloat16, torch.int8, torch.int32),
+    (torch.bfloat16, torch.float8_e4m3fn, torch.bfloat16),
+]
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    value: float
+    budget: float
+
+
+def _counts(kernels: Kernels) -> Iterator[Line]:
+    whole, fp8 = (guided_step(BAGEL_7B, kernels, fp8) for fp8 in (False, True))
+    decoding = decoding_step(BAGEL_7B, kernels, rows=16, context=5000)
+    yield Line("A guided 1024² step: launches", whole.launches, 750)
+    yield Line("  elementwise traffic, GB", whole.elementwise_bytes / 1e9, 55)
+    yield Line("The same in fp8: launches", fp8.launches, 900)
+    yield Line("  all traffic against bfloat16's, GB", fp8.all_bytes / 1e9, whole.all_bytes / 1e9)
+    yield Line("A decoding step of 16 rows at 5,000 tokens: launches", decoding.launches, 400)
+    yield Line("  KV copied, GB", decoding.kv_copied_bytes / 1e9, 0)
+    yield Line("Host syncs in these steps", whole.syncs + fp8.syncs + decoding.syncs, 0)
+
+
+def _check_counts() -> Iterator[bool]:
+    print(f"{'Counted on fake tensors':<56}{'Plain':>8}{'Fused':>8}{'Budget':>8}", flush=True)
+    for plain, fused in zip(_counts(PLAIN), _counts(FUSED), strict=True):
+        figures = "".join(f"{round(figure, 1):>8g}" for figure in (plain.value, fused.value, fused.budget))
+        print(f"{fused.name:<56}{figures}{'' if fused.value <= fused.budget else '  EXCEEDED'}", flush=True)
+        yield fused.value <= fused.budget
+
+
+def _check_binaries() -> Iterator[bool]:
+    for architecture in _ARCHITECTURES:
+        trials = [
+            Trial(BAGEL_7B.transformer, torch.device("cpu"), dtype, into, sums)
+            for dtype, into, sums in _PRECISIONS
+            if into != torch.float8_e4m3fn or architecture >= _FIRST_WITH_FP8
+        ]
+        binaries = [(trial, binary) for trial in trials for binary in compile_all(trial, architecture)]
+        faulty = [(trial, each) for trial, each in binaries if each.spilled_bytes or not each.loads_128_bits]
+        registers = max(binary.registers for _, binary in binaries)
+        verdict = f"{len(faulty)} spill or load narrowly" if faulty else "no spills, 128-bit loads"
+        print(
+            f"sm_{architecture}: {len(binaries)} kernels, at most {registers} registers; {verdict}",
+            flush=True,
+        )
+        for trial, binary in faulty:
+            print(f"  in {trial.into or trial.dtype}: {binary}")
+        yield not faulty
+
+
+def main() -> None:
+    sys.exit(0 if all([*_check_binaries(), *_check_counts()]) else "over budget")
+
+
+if __name__ == "__main__":
+    main()

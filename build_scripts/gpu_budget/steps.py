@@ -1,0 +1,65 @@
+"""The steps that are counted, run by the stages' own code."""
+
+from unittest import mock
+
+import torch
+
+from build_scripts.gpu_budget.counting import Counts, counting
+from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100, place
+from triton_omni.ar.pytorch.graphs import eagerly
+from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.runner import GraphRunner
+from triton_omni.bagel.config import BagelConfig, blocks_for
+from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.dit.context import make_contexts
+from triton_omni.dit.denoiser import Denoiser
+from triton_omni.dit.guidance import schedule
+from triton_omni.jobs import Decoding, DenoiseJob, Guidance, Noise
+
+_PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0
+
+
+def guided_step(config: BagelConfig, kernels: Kernels, fp8: bool) -> Counts:
+    """The first of the largest picture, with two branches."""
+    patches = config.latent_grid**2
+    job = DenoiseJob(
+        id="",
+        request_id="",
+        timeout_s=1,
+        branches={},
+        size=(config.largest_side, config.largest_side),
+        noise=Noise(0, (), patches * config.latent_size),
+        time_points=_TIME_POINTS,
+        timestep_shift=_SHIFT,
+        guidance=Guidance(4.0, 1.0, (0.4, 1.0), "global", 0.0),
+        publish_key="",
+    )
+    with torch.device("meta"):
+        model = ImageModel(config)
+    times = schedule(_TIME_POINTS, _SHIFT).tolist()  # the host branches on them, so they cannot be fake
+    with fake_h100():
+        prompt = place(model, kernels, fp8).markers.new_empty(config.transformer.kv_shape(_PROMPT_TOKENS))
+        gen, cfg_text = make_contexts(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
+        denoiser = Denoiser(job, model, {"gen": gen, "cfg_text": cfg_text})
+        with mock.patch.object(denoiser, "_times", times), counting(gen.cache) as counts:
+            denoiser.advance(range(1))
+    return counts
+
+
+def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int) -> Counts:
+    """What the graph replays, and the work around it."""
+    each = blocks_for(context + 2)
+    pieces = [
+        Piece(str(row), tuple(range(row * each, (row + 1) * each)), context, context, (), Decoding(2), 0)
+        for row in range(rows)
+    ]
+    with torch.device("meta"):
+        model = TextModel(config)
+    with fake_h100():
+        pool = KvPool(config.transformer, rows * each, GPU, torch.bfloat16)
+        runner = GraphRunner(place(model, kernels, fp8=False), pool, eagerly)
+        with counting(pool.kv) as counts:
+            runner.run(Step(0, tuple(pieces)))
+    return counts
