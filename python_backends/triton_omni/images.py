@@ -4,6 +4,7 @@ import base64
 import binascii
 import io
 import re
+import zlib
 from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
@@ -30,7 +31,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 # Higher PNG levels take three times as long for a tenth off the size.
-_SAVE_OPTIONS = {"png": {"compress_level": 3}, "jpeg": {"quality": 95}, "webp": {"quality": 95}}
+# After PNG's filters a photograph has few repeats to search for: runs alone are quicker, and no larger.
+_SAVE_OPTIONS = {"png": {"compress_type": zlib.Z_RLE}, "jpeg": {"quality": 95}, "webp": {"quality": 95}}
 
 
 def unwrap(data: bytes, field: str) -> bytes:
