@@ -10,7 +10,8 @@ dependencies)
     apt-get update
     # The libraries are Mooncake's. A base's own RDMA stack stays as it is.
     DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends --no-upgrade \
-        tini ibverbs-providers libcurl4 libibverbs1 libnuma1
+        tini ibverbs-providers libcurl4 libibverbs1 libnuma1 \
+        ${FUSED_KERNELS:+gcc libc6-dev python3-dev} # the kernel language builds its launchers in C, at start
     rm -rf /var/lib/apt/lists/*
 
     groupadd --gid 10001 omni
@@ -23,6 +24,9 @@ dependencies)
     python3 -m pip install --requirement "$lists/requirements.txt" --constraint "$lists/constraints.txt"
     rm -r "$lists"
     python3 -c "import mooncake.store" # a missing library must fail the build, and not a deployment
+    if [ -n "${FUSED_KERNELS:-}" ]; then
+        python3 -c "import triton; triton.knobs.nvidia.ptxas.path" # and so must a missing compiler
+    fi
     ;;
 package)
     chmod -R a+rX . # whatever the checkout's umask was

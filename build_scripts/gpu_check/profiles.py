@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from torch._C._autograd import DeviceType
 from torch._C._profiler import _ExperimentalConfig
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from build_scripts.gpu_check.report import Row
@@ -31,7 +31,8 @@ def _profiled(work: Callable[[], object], on_gpu: bool) -> tuple[Counter[str], C
 
 def one_step(title: str, request: Callable[[int], object], steps: int, on_gpu: bool) -> Iterator[Row]:
     """`request(n)` makes the same request with `n` steps more than the fewest."""
-    (fewer, before), (launches, times) = (_profiled(lambda n=n: request(n), on_gpu) for n in (0, steps))  # type: ignore[misc]
+    fewer, before = _profiled(lambda: request(0), on_gpu)
+    launches, times = _profiled(lambda: request(steps), on_gpu)
     launches, times = launches - fewer, times - before
     yield Row(
         f"{title}: all kernels", times.total() / steps / 1000, "ms", note=_count(launches.total(), steps)

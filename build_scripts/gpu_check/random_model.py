@@ -54,7 +54,7 @@ class RandomPipeline(Pipeline):
     def __init__(self, config: BagelConfig, device: torch.device, **settings: object) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self._random = _RandomCheckpoint(Path(folder), config, device)
-            super().__init__(device=str(device), **settings)
+            super().__init__(None, device=str(device), **settings)
 
     def _open_checkpoint(self) -> Checkpoint:
         return self._random

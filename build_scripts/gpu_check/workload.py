@@ -84,8 +84,8 @@ class Workload:
 
     def draw(self, pipeline: Pipeline, side: int, steps: int, text: str = "", **inputs: Any) -> Result:
         inputs = {"seed": 0, "cache_salt": secrets.token_hex(8), **inputs}
-        size = {"width": side, "height": side, "num_inference_steps": steps}
-        return pipeline.generate(text or self.prompt(), **size, **inputs)
+        text = text or self.prompt()
+        return pipeline.generate(text, width=side, height=side, num_inference_steps=steps, **inputs)
 
     def ask(self, pipeline: Pipeline, text: str = "", **inputs: Any) -> Result:
         inputs = {"max_tokens": self.tokens, **inputs}

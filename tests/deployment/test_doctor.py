@@ -35,7 +35,23 @@ def test_a_sound_installation_passes(small_checkpoint):
     assert re.search(
         r"^skipped +engine trtllm +TensorRT-LLM (is not installed|needs a GPU)", done.stdout, re.M
     )
+    assert re.search(r"^ok +kernels +plain$", done.stdout, re.M)
     assert done.stdout.endswith("nothing is broken\n")
+
+
+@pytest.mark.parametrize(
+    ("ran", "values", "verdict"),
+    [
+        ("fused", {}, Verdict.OK),
+        ("fused except swiglu", {}, Verdict.WARNING),
+        ("plain", {}, Verdict.WARNING),
+        ("plain", {"kernels": "plain"}, Verdict.OK),
+        ("ar: plain; dit: fused", {"ar_device": "cpu"}, Verdict.OK),
+    ],
+)
+def test_a_gpu_that_lost_its_fused_kernels_is_a_warning(ran, values, verdict, monkeypatch):
+    monkeypatch.setattr(trial, "choose_device", lambda name: torch.device(name or "cuda"))
+    assert trial.judge_kernels(ran, parse_settings(values)).verdict is verdict
 
 
 def test_a_fault_that_only_a_request_shows_fails_the_command(small_checkpoint, tmp_path):

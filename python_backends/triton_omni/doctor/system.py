@@ -24,7 +24,7 @@ def versions() -> Iterator[Finding]:
     yield Finding("triton-omni", f"{__version__}, on Python {platform.python_version()}")
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     yield Finding("torch", f"{torch.__version__}, {build}")
-    for name in ("numpy", "tritonclient", "onnx", "tensorrt", "tensorrt-llm"):
+    for name in ("numpy", "tritonclient", "triton", "onnx", "tensorrt", "tensorrt-llm"):
         version = _version(name)
         yield Finding(name, version or "not installed", Verdict.OK if version else Verdict.SKIPPED)
 

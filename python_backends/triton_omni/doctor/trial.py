@@ -9,8 +9,9 @@ from PIL import Image
 
 from triton_omni.ar.trtllm.limits import refuse_unsupported
 from triton_omni.bagel.config import BagelConfig
+from triton_omni.bagel.loader import choose_device
 from triton_omni.client import Client
-from triton_omni.doctor.findings import Finding
+from triton_omni.doctor.findings import Finding, Verdict
 from triton_omni.errors import SetupError, StageFailed
 from triton_omni.serving.launcher import private_server
 from triton_omni.settings import Settings
@@ -51,3 +52,13 @@ def try_engine(engine: str, settings: Settings, config: BagelConfig) -> Iterator
         raise StageFailed(f"dit: asked for a {side}x{side} picture, and got {edit.image}")
     work = f"answered and edited a {side}x{side} picture in {done - ready:.1f} s"
     yield Finding(f"engine {engine}", f"started in {ready - began:.1f} s; {work}")
+    yield judge_kernels(edit.info["fingerprint"]["kernels"], settings)
+
+
+def judge_kernels(ran: str, settings: Settings) -> Finding:
+    """A stage on a GPU that is not wholly fused has replaced a kernel, unless it was told to."""
+    names = settings.ar_device, *settings.dit_devices
+    on_gpus = all(choose_device(name or settings.device).type == "cuda" for name in names)
+    if "except" in ran or ("plain" in ran and on_gpus and settings.kernels == "auto"):
+        return Finding("kernels", f"{ran}, which is slower; --kernels fused names the cause", Verdict.WARNING)
+    return Finding("kernels", ran)

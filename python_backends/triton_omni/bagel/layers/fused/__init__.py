@@ -11,4 +11,10 @@ from triton_omni.bagel.layers.fused.rows import quantise
 from triton_omni.bagel.layers.fused.swiglu import swiglu
 from triton_omni.bagel.layers.kernels import Kernels
 
-FUSED = Kernels(*map(thread_safe, (add_norm, rope_write, swiglu, quantise, paged_attention)))
+FUSED = Kernels(
+    thread_safe(add_norm),
+    thread_safe(rope_write),
+    thread_safe(swiglu),
+    thread_safe(quantise),
+    thread_safe(paged_attention),
+)

@@ -109,7 +109,7 @@ def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
     _attend_split[(_SPLITS, kv_heads, count)](
         *(queries.contiguous(), kv, pages.blocks, lengths, parts, log_weights, pages.blocks.stride(0), slots),
         *(kv_heads, group, size, _SPLITS, tokens, max(power_of_two(group), _LEAST_SIDE), columns),
-        num_warps=4,
+        num_warps=2 * kv.itemsize,  # float32 multiplies in registers, and needs more of them
         num_stages=3,
     )
     _merge_splits[(count * heads,)](parts, log_weights, lengths, out, heads, size, _SPLITS, tokens, columns)
