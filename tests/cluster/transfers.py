@@ -1,7 +1,8 @@
 """Prints the tables of docs/scaling.md: `python -m tests.cluster.transfers`.
 
 It plans each kind of request for BAGEL-7B's sizes, and makes the copies that its jobs would make, through
-real Mooncake: the coordinator's and the AR stage's on one test host, the DiT stage's on another.
+real Mooncake: the coordinator's and the AR stage's on one test host, the DiT stage's on another. There is one
+DiT replica, and its own spans are resident.
 """
 
 import json
@@ -89,6 +90,9 @@ def jobs_of(inputs, sources):
     def length(path):
         return sum(tokens[span] for span in path)
 
+    def texts(path):
+        return tuple(span for span in path if not isinstance(plan.spans[span], ImageSpan))
+
     def upload_s(path):
         return length(path) * TOKEN_BYTES / UPLOAD_BYTES_PER_S
 
@@ -98,7 +102,7 @@ def jobs_of(inputs, sources):
         gpu_s = decode_s(context) if isinstance(span, Thought) else pass_s(tokens[index], context)
         if isinstance(span, ImageSpan):
             yield Job("coordinator", (), (f"pixels {index}", 3 * math.prod(span.size)))
-            yield Job("dit", (*prefix, f"pixels {index}"), kv, gpu_s + upload_s(prefix))
+            yield Job("dit", (*texts(prefix), f"pixels {index}"), kv, gpu_s + upload_s(texts(prefix)))
         else:
             yield Job("ar", prefix, kv, gpu_s + upload_s(prefix))
 
@@ -112,7 +116,7 @@ def jobs_of(inputs, sources):
         distinct = {plan.branches[name] for name in branches_at(moment, drawing.guidance)}
         gpu_s += sum(pass_s(patches, patches + length(path)) for path in distinct)
     picture = "picture", 3 * math.prod(drawing.size) + 4 * drawing.noise.count
-    yield Job("dit", tuple(range(len(plan.spans))), picture, gpu_s)
+    yield Job("dit", texts(range(len(plan.spans))), picture, gpu_s)
     yield Job("coordinator", ("picture",), None)
 
 

@@ -18,6 +18,7 @@ from triton_omni.assembly import Assembly
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
+from triton_omni.dit.stage import DitStage
 from triton_omni.errors import parse_error
 from triton_omni.jobs import Ending, Failed, RequestJob, TextJob, Tokens
 from triton_omni.kv.store import SharedMemoryStore
@@ -45,14 +46,14 @@ class Gate:
         self.held, self.passed, self._open = 0, 0, threading.Event()
         original, lock = getattr(owner, method), threading.Lock()
 
-        def gated(*arguments):
+        def gated(*arguments, **options):
             with lock:
                 hold = self.held < count and bool(chosen(*arguments))
                 self.held += hold
             if hold:
                 self._open.wait()
             try:
-                return original(*arguments)
+                return original(*arguments, **options)
             finally:
                 self.passed += hold
 
@@ -108,7 +109,7 @@ class Tap:
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, checkpoint, folder, **settings):
+    def __init__(self, checkpoint, folder, resident_tokens=None, **settings):
         super().__init__()
         self.folder, self.metrics, self._ids = folder, Readings(), itertools.count()
         self.settings = parse_settings({"dtype": "float32", "max_steps": 1_000_000, **settings})
@@ -116,6 +117,9 @@ class Rig(contextlib.ExitStack):
         assembly = Assembly(checkpoint, self.store, self.settings, self.metrics)
         self.ar = self.enter_context(contextlib.closing(assembly.ar()))
         self.dit = self.enter_context(contextlib.closing(assembly.dit()))
+        if resident_tokens is not None:
+            resized = DitStage(self.dit._model, assembly._spans, self.metrics, resident_tokens)
+            self.dit = self.enter_context(contextlib.closing(resized))
         self.spans, self.runner, self.pool = assembly._spans, self.ar._runner, self.ar._pool
         self.pool.kv.fill_(torch.nan)  # so that reading what was never written shows
         self.stages = Stages(Tap(self.ar), Tap(self.dit), self.store)
@@ -167,5 +171,5 @@ class Rig(contextlib.ExitStack):
 
 def join_transfers():
     for thread in threading.enumerate():
-        if thread.name.startswith("ar-transfer"):
+        if thread.name.startswith(("ar-transfer", "dit-transfer")):
             thread.join(WAIT_S)

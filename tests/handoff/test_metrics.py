@@ -33,18 +33,18 @@ def test_gauges_and_counters_exist_and_read_zero_from_the_start(tight_server):
     assert tight_server.first_metrics == dict.fromkeys(expected, 0)
 
 
-def test_an_edit_is_counted_span_by_span(tight_server):
+def test_an_edit_is_counted_span_by_span_and_loads_no_more_than_it_saves(tight_server):
     answered = []
     changed = changes(tight_server, lambda: answered.append(tight_server.client.generate(**EDIT)))
-    vae, vit, prompt, _ = tokens = [span["tokens"] for span in answered[0].info["spans"]]
-    # Each span is loaded by those after it, and once for denoising, however many branches share it.
-    loaded = vae + (vae + vit) + sum(tokens)
+    vae, vit, prompt, _ = [span["tokens"] for span in answered[0].info["spans"]]
+    # Each span is loaded once, by the stage that did not compute it, however many branches share it.
+    kv_bytes = (vae + vit + 2 * prompt) * TOKEN_BYTES
     assert {name: value for name, value in changed.items() if "latency" not in name} == {
         'requests_total{modality="image",outcome="success"}': 1,
         'kv_transfers_total{direction="save"}': 4,
-        'kv_transfers_total{direction="load"}': 1 + 2 + 4,
-        'kv_transfer_bytes_total{direction="save"}': (vae + vit + 2 * prompt) * TOKEN_BYTES,
-        'kv_transfer_bytes_total{direction="load"}': loaded * TOKEN_BYTES,
+        'kv_transfers_total{direction="load"}': 4,
+        'kv_transfer_bytes_total{direction="save"}': kv_bytes,
+        'kv_transfer_bytes_total{direction="load"}': kv_bytes,
     }
     for phase, milliseconds in answered[0].info["timings_ms"].items():
         assert changed.get(f'stage_latency_seconds_count{{stage="{phase}"}}', 0) == bool(milliseconds)

@@ -1,5 +1,6 @@
-"""A job's seconds by activity, on the device's own clock."""
+"""A job's seconds by activity. One thread uses it at a time."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +21,18 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
+        """For work that is queued on the device, by the device's own clock."""
         start = Mark(self._device)
         yield
         self._laps.append((activity, start, Mark(self._device)))
         self._add_up(leaving=_OPEN_LAPS)
+
+    @contextmanager
+    def timing_host(self, activity: str) -> Iterator[None]:
+        """For work beside the device's, whose clock would count other jobs' turns."""
+        start = time.perf_counter()
+        yield
+        self._seconds[activity] += time.perf_counter() - start
 
     def read(self) -> dict[str, float]:
         """This waits for the device."""

@@ -9,7 +9,7 @@ import torch
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.loader import QUANTISED_PARTS
 from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.dit.stage import HELD_TOKENS
+from triton_omni.dit.stage import HELD_TOKENS, RESIDENT_TOKENS, STARTED_SPANS
 from triton_omni.doctor.findings import Finding, Verdict, amount
 from triton_omni.settings import Settings
 
@@ -24,7 +24,7 @@ class Need:
     stage: str
     device: torch.device
     weights: int
-    kv: int  # for the AR stage its pool; for the DiT stage one edit at the largest size
+    kv: int  # the AR stage's pool; the DiT stage's resident spans and one edit at the largest size
     activations: int
     more_under_load: int = 0
 
@@ -61,7 +61,10 @@ def dit_need(config: BagelConfig, settings: Settings, device: torch.device) -> N
     crowd = min(HELD_TOKENS, settings.max_image_requests * edit)
     decoding = _LIVE_VAE_TENSORS * max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
     activations = max(decoding, _layer_bytes(config, settings, _BRANCHES * patches))
-    kv, more = kv_bytes(config, settings, edit), kv_bytes(config, settings, max(crowd - edit, 0))
+    kv = kv_bytes(config, settings, edit + RESIDENT_TOKENS)  # which fill up even if edits come one by one
+    # While it is copied, an image span holds the span before it or itself.
+    copying = STARTED_SPANS * (max(patches, config.vit.grid**2) + 2)
+    more = kv_bytes(config, settings, max(crowd - edit, 0) + copying)
     return Need("DiT", device, weights, kv, activations, more)
 
 
