@@ -34,6 +34,7 @@ def test_replicas_give_the_same_bytes_and_are_counted_and_checked(server, small_
     expected = Bytes.of(small_pipeline.generate(**EDIT, return_latent=True))
     assert Call(server, "sse", EDIT).result() == expected
     assert server.metrics()['kv_transfers_total{direction="save"}'] == 4  # two are the replicas'
+    assert server.metrics()['kv_transfers_total{direction="load"}'] == 4  # as one replica had all three jobs
     for replica in ("dit-0", "dit-1"):
         assert f"passed its self-check with {replica} on cpu" in server.log
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.handoff.rig import Started
+from triton_omni.coordinator import routing
 from triton_omni.coordinator.errand import Displaced, Errand
 from triton_omni.coordinator.replicas import Replicas
 from triton_omni.coordinator.routing import Router
@@ -38,6 +39,27 @@ def test_idle_replicas_take_turns():
         chosen += place(router, job, a=0, b=0)
         router.remove(job)
     assert chosen == "abab"
+
+
+def test_of_equally_loaded_replicas_a_job_goes_to_the_one_that_computed_its_spans():
+    router = Router()
+    assert place(router, "1", a=0, b=0) == "a"
+    router.keep("1", "span")
+    router.remove("1")
+    for job in "23":
+        router.add(job, give_up_at=10, reads=["text", "span"])
+    assert place(router, "", a=0, b=0) == "ab"
+
+
+def test_the_router_forgets_old_spans(monkeypatch):
+    monkeypatch.setattr(routing, "_REMEMBERED_SPANS", 1)
+    router = Router()
+    place(router, "1", a=0, b=0)
+    router.keep("1", "old")
+    router.keep("1", "new")
+    router.remove("1")
+    router.add("2", give_up_at=10, reads=["old"])
+    assert place(router, "", a=0, b=0) == "b"
 
 
 def test_the_backlog_is_all_but_one_job_on_each_replica():

@@ -13,7 +13,7 @@ from triton_omni.coordinator.errand import Displaced
 from triton_omni.coordinator.routing import Router
 from triton_omni.errors import Cancelled, Overloaded, RequestError, StageFailed, parse_error
 from triton_omni.inbox import Inbox
-from triton_omni.jobs import Emit, Ending, Event, Failed, StageJob, Worker
+from triton_omni.jobs import DenoiseJob, Emit, Ending, Event, Failed, Finished, ImageSpanJob, StageJob, Worker
 from triton_omni.metrics import Metric, Metrics
 
 _TICK_S = 0.1
@@ -88,7 +88,7 @@ class Replicas:
             for item in items:
                 if isinstance(item, _Task):
                     self._tasks[item.job.id] = item
-                    self._router.add(item.job.id, item.arrived + self._patience_s)
+                    self._router.add(item.job.id, item.arrived + self._patience_s, _dit_reads(item.job))
                 elif isinstance(item, str):
                     self._abort(item)
                 elif item:
@@ -140,5 +140,15 @@ class Replicas:
         self._end(Failed(job_id, str(error)))
 
     def _end(self, ending: Ending) -> None:
+        task = self._tasks.pop(ending.job_id)
+        if isinstance(task.job, ImageSpanJob) and isinstance(ending, Finished) and ending.ticket:
+            self._router.keep(ending.job_id, ending.ticket.blob.key)
         self._router.remove(ending.job_id)
-        self._tasks.pop(ending.job_id).emit(ending)
+        task.emit(ending)
+
+
+def _dit_reads(job: StageJob) -> list[str]:
+    """The keys of the spans that a DiT job reads. An AR stage keeps none."""
+    if isinstance(job, DenoiseJob):
+        return [ticket.blob.key for prefix in job.branches.values() for ticket in prefix]
+    return [ticket.blob.key for ticket in job.prefix] if isinstance(job, ImageSpanJob) else []

@@ -1,13 +1,17 @@
 """Which replica gets which job. A pure state machine."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+_REMEMBERED_SPANS = 4096  # only a hint, so it may outlast what the replicas keep
 
 
 class Router:
     def __init__(self) -> None:
         self._unplaced: dict[str, float] = {}  # in order of arrival, with the time at which each gives up
         self._placed: dict[str, str] = {}
+        self._reads: dict[str, Sequence[str]] = {}  # the spans of each unplaced job
+        self._computed_by: dict[str, str] = {}  # each span's replica, oldest first
         self._placements = 0
         self._last_placement: dict[str, int] = {}
 
@@ -16,11 +20,18 @@ class Router:
         """The jobs that would run sooner with more replicas: all but one on each."""
         return len(self._unplaced) + len(self._placed) - len(set(self._placed.values()))
 
-    def add(self, job_id: str, give_up_at: float) -> None:
-        self._unplaced[job_id] = give_up_at
+    def add(self, job_id: str, give_up_at: float, reads: Sequence[str] = ()) -> None:
+        self._unplaced[job_id], self._reads[job_id] = give_up_at, reads
+
+    def keep(self, job_id: str, span: str) -> None:
+        """The job's replica has computed `span`, and need not load it."""
+        self._computed_by[span] = self._placed[job_id]
+        if len(self._computed_by) > _REMEMBERED_SPANS:
+            del self._computed_by[next(iter(self._computed_by))]
 
     def remove(self, job_id: str) -> None:
         self._unplaced.pop(job_id, None)
+        self._reads.pop(job_id, None)
         self._placed.pop(job_id, None)
 
     def place(self, usable: Mapping[str, int]) -> list[tuple[str, str]]:
@@ -31,7 +42,9 @@ class Router:
         last = self._last_placement = {name: self._last_placement.get(name, 0) for name in usable}
         placed = []
         for job_id in self._unplaced:
-            replica = min(usable, key=lambda name: (load[name], last[name]))  # equals take turns
+            resident = Counter(map(self._computed_by.get, self._reads.pop(job_id)))
+            # Equals take turns.
+            replica = min(usable, key=lambda name: (load[name], -resident[name], last[name]))
             self._placements += 1
             load[replica], last[replica] = load[replica] + 1, self._placements
             placed.append((job_id, replica))
