@@ -1,6 +1,7 @@
 """Spans as tensors, in and out of a store. Every engine and stage goes through here."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import msgspec
@@ -14,6 +15,7 @@ from triton_omni.kv.ticket import Prefix, Ticket, check_prefix, layout_after
 from triton_omni.metrics import Metric, Metrics
 
 _HOST = torch.device("cpu")
+_READERS = 4
 
 
 class SpanStore:
@@ -52,15 +54,18 @@ class SpanStore:
         """The checked KV of each span. Prefixes that share `loaded` read a span only once."""
         check_prefix(prefix, self.model)
         loaded = {} if loaded is None else loaded
-        for ticket in prefix:
-            if ticket not in loaded:
-                with self._counted("load", ticket.blob.size):
-                    data = self.blobs.get(ticket.blob, label=msgspec.msgpack.encode(ticket.layout))
-                kv = (
-                    torch.from_numpy(data).view(self._dtype).view(self._config.kv_shape(ticket.layout.tokens))
-                )
-                loaded[ticket] = upload_aside(kv[:, :, :, : ticket.tokens], device)
+        absent = [ticket for ticket in prefix if ticket not in loaded]
+        # One core cannot read as fast as memory gives. Uploads stay on this thread, which has the stream.
+        with ThreadPoolExecutor(_READERS, "kv-read") as readers:
+            for ticket, kv in zip(absent, readers.map(self._read, absent), strict=True):
+                loaded[ticket] = upload_aside(kv, device)
         return [loaded[ticket] for ticket in prefix]
+
+    def _read(self, ticket: Ticket) -> Tensor:
+        with self._counted("load", ticket.blob.size):
+            data = self.blobs.get(ticket.blob, label=msgspec.msgpack.encode(ticket.layout))
+        kv = torch.from_numpy(data).view(self._dtype).view(self._config.kv_shape(ticket.layout.tokens))
+        return kv[:, :, :, : ticket.tokens]
 
     @contextmanager
     def _counted(self, direction: str, size: int) -> Iterator[None]:
