@@ -138,6 +138,19 @@ COPIES = {
 }
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The stage's own, which stands still until a test sets `now`."""
+
+    class Clock:
+        now = 0
+        monotonic = perf_counter = staticmethod(lambda: Clock.now)
+
+    monkeypatch.setattr(stage, "time", Clock)
+    monkeypatch.setattr(stopwatch, "time", Clock)
+    return Clock
+
+
 def stuck_in(rig, copy, **options):
     make, method = COPIES[copy]
     job = make(rig, (rig.text(range(5), publish=True).ending().ticket,), **options)
@@ -159,12 +172,14 @@ def test_a_stuck_copy_stalls_no_other_job(rig, copy):
 
 @pytest.mark.parametrize("copy", COPIES)
 @pytest.mark.parametrize("end", ["abort", "deadline", "close"])
-def test_a_job_ends_during_a_stuck_copy_whose_late_result_is_ignored(rig, monkeypatch, copy, end):
+def test_a_job_ends_during_a_stuck_copy_whose_late_result_is_ignored(rig, monkeypatch, clock, copy, end):
     monkeypatch.setattr(stage, "_LONGEST_WAIT_S", 3600)  # so that only the deadline can wake it
-    stuck, gate = stuck_in(rig, copy, timeout_s=1 if end == "deadline" else 3600)
+    stuck, gate = stuck_in(rig, copy, timeout_s=0.05 if end == "deadline" else 3600)
     if end == "abort":
         rig.dit.abort(stuck.id)
-    elif end == "close":
+    elif end == "deadline":
+        clock.now = 1
+    else:
         rig.dit.close()
     assert stuck.ending().message.startswith("timeout" if end == "deadline" else "cancelled")
     heard = list(stuck.events)
@@ -236,20 +251,14 @@ def test_a_span_is_saved_only_once_the_device_has_computed_it(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("copy", COPIES)
-def test_a_copys_time_counts_as_transfer_and_not_as_queueing(rig, monkeypatch, copy):
-    class Clock:
-        now = 0
-        monotonic = perf_counter = staticmethod(lambda: Clock.now)
-
-    monkeypatch.setattr(stage, "time", Clock)
-    monkeypatch.setattr(stopwatch, "time", Clock)
+def test_a_copys_time_counts_as_transfer_and_not_as_queueing(rig, clock, copy):
     stuck, gate = stuck_in(rig, copy)
     turn = rig.gate(rig.dit, "_step")
     computing = Started(rig.dit, picture_job(rig))
     turn.wait()
     waiting = Started(rig.dit, picture_job(rig))
     wait_until(lambda: rig.dit._tasks[-1].job.id == waiting.id and rig.dit._tasks[-1].turns)
-    Clock.now = 1000
+    clock.now = 1000
     turn.open()
     gate.open()
     seconds = [job.ending().seconds for job in (stuck, computing, waiting)]
