@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
-from triton_omni.bagel.layers.attention import attend
 from triton_omni.bagel.layers.cache import CachedAttention, PageTable
-from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.layers.rotary import Rotation
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert, TokenGroup, run_layers
 from triton_omni.kv.copies import upload
+
+_ROUND_SLOTS = 1024  # a cache's size is in its strides, and cuDNN makes a plan for each new stride
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ def make_contexts(
     """One for each prefix, which is the KV of its spans and its next position."""
     lengths = [sum(span.shape[3] for span in spans) + patches + 2 for spans, _ in prefixes]
     *starts, total = accumulate((blocks_for(length) * BLOCK_TOKENS for length in lengths), initial=0)
+    total += -total % _ROUND_SLOTS
     cache, contexts = model.markers.new_empty(model.config.transformer.kv_shape(total)), []
     for (spans, position), start, length in zip(prefixes, starts, lengths, strict=True):
         slot = start
@@ -50,16 +52,14 @@ def make_contexts(
 class _Patches(CachedAttention):
     """They see the whole context, the span included, so there is no mask."""
 
-    def __init__(self, contexts: Sequence[Context]) -> None:
-        cache = contexts[0].cache
+    def __init__(self, contexts: Sequence[Context], kernels: Kernels) -> None:
+        self._kernels, cache = kernels, contexts[0].cache
         written = torch.cat([torch.arange(each.span.start + 1, each.span.stop - 1) for each in contexts])
         super().__init__(cache.unbind(), upload(written, cache.device))
         self._seen = [cache[:, :, :, each.slots.start : each.slots.stop].unbind(1) for each in contexts]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        pairs = zip(queries.chunk(len(self._seen)), self._seen, strict=True)
-        attended = [attend(own, keys[layer], values[layer]) for own, (keys, values) in pairs]
-        return torch.cat(attended) if len(attended) > 1 else attended[0]
+        return self._kernels.span_attention(queries, [(k[layer], v[layer]) for k, v in self._seen])
 
 
 class _Markers(CachedAttention):
@@ -80,7 +80,8 @@ class _Markers(CachedAttention):
 class SpanPass:
     """The way of one image span through several of a job's contexts. It can be run any number of times."""
 
-    def __init__(self, model: ImageModel, contexts: Sequence[Context]) -> None:
+    def __init__(self, model: ImageModel, contexts: Sequence[Context], *, once: bool = False) -> None:
+        """A pass that runs only `once` would not repay the plan that fused attention makes for its shape."""
         self.contexts = contexts
         positions = upload(torch.tensor([[context.position] for context in contexts]), model.markers.device)
 
@@ -89,7 +90,8 @@ class SpanPass:
 
         markers, ends = model.markers.repeat(len(contexts), 1), _Markers(contexts, model.text_expert.kernels)
         self._markers = TokenGroup(model.text_expert, markers, rotation(2), ends, kv_only=True)
-        self._rotation, self._middle = rotation(len(contexts[0].span) - 2), _Patches(contexts)
+        self._rotation = rotation(len(contexts[0].span) - 2)
+        self._middle = _Patches(contexts, PLAIN if once else model.image_expert.kernels)
 
     def run(self, expert: Expert, patches: Tensor, *, kv_only: bool) -> Tensor | None:
         """Run `[1, patches, width]` through `expert`, between the markers, and fill each `span_kv`.

@@ -59,7 +59,7 @@ class ImageSpanWork:
             else:
                 clean = torch.zeros(1, device=device)
                 expert, patches = model.image_expert, model.embed_latent(latent, clean, size.height // stride)
-            SpanPass(model, [context]).run(expert, patches, kv_only=True)
+            SpanPass(model, [context], once=True).run(expert, patches, kv_only=True)
         with watch.timing("transfer"):
             kv = context.span_kv.clone(memory_format=torch.contiguous_format)  # a view would keep the prefix
         computed = Mark(device)

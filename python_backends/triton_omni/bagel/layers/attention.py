@@ -14,6 +14,8 @@ from triton_omni.bagel.layers.linear import cpu_has
 
 _MANY_QUERIES, _QUERY_BLOCK = 64, 1024
 
+KeysAndValues = tuple[Tensor, Tensor]
+
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
     """`mask` has a row for each query of the heads that share keys, as `causal_mask`'s."""
@@ -69,6 +71,23 @@ def _flash(queries: Tensor, keys: Tensor, values: Tensor, *, causal: bool) -> Te
     flash = torch.ops.aten._scaled_dot_product_flash_attention.default
     attended: Tensor = flash(queries.transpose(1, 2), keys, values, is_causal=causal)[0]
     return attended.transpose(1, 2).flatten(2)
+
+
+def gives_weights(queries: Tensor) -> bool:
+    """Whether `attend_with_weights` is the fastest way for these. A CPU has it for the interpreter's sake."""
+    if queries.is_cpu:
+        return True
+    return _flash_suits(queries) and queries.shape[-1] <= 128 and _architecture(queries.device) in (9, 10)
+
+
+def attend_with_weights(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """One context's result, and the log of each softmax's total, `[heads, tokens]`. Both are contiguous."""
+    batch = queries.transpose(0, 1)[None], keys[None], values[None]
+    if queries.is_cuda:
+        attended, logs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(*batch, None, True)
+    else:
+        attended, logs = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*batch)
+    return attended[0].transpose(0, 1).contiguous(), logs.contiguous()
 
 
 def _products_beat_fusion(queries: Tensor) -> bool:

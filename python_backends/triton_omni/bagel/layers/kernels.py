@@ -4,7 +4,7 @@
 that; a plain one leaves it to the projection.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_omni.bagel.layers.attention import KeysAndValues, attend
 from triton_omni.bagel.layers.cache import Attention, PageTable
 from triton_omni.bagel.layers.linear import Product, Rows, scaled
 from triton_omni.bagel.layers.norm import RMSNorm
@@ -64,6 +65,13 @@ def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
     return functional.scaled_dot_product_attention(stacked, keys, values, own).flatten(1)
 
 
+def span_attention(queries: Tensor, contexts: Sequence[KeysAndValues]) -> Tensor:
+    """An equal share of the queries for each context, which they see whole."""
+    pairs = zip(queries.chunk(len(contexts)), contexts, strict=True)
+    attended = [attend(own, *context) for own, context in pairs]
+    return torch.cat(attended) if len(attended) > 1 else attended[0]
+
+
 @dataclass(frozen=True)
 class Kernels:
     """The back end that an expert computes with. `selection` makes all but the plain one."""
@@ -73,6 +81,7 @@ class Kernels:
     swiglu: Callable[[Product, Format, bool], Rows]
     quantise: Callable[[Tensor, Format], Rows]
     paged_attention: Callable[[Tensor, Tensor, PageTable], Tensor]
+    span_attention: Callable[[Tensor, Sequence[KeysAndValues]], Tensor]
 
     def is_plain(self, name: str) -> bool:
         return getattr(self, name) is getattr(PLAIN, name)
@@ -85,7 +94,7 @@ class Kernels:
 
 
 KERNEL_NAMES = tuple(field.name for field in fields(Kernels))
-PLAIN = Kernels(add_norm, rope_write, swiglu, quantise, paged_attention)
+PLAIN = Kernels(add_norm, rope_write, swiglu, quantise, paged_attention, span_attention)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:

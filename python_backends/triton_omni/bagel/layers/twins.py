@@ -17,7 +17,7 @@ from triton_omni.bagel.layers.rotary import Rotation
 # Relative errors, by the dtype of a result. In 8 bits, twins round a few values to different neighbours.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.01, torch.int8: 0.015, torch.float8_e4m3fn: 0.025}
 _LENGTHS = (1, 70, 2100)  # of the rows' contexts: one token, a broken block, and several tiles in a split
-_ROWS = len(_LENGTHS)
+_ROWS, _SPAN_TOKENS = len(_LENGTHS), 20
 
 Results = Iterator[tuple[Rows, Format]]  # each with the format that it was asked for
 
@@ -104,6 +104,14 @@ class _Calls:
         queries = self._normal(_ROWS, config.heads, config.head_size)
         for row in kernels.paged_attention(queries, cache, pages):  # a long context's result is the smallest
             yield row, None
+
+    def span_attention(self, kernels: Kernels) -> Results:
+        config = self._config
+        keys, values = self._normal(*config.kv_shape(sum(_LENGTHS))[1:])
+        contexts = [(keys[:, -length:], values[:, -length:]) for length in _LENGTHS[1:]]
+        queries = self._normal(len(contexts) * _SPAN_TOKENS, config.heads, config.head_size)
+        for share in kernels.span_attention(queries, contexts).chunk(len(contexts)):
+            yield share, None
 
     def _normal(self, *shape: int, dtype: torch.dtype | None = None, spread: float = 1) -> Tensor:
         numbers = spread * torch.randn(shape, generator=self._generator)

@@ -8,6 +8,7 @@ from triton_omni.bagel.layers.fused.norm import add_norm
 from triton_omni.bagel.layers.fused.paged import paged_attention
 from triton_omni.bagel.layers.fused.rope import rope_write
 from triton_omni.bagel.layers.fused.rows import quantise
+from triton_omni.bagel.layers.fused.span import span_attention
 from triton_omni.bagel.layers.fused.swiglu import swiglu
 from triton_omni.bagel.layers.kernels import Kernels
 
@@ -17,4 +18,5 @@ FUSED = Kernels(
     thread_safe(swiglu),
     thread_safe(quantise),
     thread_safe(paged_attention),
+    thread_safe(span_attention),
 )

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from triton_omni.bagel.config import BLOCK_TOKENS
 from triton_omni.bagel.layers.cache import PageTable
-from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, dot, narrow
+from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, narrow
 from triton_omni.bagel.layers.fused.rows import power_of_two
+from triton_omni.bagel.layers.fused.softmax import LEAST_SIDE, attend_tile
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _SPLITS = 2 if INTERPRETED else 32  # enough for one row to fill a GPU
 _TILE_BYTES = 1 << 14  # of keys, at a time
-_LEAST_SIDE = 16  # of a `tl.dot`
 
 
 @triton.jit
@@ -61,16 +61,8 @@ def _attend_split(
             seen = token < stop
             block = tl.load(blocks + row * blocks_stride + token // _BLOCK, seen, 0)
             at, read = (block * _BLOCK + token % _BLOCK)[:, None] * SIZE + lane, seen[:, None] & (lane < SIZE)
-            scores = dot(own, tl.load(keys + at, read, 0).T) * SIZE**-0.5
-            scores = tl.where(seen[None, :], scores, -float("inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            weights, fading = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-            added = dot(narrow(weights, own.dtype), tl.load(values + at, read, 0))
-            best, total, summed = (
-                new_best,
-                total * fading + tl.sum(weights, 1),
-                summed * fading[:, None] + added,
-            )
+            tile = tl.load(keys + at, read, 0), tl.load(values + at, read, 0)
+            best, total, summed = attend_tile(own, tile[0], tile[1], seen, best, total, summed, SIZE)
 
         tl.store(parts + (head[:, None] * SPLITS + split) * SIZE + lane, summed / total[:, None], mask)
         tl.store(log_weights + head * SPLITS + split, best + tl.log(total), member < GROUP)
@@ -101,16 +93,17 @@ def _merge_splits(
 
 def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
     (count, heads, size), (_, kv_heads, slots, _) = queries.shape, kv.shape
-    group, columns = heads // kv_heads, max(power_of_two(size), _LEAST_SIDE)
-    tokens = min(max(_TILE_BYTES // (columns * kv.itemsize), _LEAST_SIDE), 64)
+    group, columns = heads // kv_heads, max(power_of_two(size), LEAST_SIDE)
+    tokens = min(max(_TILE_BYTES // (columns * kv.itemsize), LEAST_SIDE), 64)
     parts = queries.new_empty(count, heads, _SPLITS, size, dtype=torch.float32)
     log_weights, out = parts.new_empty(count, heads, _SPLITS), queries.new_empty(count, heads * size)
     lengths = pages.lengths.contiguous()
     _attend_split[(_SPLITS, kv_heads, count)](
         *(queries.contiguous(), kv, pages.blocks, lengths, parts, log_weights, pages.blocks.stride(0), slots),
-        *(kv_heads, group, size, _SPLITS, tokens, max(power_of_two(group), _LEAST_SIDE), columns),
+        *(kv_heads, group, size, _SPLITS, tokens, max(power_of_two(group), LEAST_SIDE), columns),
         num_warps=2 * kv.itemsize,  # float32 multiplies in registers, and needs more of them
         num_stages=3,
+        maxnreg=255,  # or ptxas spills to fit more programs
     )
     _merge_splits[(count * heads,)](parts, log_weights, lengths, out, heads, size, _SPLITS, tokens, columns)
     return out
