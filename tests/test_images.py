@@ -157,3 +157,18 @@ def test_sizes(source, for_vae, for_vit):
     config = Checkpoint(reference.CHECKPOINT).config
     assert fit_for_vae(Size(*source), config) == for_vae
     assert fit_for_vit(Size(*for_vae), config) == for_vit
+
+
+@pytest.mark.parametrize(
+    ("size", "first_pass"),
+    [((66, 46), (64, 46)), ((60, 39), (64, 39)), ((60, 40), (60, 48)), ((80, 60), (80, 48))],
+)
+def test_resizing_takes_its_passes_in_one_order_whatever_pillows_version(size, first_pass, monkeypatch):
+    expected = RGB.resize(first_pass, Image.Resampling.BICUBIC).resize(size, Image.Resampling.BICUBIC)
+    own = Image.Image.resize
+
+    def as_before_13(image, to, resample):
+        return own(own(image, (to[0], image.height), resample), to, resample)
+
+    monkeypatch.setattr(Image.Image, "resize", as_before_13)
+    assert images.resize(RGB, Size(*size)).tobytes() == expected.tobytes()

@@ -93,6 +93,15 @@ def normalise(image: Image.Image) -> Image.Image:
     return flat if turn is None else flat.transpose(turn)
 
 
+def resize(image: Image.Image, size: Size) -> Image.Image:
+    """Bicubic. Each pass rounds, and Pillow 13 changed which goes first. This is its order on all."""
+    rows_lost, columns_lost = image.height - size.height, image.width - size.width
+    between = (
+        (image.width, size.height) if rows_lost > max(2 * columns_lost, 0) else (size.width, image.height)
+    )
+    return image.resize(between, Image.Resampling.BICUBIC).resize(size, Image.Resampling.BICUBIC)
+
+
 def encode(image: Image.Image, image_format: ImageFormat) -> bytes:
     file = io.BytesIO()
     image.save(file, image_format, **_SAVE_OPTIONS[image_format])

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -18,6 +17,7 @@ from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.patches import patchify
 from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.images import resize
 
 
 @dataclass
@@ -42,8 +42,8 @@ class PlainBagel:
 
     def source(self, image, generator=None):
         """An image's VAE span, if there is a generator, and its ViT span."""
-        image = image.resize(fit_for_vae(Size(*image.size), self.config), Image.Resampling.BICUBIC)
-        seen = _pixels(image.resize(fit_for_vit(Size(*image.size), self.config), Image.Resampling.BICUBIC))
+        image = resize(image, fit_for_vae(Size(*image.size), self.config))
+        seen = _pixels(resize(image, fit_for_vit(Size(*image.size), self.config)))
         spans = [self._framed(self.embedders.vit(seen)[0], "vit")]
         if generator:
             noise = torch.randn(1, 16, image.height // 8, image.width // 8, generator=generator)

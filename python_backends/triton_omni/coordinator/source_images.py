@@ -40,7 +40,7 @@ class Decoder:
             errand.check()
             image = images.decode(file.data, file.field)
             size = Size(*image.size)
-            fitted = image.resize(fit_for_vae(size, self._config), Image.Resampling.BICUBIC)
+            fitted = images.resize(image, fit_for_vae(size, self._config))
         with self._lock:
             self._sizes[file_digest] = size
             if len(self._sizes) > self._most:
@@ -68,7 +68,7 @@ class SourceImages:
     def pixels(self, source: int, size: Size) -> bytes:
         if source not in self._fitted:
             self._decode(source)
-        return self._fitted[source].resize(size, Image.Resampling.BICUBIC).tobytes()
+        return images.resize(self._fitted[source], size).tobytes()
 
     def _decode(self, source: int) -> Size:
         file, file_digest = self._files[source], self.digests[source]
