@@ -13,8 +13,21 @@ from triton_omni.bagel.tiling import within_memory
 LATENT_SCALE, LATENT_SHIFT = 0.3611, 0.1159
 
 
+class _GroupNorm(nn.GroupNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """PyTorch's CUDA kernel sums each group on one multiprocessor, and would take half the VAE's time."""
+        if not x.is_cuda:
+            return super().forward(x)
+        variance, mean = torch.var_mean(
+            x.unflatten(1, (self.num_groups, -1)), (2, 3, 4), correction=0, keepdim=True
+        )
+        weight, bias = (each.view(self.num_groups, -1, 1, 1) for each in (self.weight, self.bias))
+        scale = ((variance.float() + self.eps).rsqrt() * weight).to(x.dtype)
+        return torch.addcmul(torch.addcmul(bias, mean, scale, value=-1).flatten(1, 2), x, scale.flatten(1, 2))
+
+
 def _norm(width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(32, width, eps=1e-6)
+    return _GroupNorm(32, width, eps=1e-6)
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:

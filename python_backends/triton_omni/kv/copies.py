@@ -8,6 +8,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_PIECE_BYTES = 1 << 24
+
 
 class Mark:
     """The point that the calling thread's work on `device` has been queued up to."""
@@ -56,14 +58,19 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return _staged(tensor, device).to(device, non_blocking=True)
 
 
+def in_pieces(kv: Tensor) -> tuple[Tensor, ...]:
+    """Runs of layers: few, as each copy has its cost, and small, as pinned buffers are kept for reuse."""
+    return kv.chunk(kv.nbytes // _PIECE_BYTES + 1)
+
+
 def upload_aside(kv: Tensor, device: torch.device) -> Tensor:
     """Copy into memory of its own while the device computes, and return once that has ended."""
     if device.type == "cpu":
         return kv
     with side_stream(device):
         copy = torch.empty(kv.shape, dtype=kv.dtype, device=device)
-        for target, layer in zip(copy, kv, strict=True):  # so that the pinned buffers stay small
-            target.copy_(_staged(layer, device), non_blocking=True)
+        for target, piece in zip(in_pieces(copy), in_pieces(kv), strict=True):
+            target.copy_(_staged(piece, device), non_blocking=True)
         Mark(device).wait()
     if copy.is_cuda:  # or the next copy could take this memory before the steps have read it
         copy.record_stream(torch.cuda.current_stream(device))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.kv.copies import Download, upload_aside
+from triton_omni.kv.copies import Download, in_pieces, upload_aside
 from triton_omni.kv.store import Store
 from triton_omni.kv.ticket import Prefix, Ticket, check_prefix, layout_after
 from triton_omni.metrics import Metric, Metrics
@@ -44,8 +44,8 @@ class SpanStore:
         """Store the KV of a span that was computed after `prefix` and takes up `positions`."""
         layout = layout_after(prefix, self.model, kv.shape[3], positions)
         with self._counted("save", kv.nbytes):
-            layers = [Download(layer) for layer in kv]
-            parts = [part for layer in layers for part in _runs_of_bytes(layer.wait())]
+            pieces = [Download(piece) for piece in in_pieces(kv)]
+            parts = [piece.wait().contiguous().view(torch.uint8).flatten().numpy().data for piece in pieces]
             return Ticket(self.blobs.put(key, *parts, label=msgspec.msgpack.encode(layout)), layout)
 
     def load(
@@ -76,9 +76,3 @@ class SpanStore:
             raise
         self._metrics.record(Metric.KV_TRANSFERS_TOTAL, direction=direction)
         self._metrics.record(Metric.KV_TRANSFER_BYTES_TOTAL, size, direction=direction)
-
-
-def _runs_of_bytes(layer: Tensor) -> list[memoryview]:
-    """In a slice of a longer cache each head's tokens are still adjacent, so they need no gathering."""
-    runs = [layer] if layer.is_contiguous() else [head for half in layer for head in half]
-    return [run.contiguous().view(torch.uint8).flatten().numpy().data for run in runs]

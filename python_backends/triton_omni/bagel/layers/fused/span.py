@@ -19,6 +19,7 @@ from triton_omni.bagel.layers.fused.softmax import LEAST_SIDE, attend_tile
 
 _ROUND_KEYS = 512
 _FEWEST_KEYS = 2048  # that repay a plan
+_TILES = {torch.bfloat16: (64, 32), torch.float32: (LEAST_SIDE, LEAST_SIDE)}  # queries and keys at a time
 
 
 @triton.jit(do_not_specialize=["count", "first", "length", "slots"])
@@ -80,11 +81,11 @@ def _attend_in_two(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -
     (count, heads, size), (kv_heads, length, _) = queries.shape, keys.shape
     first = length - length % _ROUND_KEYS
     so_far, log_weights = attend_with_weights(queries, keys[:, :first], values[:, :first])
-    side = 64 if queries.dtype == torch.bfloat16 else LEAST_SIDE
-    group, rows = heads // kv_heads, 1024 if INTERPRETED else side
+    rows, tokens = _TILES[queries.dtype]
+    group, rows = heads // kv_heads, 1024 if INTERPRETED else rows
     _attend_rest[(-(-count * group // rows), kv_heads)](
         *(queries, keys, values, so_far, log_weights, out, count, first, length, keys.stride(0) // size),
-        *(kv_heads, group, size, side, rows, max(power_of_two(size), LEAST_SIDE)),
+        *(kv_heads, group, size, tokens, rows, max(power_of_two(size), LEAST_SIDE)),
         num_warps=4,
         num_stages=2,
     )

@@ -56,6 +56,6 @@ def swiglu(gate_up: Product, into: Format, separate_rows: bool) -> Rows:
     # A row's scale depends on all of it, so one program then holds the row in its registers.
     tiles, programs = (across, 1) if into else (1, across)
     _swiglu[(-(-count // rows) * programs,)](
-        *product_arguments(gate_up), *out, count, width, rows, columns, tiles, num_warps=8
+        *product_arguments(gate_up), *out, count, width, rows, columns, tiles, num_warps=16 if into else 8
     )
     return gated
