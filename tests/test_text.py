@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support import reference
 from triton_omni import InvalidArgument, Pipeline
-from triton_omni.ar.sampling import sample
+from triton_omni.ar.sampling import sample, sample_rows
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.coordinator.transcript import Transcript
@@ -82,6 +82,13 @@ def test_sampling_follows_the_distribution(temperature, top_p, expected):
     counts = Counter(int(sample(logits, decoding, draw)) for draw in range(3000))
     assert [counts[token] / 3000 for token in range(3)] == pytest.approx(expected, abs=0.03)
     assert all(expected[token] for token in counts)
+
+
+def test_a_rows_token_owes_nothing_to_the_rows_beside_it():
+    logits = torch.randn(40, 1001, generator=torch.Generator().manual_seed(0)).bfloat16()
+    draws = [(Decoding(1, (), n % 3 * 0.7, 1 - n % 4 / 5, seed=n), 40 - n) for n in range(40)]
+    alone = [int(sample(row, *draw)) for row, draw in zip(logits, draws, strict=True)]
+    assert sample_rows(logits, draws).tolist() == alone != logits.argmax(1).tolist()
 
 
 def test_sampled_text_is_set_by_the_seed(small_pipeline):

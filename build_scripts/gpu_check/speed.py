@@ -77,9 +77,13 @@ def _answers(workload: Workload, pipeline: Pipeline, targets: dict[str, float]) 
         taken = seconds(partial(_token_times, workload, pipeline, sources))
         name = f"    with new pictures read, for answers of {workload.tokens}"
         yield Row(name, clients * workload.tokens / taken, "tokens/s")
+    times = _token_times(workload, pipeline, [source] * workload.clients, temperature=0.7, top_p=0.9)
+    yield Row(f"Decoding for {workload.clients}, sampled with top_p", _rate_together(times), "tokens/s")
 
 
-def _token_times(workload: Workload, pipeline: Pipeline, sources: list[bytes]) -> list[list[float]]:
+def _token_times(
+    workload: Workload, pipeline: Pipeline, sources: list[bytes], **inputs: float
+) -> list[list[float]]:
     """A client for each source asks at once. Return when each got its tokens."""
 
     def ask(source: bytes, text: str) -> list[float]:
@@ -89,7 +93,7 @@ def _token_times(workload: Workload, pipeline: Pipeline, sources: list[bytes]) -
             if update.text:
                 times.append(time.perf_counter())
 
-        workload.ask(pipeline, text, images=[source], on_update=note)
+        workload.ask(pipeline, text, images=[source], on_update=note, **inputs)
         return times
 
     with ThreadPoolExecutor(len(sources)) as clients:
