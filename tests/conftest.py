@@ -17,6 +17,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_outside_the_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 # A server takes seconds to start. Tests that do not kill or reconfigure one share these.
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import xxhash
 
+from triton_omni.bagel.cache_folder import cache_folder
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import read_json
 from triton_omni.errors import SetupError
@@ -24,7 +25,7 @@ _LOCK_WAIT_S = 3600
 def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
     """Fine-tunes can share a fingerprint, so each folder has its own entry, replaced when it changes."""
     source = xxhash.xxh3_64_hexdigest(os.fsencode(checkpoint.folder.resolve()))
-    entry = _root() / f"{checkpoint.fingerprint}-{dtype}-{source}"
+    entry = cache_folder() / "text-models" / f"{checkpoint.fingerprint}-{dtype}-{source}"
     manifest = describe(checkpoint, dtype)
     if not _is_current(entry, manifest):  # asked first, so that a filled cache may be read-only
         with _locked(entry.parent):
@@ -33,11 +34,6 @@ def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
                 with staged(entry.parent) as draft:
                     write_text_model(checkpoint, draft / entry.name, dtype)
     return entry
-
-
-def _root() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "triton-omni" / "text-models"
 
 
 def _is_current(entry: Path, manifest: dict[str, object]) -> bool:
