@@ -1,6 +1,7 @@
 """Each fast kernel against the plain formula."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ from torch.nn import functional
 
 from triton_omni.bagel import transformer
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.layers import attention, tuning
+from triton_omni.bagel.layers import attention, tuning, widened
 from triton_omni.bagel.layers.linear import Linear, scaled
-from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear
+from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear, PlainLinear
 from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
 from triton_omni.errors import SetupError
 
 CPU = torch.device("cpu")
@@ -21,7 +23,10 @@ KINDS = [
     (None, BF16, 1e-2),
     (OneDnnLinear, F32, 1e-6),
     (OneDnnLinear, BF16, 1e-2),
+    (PlainLinear, F32, 1e-6),
     (HalfLinear, BF16, 1e-2),
+    (WidenedLinear, BF16, 2e-3),
+    (WidenedOneDnnLinear, BF16, 2e-3),
     (Int8Linear, BF16, 0.015),
     (Int7Linear, BF16, 0.025),
     (Fp8Linear, BF16, 0.06),
@@ -57,6 +62,28 @@ def test_projections(kind, dtype, tolerance, shape, separate_rows):
     result = as_kind(linear, kind)(x, separate_rows=separate_rows)
     assert result.dtype == dtype
     assert error(result, exact) < tolerance
+
+
+@pytest.mark.parametrize("kind", [WidenedLinear, WidenedOneDnnLinear])
+def test_a_weight_is_held_once_and_widened_a_block_at_a_time(kind):
+    linear, x = Linear(64, 1300, dtype=BF16), torch.randn(5, 64).to(BF16)
+    tuned = as_kind(linear, kind)
+
+    def in_a_new_thread():
+        with torch.inference_mode():
+            tuned(x)
+        buffer = widened._own.buffer
+        with torch.no_grad():
+            return tuned(x), buffer, widened._own.buffer
+
+    tuned(x)
+    with ThreadPoolExecutor(1) as thread:
+        result, first, second = thread.submit(in_a_new_thread).result()
+    assert error(result, linear.double()(x.double())) < 2e-3
+    assert first is second is not widened._own.buffer
+    assert len(first) == 512 * 64
+    held = [each for each in (*vars(tuned).values(), *tuned.parameters()) if torch.is_tensor(each)]
+    assert sum(each.nbytes for each in held) == 2 * (64 + 1) * 1300
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from triton_omni.bagel.layers.linear import Linear
 
@@ -22,6 +23,16 @@ class PackedLinear(Linear):
         raise NotImplementedError
 
 
+class PlainLinear(PackedLinear):
+    """PyTorch's own `linear`, as one candidate among the others."""
+
+    def _pack(self, weight: Tensor) -> None:
+        self._packed = weight
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._packed, self.bias)
+
+
 class OneDnnLinear(PackedLinear):
     def _pack(self, weight: Tensor) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
@@ -32,7 +43,7 @@ class OneDnnLinear(PackedLinear):
 
 
 class HalfLinear(PackedLinear):
-    """bfloat16 on a CPU without instructions for it, where float32 multiplies seven times as fast.
+    """bfloat16 for a CPU without instructions for it, where float32 multiplies several times as fast.
 
     FBGEMM keeps the weight in float16, so the model keeps its size, and widens it in registers.
     """
