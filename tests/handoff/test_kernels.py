@@ -16,6 +16,11 @@ from triton_omni.jobs import Decoding
 
 CPU = torch.device("cpu")
 SEATS = [(2, 1), (3, 0), (7, 4), (16, 15), (17, 16), (33, 20)]  # how many rows there are, and which is ours
+KERNELS = [
+    (dtype, kind)
+    for dtype in (torch.float32, torch.bfloat16)
+    for kind in tuning._candidates(CPU, dtype, None)
+]
 
 
 @pytest.fixture(params=[1, 2, 3], ids="{}_threads".format)
@@ -26,13 +31,19 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["float32", "bfloat16", "float32_unpacked", "bfloat16_unpacked", "bfloat16_int8"])
+@pytest.fixture(
+    params=[*KERNELS, (torch.bfloat16, None)],
+    ids=lambda pair: f"{pair[0]}_{getattr(pair[1], '__name__', 'int8')}",
+)
 def precision(request, monkeypatch):
-    """Unpacked are the kernels of a CPU that no packed one suits."""
-    name, _, variant = request.param.partition("_")
-    if variant == "unpacked":
-        monkeypatch.setattr(tuning, "_works", lambda *_: False)
-    return getattr(torch, name), "int8" if variant == "int8" else None
+    """Every kernel that a timing could choose on this CPU, and int8."""
+    dtype, kind = request.param
+    if kind is None:
+        return dtype, "int8"
+    if not tuning._works(kind.take_over, CPU, dtype):
+        pytest.skip("this CPU lacks the kernel")
+    monkeypatch.setattr(tuning, "_candidates", lambda *_: [kind])
+    return dtype, None
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from triton_omni.errors import SetupError
 _Model = TypeVar("_Model", TextModel, ImageModel)
 
 QUANTISED_PARTS = ("text_expert", "image_expert")
+_IMAGE_PARTS = ("image_expert", "vit")  # only ever given a whole picture's rows
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _NAMED_AT_MOST = 8
 
@@ -65,7 +66,8 @@ def load(
             value = torch.cat(parts).to(device, vae_dtype if name.startswith("vae.") else dtype)
             setattr(module, attribute, nn.Parameter(value, requires_grad=False))
         if isinstance(module, Linear):  # at once, so that only one weight is ever held twice
-            tune(module, quantize if prefix.startswith(QUANTISED_PARTS) else None)
+            own_format = quantize if prefix.startswith(QUANTISED_PARTS) else None
+            tune(module, own_format, "image" if prefix.startswith(_IMAGE_PARTS) else "text")
     model.text_expert = text_expert or model.text_expert
     return model.eval()
 

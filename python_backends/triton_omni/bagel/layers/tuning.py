@@ -6,20 +6,30 @@ from functools import cache
 import torch
 from torch import nn
 
+from triton_omni.bagel.layers.choices import chosen
 from triton_omni.bagel.layers.linear import Linear, cpu_has
-from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear, PackedLinear
+from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear, PackedLinear, PlainLinear
 from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.bagel.layers.timing import Workload
+from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
 from triton_omni.errors import SetupError
 
 _PROBE_TOLERANCE = 0.1  # above any format's rounding, and far below a wrong result
+_WORTH_TIMING = 1 << 20  # weights; a model with no such projection starts without waiting for it
 
 
-def tune(linear: Linear, quantize: str | None = None) -> None:
+def tune(linear: Linear, quantize: str | None = None, workload: Workload = "text") -> None:
     device, dtype = linear.weight.device, linear.weight.dtype
     if device.type == "meta":
         return
-    for kind in _candidates(device, dtype, quantize):
-        if kind.can_hold(linear.weight) and _works(kind.take_over, device, dtype):
+    kinds = tuple(
+        kind for kind in _candidates(device, dtype, quantize) if _works(kind.take_over, device, dtype)
+    )
+    if len(kinds) > 1 and linear.weight.numel() >= _WORTH_TIMING:
+        choices = chosen(kinds, dtype, torch.get_num_threads())  # type: ignore[arg-type]  # classes do hash
+        kinds = choices[workload], *kinds
+    for kind in kinds:
+        if kind.can_hold(linear.weight):
             kind.take_over(linear)
             return
     if quantize:
@@ -27,9 +37,16 @@ def tune(linear: Linear, quantize: str | None = None) -> None:
         raise SetupError(f"quantize is {quantize}, but {device} cannot multiply {shape} weights in it")
 
 
+def native_kernels(device: torch.device, dtype: torch.dtype) -> list[type[PackedLinear]]:
+    """Those that multiply in `dtype` itself."""
+    packs = device.type == "cpu" and _works(OneDnnLinear.take_over, device, dtype)
+    return [OneDnnLinear, PlainLinear] if packs else [PlainLinear]
+
+
 def _candidates(
     device: torch.device, dtype: torch.dtype, quantize: str | None
 ) -> Iterator[type[PackedLinear]]:
+    """The first that works is the default, for where nothing is timed or no other is clearly faster."""
     if quantize == "fp8":
         if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
             raise SetupError(
@@ -42,7 +59,11 @@ def _candidates(
     elif device.type == "cpu":
         if dtype == torch.bfloat16 and not cpu_has("avx512_bf16"):
             yield HalfLinear
-        yield OneDnnLinear
+        yield from native_kernels(device, dtype)
+        if dtype == torch.bfloat16:
+            if cpu_has("avx512_bf16"):  # oneDNN may have been told not to use them
+                yield HalfLinear
+            yield from (WidenedOneDnnLinear, WidenedLinear)
 
 
 @cache
