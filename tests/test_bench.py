@@ -2,6 +2,8 @@
 
 import json
 from contextlib import nullcontext
+from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,13 +12,16 @@ from PIL import Image
 
 from tests.support import small
 from tests.support.server import run_command
-from triton_omni.bench import limits
+from triton_omni.bagel.layers.linear import Linear
+from triton_omni.bagel.layers.packed import OneDnnLinear, PlainLinear
+from triton_omni.bench import limits, measures
 from triton_omni.bench.measures import MEASURES
 from triton_omni.bench.memory import MemoryWatch
 from triton_omni.bench.models import BAGEL_7B
 from triton_omni.bench.report import Figure
 from triton_omni.bench.subject import Subject
 from triton_omni.cli.bench import bench
+from triton_omni.kv import copies
 from triton_omni.settings import parse_settings
 
 
@@ -50,6 +55,63 @@ def test_every_other_measure_gives_a_ratio(name, small_checkpoint, small_server)
     if name != "memory":  # a server that is not fresh may need none
         assert all(figure.ratio > 0 for figure in figures)
     assert ("int8" in served) == (name == "step-cache")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bfloat16_rates", "best"),
+    [("bfloat16", [1e9, 1e9], 4e9), ("bfloat16", [9e9, 8e9], 9e9), ("float32", [9e9, 8e9], 4e9)],
+)
+def test_a_share_is_of_the_best_rate_in_either_dtype(dtype, bfloat16_rates, best, monkeypatch):
+    rates = {torch.bfloat16: iter(bfloat16_rates), torch.float32: iter([3e9, 4e9])}
+    times = iter([0.5, 0.4, 0.25, 0.8])  # two rounds of two requests
+    monkeypatch.setattr(measures, "linear_rate", lambda config, rows, device, dtype: next(rates[dtype]))
+    monkeypatch.setattr(measures, "seconds", lambda work: next(times))
+    monkeypatch.setattr(measures, "draw", lambda *_: None)
+    settings = parse_settings({"dtype": dtype, "device": "cpu"})
+    figures = measures.share(Subject(small.CONFIG, settings, nullcontext, repeats=2, tokens=4))
+    weights = 2 * 128 * (256 + 128 + 3 * 200)
+    flops = 2 * weights * (4 * 4 + 2) * 11  # tokens, passes
+    assert [figure.ratio for figure in figures] == pytest.approx([flops / 0.25 / best, flops / 0.4 / best])
+
+
+@pytest.mark.parametrize("winner", [(OneDnnLinear, 30), (OneDnnLinear, 10), (PlainLinear, 30)])
+def test_the_rate_is_the_best_call_of_any_layout_and_size(winner, monkeypatch):
+    now, seldom_fast = [0.0], cycle([0.02, 0.02, 0.001])
+
+    def product(linear, rows):
+        now[0] += len(rows) * (next(seldom_fast) if (type(linear), len(rows)) == winner else 0.01)
+
+    monkeypatch.setattr(Linear, "product", product)
+    monkeypatch.setattr(limits, "native_kernels", lambda *_: [OneDnnLinear, PlainLinear])
+    monkeypatch.setattr(copies, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    rate = limits.linear_rate(small.CONFIG.transformer, 30, torch.device("cpu"), torch.float32)
+    assert rate == pytest.approx(2 * 128 * 200 / 0.001)
+
+
+def test_a_gpus_limit_leaves_out_launching_and_waiting(monkeypatch):
+    clock = SimpleNamespace(host=0.0, gpu=0.0)
+
+    def launch():
+        clock.host += 0.001
+        clock.gpu = max(clock.gpu, clock.host) + 0.003
+
+    class Event:
+        def __init__(self, **_):
+            pass
+
+        def record(self, stream):
+            self.time = max(clock.gpu, clock.host)
+
+        def synchronize(self):
+            clock.host = self.time + 0.002
+
+        def elapsed_time(self, later):
+            return 1000 * (later.time - self.time)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    readings = limits._seconds_a_call(launch, torch.device("cuda"))
+    assert (min(readings), max(readings)) == pytest.approx((0.003, 0.003))
 
 
 def test_the_command_offers_every_measure():

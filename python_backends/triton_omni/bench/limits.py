@@ -1,25 +1,37 @@
 """What the device can do with no server around it."""
 
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.tuning import tune
+from triton_omni.bagel.layers.tuning import native_kernels, tune
 from triton_omni.bagel.transformer import Layer
+from triton_omni.kv.copies import Mark
 
-_SUSTAINED_S, _MOST_CALLS = 5, 200
+_SUSTAINED_S, _MOST_READINGS, _QUEUED_CALLS = 2, 200, 20
+_CPU_PIECES = (1, 3)  # a third of a picture's rows suits a CPU's caches and malloc better than all
 
 
+@torch.no_grad()
 def linear_rate(config: TransformerConfig, rows: int, device: torch.device, dtype: torch.dtype) -> float:
-    """FLOPS of plain `linear` on the widest projection."""
-    x, weight = (torch.randn(n, config.width, device=device).to(dtype) for n in (rows, config.mlp_width))
-    return 2 * rows * weight.numel() / _sustained_seconds(lambda: functional.linear(x, weight))
+    """The most FLOPS that one product in `dtype` reached, on a projection to the MLP's width.
+
+    A CPU tries its weight plain and packed, and fewer rows as well.
+    """
+    counts = [-(-rows // pieces) for pieces in _CPU_PIECES] if device.type == "cpu" else [rows]
+    x, rates = torch.randn(rows, config.width, device=device).to(dtype), []
+    for kind in native_kernels(device, dtype):
+        linear = Linear(config.width, config.mlp_width, bias=False, device="meta")
+        _fill(linear, device, dtype)
+        kind.take_over(linear)
+        for count in counts:
+            best = min(_seconds_a_call(partial(linear.product, x[:count]), device))
+            rates.append(2 * count * config.width * config.mlp_width / best)
+    return max(rates)
 
 
 def projection_flops(config: TransformerConfig) -> int:
@@ -38,8 +50,7 @@ class Projections:
         self._layer = _one_layer(config)
         self._head = Linear(config.width, config.vocabulary, bias=False, device="meta")
         for linear in (*self._layer, self._head):
-            for parameter in linear.to(dtype).to_empty(device=device).parameters():
-                parameter.uniform_(-0.03, 0.03)
+            _fill(linear, device, dtype)
             tune(linear, None if linear is self._head else quantize)
 
     def seconds(self, rows: int) -> float:
@@ -50,7 +61,14 @@ class Projections:
         inputs = [
             torch.randn(rows, each.in_features, device=self._device).to(self._dtype) for each in linears
         ]
-        return _sustained_seconds(lambda: [linear(x) for linear, x in zip(linears, inputs, strict=True)][-1])
+        pairs = list(zip(linears, inputs, strict=True))
+        # The median, as an answer of many steps cannot pick a shared machine's best moment.
+        return statistics.median_low(_seconds_a_call(lambda: [each(x) for each, x in pairs], self._device))
+
+
+def _fill(linear: Linear, device: torch.device, dtype: torch.dtype) -> None:
+    for parameter in linear.to(dtype).to_empty(device=device).parameters():
+        parameter.uniform_(-0.03, 0.03)
 
 
 def _one_layer(config: TransformerConfig) -> list[Linear]:
@@ -58,11 +76,20 @@ def _one_layer(config: TransformerConfig) -> list[Linear]:
         return [module for module in Layer(config).modules() if isinstance(module, Linear)]
 
 
-def _sustained_seconds(work: Callable[[], Tensor]) -> float:
-    """The median over some seconds: a request, too, cannot pick a shared machine's best moment."""
-    times: list[float] = []
-    while len(times) < 2 or (sum(times) < _SUSTAINED_S and len(times) < _MOST_CALLS):
-        start = time.perf_counter()
-        work()[0, 0].item()  # waits for a GPU
-        times.append(time.perf_counter() - start)
-    return statistics.median_low(times)
+def _seconds_a_call(work: Callable[[], object], device: torch.device) -> list[float]:
+    """Readings over some seconds.
+
+    A GPU's clock times many calls at once. They queue behind an untimed one, so that neither the first launch
+    nor the last wait is counted.
+    """
+    queued = device.type == "cuda"
+    calls = _QUEUED_CALLS if queued else 1
+    readings: list[float] = []
+    while len(readings) < 2 or (calls * sum(readings) < _SUSTAINED_S and len(readings) < _MOST_READINGS):
+        if queued:
+            work()
+        start = Mark(device)
+        for _ in range(calls):
+            work()
+        readings.append(Mark(device).seconds_since(start) / calls)
+    return readings

@@ -27,28 +27,26 @@ _CONTEXT = 512
 
 
 def share(subject: Subject) -> Iterator[Figure]:
-    """The time that the necessary passes' projections would take at `linear`'s rate, over the time taken."""
+    """The time that the necessary passes' projections would take at the best rate, over the time taken."""
     config, side = subject.config.transformer, subject.side
     tokens = (side // subject.config.latent_stride) ** 2 + 2
     guidance = Guidance(4.0, 1.0, (0.4, 1.0), "global", 0.0)
     passes = sum(len(branches_at(now, guidance)) for now in schedule(_SHARE_STEPS, 3.0)[:-1])
     device = subject.device("dit")
-    # Where a CPU only emulates bfloat16, float32's rate is the fair limit.
-    dtypes = dict.fromkeys([subject.settings.dtype, *["float32"] * (device.type == "cpu")])
+    # Where a CPU only emulates bfloat16, float32's rate is the higher one.
+    dtypes = dict.fromkeys([subject.dtype, *[torch.float32] * (device.type == "cpu")])
     requests = {"text to image": 1.0, "with cfg_img_scale 1.5": 1.5}  # a third branch that equals the first
-    rates, times = dict.fromkeys(dtypes, 0.0), dict.fromkeys(requests, math.inf)
+    rate, times = 0.0, dict.fromkeys(requests, math.inf)
     with subject.serve(subject.settings) as client:
         draw(client, side, 2)  # builds the kernels for these shapes
         for _ in range(subject.repeats):
-            for dtype in dtypes:
-                rates[dtype] = max(rates[dtype], linear_rate(config, tokens, device, getattr(torch, dtype)))
+            rate = max(rate, *(linear_rate(config, tokens, device, dtype) for dtype in dtypes))
             for name, scale in requests.items():
                 taken = seconds(partial(draw, client, side, _SHARE_STEPS, cfg_img_scale=scale))
                 times[name] = min(times[name], taken)
-    for dtype, rate in rates.items():
-        for name, taken in times.items():
-            reached = projection_flops(config) * tokens * passes / taken
-            yield Figure(f"Share of {dtype}'s rate, {side}², {name}", reached / 1e9, rate / 1e9, "GFLOPS")
+    for name, taken in times.items():
+        reached = projection_flops(config) * tokens * passes / taken
+        yield Figure(f"Share of the best rate, {side}², {name}", reached / 1e9, rate / 1e9, "GFLOPS")
 
 
 def decode(subject: Subject) -> Iterator[Figure | Load]:
