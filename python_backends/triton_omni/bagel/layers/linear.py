@@ -11,8 +11,8 @@ _FIXED_ROWS = 16
 _FEWER_ROWS = (1, 2, 3, 4, 6, 8, 12)
 _WORTH_PROBING = 1 << 20  # weights; with fewer, padding costs next to nothing
 _PROBED_RESULTS = 1 << 17  # another order of summation changes about one bfloat16 result in a thousand
-# More rows of the MLP's width would outgrow what malloc reuses, and be paged in afresh for every product.
-_CPU_ROWS = 360
+# With many more, the gate and up product outgrows what malloc reuses, and is paged in afresh every time.
+_CPU_ROWS = 256
 
 _agreeing_rows: dict[object, bool] = {}
 
