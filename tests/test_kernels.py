@@ -11,7 +11,7 @@ from triton_omni.bagel import transformer
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers import attention, tuning, widened
 from triton_omni.bagel.layers.linear import Linear, scaled
-from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear, PlainLinear
+from triton_omni.bagel.layers.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
 from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
 from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
 from triton_omni.errors import SetupError
@@ -62,6 +62,16 @@ def test_projections(kind, dtype, tolerance, shape, separate_rows):
     result = as_kind(linear, kind)(x, separate_rows=separate_rows)
     assert result.dtype == dtype
     assert error(result, exact) < tolerance
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("workload", "kind"), [("text", HalfLinear), ("image", BlockedHalfLinear)])
+def test_fbgemm_takes_a_wide_projection_in_blocks_unless_it_decodes(workload, kind, bias, monkeypatch):
+    monkeypatch.setattr(tuning, "cpu_has", lambda instructions: False)
+    linear, x = Linear(32, 20_000, bias=bias, dtype=BF16), torch.randn(5, 32).to(BF16)
+    tuning.tune(tuned := copy.deepcopy(linear), None, workload)
+    assert type(tuned) is kind
+    assert error(tuned(x), linear.double()(x.double())) < 2e-3
 
 
 @pytest.mark.parametrize("kind", [WidenedLinear, WidenedOneDnnLinear])

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from triton_omni.bagel.layers.linear import Linear
 
+_HALF_OUTPUTS = 8192
+
 
 class PackedLinear(Linear):
     @staticmethod
@@ -60,3 +62,21 @@ class HalfLinear(PackedLinear):
     def _multiply(self, x: Tensor) -> Tensor:
         y: Tensor = torch.ops.quantized.linear_dynamic_fp16(x.float(), self._packed)
         return y.to(x.dtype)
+
+
+class BlockedHalfLinear(HalfLinear):
+    """On all of gate and up at once, FBGEMM multiplies many rows at half its speed. Few prefer one call."""
+
+    def _pack(self, weight: Tensor) -> None:
+        blocks = weight.split(_HALF_OUTPUTS)
+        biases = (
+            [None] * len(blocks) if self.bias is None else self.bias.detach().float().split(_HALF_OUTPUTS)
+        )
+        pack = torch.ops.quantized.linear_prepack_fp16
+        self._packed = [pack(block.float(), bias) for block, bias in zip(blocks, biases, strict=True)]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        wide, y = x.float(), x.new_empty(len(x), self.out_features)
+        for block, outputs in zip(self._packed, y.split(_HALF_OUTPUTS, 1), strict=True):
+            outputs.copy_(torch.ops.quantized.linear_dynamic_fp16(wide, block))
+        return y

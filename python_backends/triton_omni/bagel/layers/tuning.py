@@ -8,7 +8,13 @@ from torch import nn
 
 from triton_omni.bagel.layers.choices import chosen
 from triton_omni.bagel.layers.linear import Linear, cpu_has
-from triton_omni.bagel.layers.packed import HalfLinear, OneDnnLinear, PackedLinear, PlainLinear
+from triton_omni.bagel.layers.packed import (
+    BlockedHalfLinear,
+    HalfLinear,
+    OneDnnLinear,
+    PackedLinear,
+    PlainLinear,
+)
 from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
 from triton_omni.bagel.layers.timing import Workload
 from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
@@ -30,7 +36,8 @@ def tune(linear: Linear, quantize: str | None = None, workload: Workload = "text
         kinds = choices[workload], *kinds
     for kind in kinds:
         if kind.can_hold(linear.weight):
-            kind.take_over(linear)
+            # The timed projection is narrower than a block, so its time stands for both.
+            (BlockedHalfLinear if kind is HalfLinear and workload == "image" else kind).take_over(linear)
             return
     if quantize:
         shape = f"{linear.in_features} by {linear.out_features}"
