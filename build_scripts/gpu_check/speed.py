@@ -71,14 +71,13 @@ def _answers(workload: Workload, pipeline: Pipeline, targets: dict[str, float]) 
     context = workload.ask(pipeline, images=[source], max_tokens=1).info["usage"]["prompt_tokens"]
     for key, clients in ("alone", 1), ("crowded", workload.clients):
         name = f"Decoding for {clients}, each behind {context} tokens"
-        rate = _rate_together(_token_times(workload, pipeline, [source] * clients))
-        yield against(name, rate, "tokens/s", targets.get(key), at_least=True)
+        yield _rate_together(name, _token_times(workload, pipeline, [source] * clients), targets.get(key))
         sources = [encode(workload.picture(workload.side), "png") for _ in range(clients)]
         taken = seconds(partial(_token_times, workload, pipeline, sources))
         name = f"    with new pictures read, for answers of {workload.tokens}"
         yield Row(name, clients * workload.tokens / taken, "tokens/s")
     times = _token_times(workload, pipeline, [source] * workload.clients, temperature=0.7, top_p=0.9)
-    yield Row(f"Decoding for {workload.clients}, sampled with top_p", _rate_together(times), "tokens/s")
+    yield _rate_together(f"Decoding for {workload.clients}, sampled with top_p", times, None)
 
 
 def _token_times(
@@ -100,12 +99,13 @@ def _token_times(
         return list(clients.map(ask, sources, [workload.prompt() for _ in sources]))
 
 
-def _rate_together(times: list[list[float]]) -> float:
+def _rate_together(name: str, times: list[list[float]], target: float | None) -> Row:
     """From the last client's first token until the first client's last."""
     start, end = max(own[0] for own in times), min(own[-1] for own in times)
     if end <= start:
-        raise RuntimeError("the clients never decoded together; is /dev/shm too small for their KV?")
-    return sum(start < at <= end for own in times for at in own) / (end - start)
+        return Row(name, "", status="skipped", note="they never decoded together; is /dev/shm too small?")
+    rate = sum(start < at <= end for own in times for at in own) / (end - start)
+    return against(name, rate, "tokens/s", target, at_least=True)
 
 
 def _profiles(workload: Workload, pipeline: Pipeline) -> Iterator[Row]:

@@ -20,7 +20,7 @@ from triton_omni.bench.limits import projection_flops
 from triton_omni.bench.models import BAGEL_7B
 
 _SMALL = BagelConfig(
-    TransformerConfig(2, 128, 192, 4, 2, 32, vocabulary=512, context=512, rope_theta=1e6, norm_eps=1e-6),
+    TransformerConfig(1, 128, 192, 4, 2, 32, vocabulary=512, context=512, rope_theta=1e6, norm_eps=1e-6),
     VitConfig(layers=1, width=32, mlp_width=48, heads=2, patch=14, grid=5),
     VaeConfig(widths=(32, 32, 32, 32), blocks=1, channels=16),
     latent_grid=4,

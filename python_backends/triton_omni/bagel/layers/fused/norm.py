@@ -68,6 +68,6 @@ def add_norm(hidden: Tensor, update: Product | None, norm: RMSNorm, into: Format
         norm.eps,
         width,
         *shape,
-        num_warps=4,
+        num_warps=8,
     )
     return summed, normed
