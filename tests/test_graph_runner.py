@@ -1,5 +1,7 @@
 """The GPU's way of running AR steps, on a CPU, against the CPU's own. Unwritten KV is NaN."""
 
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -85,6 +87,12 @@ def test_a_step_that_takes_several_batches(check, monkeypatch):
 
 def test_without_graphs_the_same_batches_run_eagerly(check):
     check(eagerly)
+
+
+def test_a_dropped_runner_frees_the_model_at_once(small_checkpoint):
+    model, pool = stepping.model_and_pool(small_checkpoint, "cpu")
+    runner = weakref.ref(GraphRunner(model, pool, eagerly))
+    assert runner() is None
 
 
 def test_a_steps_chunks_share_one_pass(small_checkpoint):

@@ -13,7 +13,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from triton_omni.bagel.layers.fused import FUSED
-from triton_omni.bagel.layers.kernels import KERNEL_NAMES
 from triton_omni.bagel.layers.twins import Trial
 
 
@@ -37,7 +36,7 @@ def compile_all(trial: Trial, architecture: int) -> list[Binary]:
         compiled[result.hash] = result
 
     with mock.patch.object(JITFunction, "run", only_compile):
-        for name in KERNEL_NAMES:
+        for name in trial.names:
             list(trial.run(FUSED, name))
     return [_read(kernel.name, kernel.asm["cubin"]) for kernel in compiled.values()]
 

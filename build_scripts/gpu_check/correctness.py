@@ -13,7 +13,6 @@ import torch
 
 from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.workload import Workload
-from triton_omni.bagel.layers.kernels import KERNEL_NAMES
 from triton_omni.bagel.layers.selection import trial_for
 
 REFERENCE_TESTS = "tests/gpu/test_reference_cases.py"
@@ -28,9 +27,7 @@ def kernels(workload: Workload) -> Iterator[Row]:
         if not workload.can_quantize(quantize):
             continue
         trial = trial_for(workload.config.transformer, workload.device, dtype, quantize)
-        for name in KERNEL_NAMES:
-            if name == "quantise" and not quantize:
-                continue
+        for name in trial.names:
             found, title = trial.compare(FUSED, name), f"{name} in {quantize or dtype}, from its plain twin"
             yield Row(
                 title, found.error, "", "ok" if found.passed else "FAILED", f"limit {found.tolerance:g}"

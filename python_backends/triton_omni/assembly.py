@@ -16,7 +16,7 @@ from triton_omni.bagel.layers.kernels import Kernels
 from triton_omni.bagel.layers.selection import choose_kernels
 from triton_omni.bagel.loader import choose_device, load
 from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.dit.stage import DitStage
+from triton_omni.dit.stage import DitStage, resident_tokens
 from triton_omni.errors import RequestError
 from triton_omni.export.cache import cached_text_model
 from triton_omni.jobs import TextJob, Worker
@@ -66,7 +66,7 @@ class Assembly:
         model = load(ImageModel, self._checkpoint, device, self._dtype, quantize, shared, kernels)
         self._image_model = model
         use_plans(model, plans, self._checkpoint.fingerprint, self._settings.dtype)
-        return DitStage(model, self._spans, self._metrics)
+        return DitStage(model, self._spans, self._metrics, resident_tokens(self._settings))
 
     def _kernels_on(self, device: torch.device) -> Kernels:
         settings, config = self._settings, self._checkpoint.config.transformer

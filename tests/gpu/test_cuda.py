@@ -120,10 +120,10 @@ def test_a_capture_survives_a_copy_on_another_thread():
 UNCAPTURABLE = """
 import sys
 from triton_omni import Pipeline
-from triton_omni.ar.pytorch.runner import GraphRunner
+from triton_omni.ar.pytorch import runner
 
-run = GraphRunner._run_table
-GraphRunner._run_table = lambda self, table: (table.sum().item(), run(self, table))[1]
+run = runner._run_table
+runner._run_table = lambda model, pool, table: (table.sum().item(), run(model, pool, table))[1]
 with Pipeline(sys.argv[1], kernels="plain", cuda_graphs=sys.argv[2]) as pipeline:
     print(pipeline.generate("hi", modality="text", max_tokens=3, ignore_eos=True).info["usage"])
 """

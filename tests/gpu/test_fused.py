@@ -82,6 +82,13 @@ def test_a_faulty_kernel_stops_a_fused_start(device, monkeypatch, kernel, named)
         choose_kernels("fused", CONFIG, device, torch.bfloat16, None)
 
 
+def test_a_host_that_can_compile_nothing_runs_plain_and_says_so(device, monkeypatch, caplog):
+    monkeypatch.setattr(type(fused.norm._add_norm), "run", lambda *_, **__: uncompilable())
+    monkeypatch.setattr("triton_omni.bagel.layers.selection._FUSED_BY_DEFAULT", ("cuda", "cpu"))
+    assert str(choose_kernels("auto", CONFIG, device, torch.bfloat16, None)) == "plain"
+    assert "Failed to find C compiler" in caplog.text
+
+
 def test_under_auto_it_is_named_and_replaced(small_checkpoint, monkeypatch, caplog):
     monkeypatch.setattr(fused, "FUSED", replace(FUSED, swiglu=a_little_off))
     monkeypatch.setattr("triton_omni.bagel.layers.selection._FUSED_BY_DEFAULT", ("cuda", "cpu"))
@@ -111,9 +118,9 @@ def test_no_request_compiles_a_kernel(device, tmp_path, monkeypatch, quantize):
     at_start = set(forms)
     write_random_checkpoint(tmp_path, replace(small.CONFIG, transformer=config), TOKENIZER)
     with Pipeline(tmp_path, kernels="fused", quantize=quantize) as pipeline, ThreadPoolExecutor(3) as clients:
-        for words, side in (1, 16), (14, 48), (30, 64):
+        for digits, side in (1, 16), (14, 48), (30, 64), (2100, 16):
             size = {"width": side, "height": 16, "num_inference_steps": 2}
-            pipeline.generate(" a" * words, small.noise_image(size=(side, 40)), **size)
+            pipeline.generate("7" * digits, small.noise_image(size=(side, 40)), **size)
         list(clients.map(lambda n: pipeline.generate(" a" * n, modality="text", max_tokens=3), (1, 15, 16)))
     assert len(at_start) >= 6
     assert forms == at_start

@@ -15,7 +15,7 @@ from triton_omni.serving.launcher import private_server
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
-PRIVATE_SETTINGS = ("model", "revision", "device", "dtype", "quantize", "kernels")
+PRIVATE_SETTINGS = ("model", "revision", "device", "dtype", "quantize", "kernels", "cuda_graphs")
 
 
 def connection_flags(command: _Command) -> _Command:

@@ -70,7 +70,10 @@ class _Markers(CachedAttention):
         rows = [(end, len(c.slots), c.slots.start) for c in contexts for end in (c.span[0], c.span[-1])]
         written, lengths, starts = upload(torch.tensor(rows).T.contiguous(), cache.device)
         super().__init__(cache.unbind(), written)
-        blocks = starts[:, None] // BLOCK_TOKENS + torch.arange(blocks_for(longest), device=cache.device)
+        width = (
+            1 << (blocks_for(longest) - 1).bit_length()
+        )  # few shapes, as plain attention may plan for each
+        blocks = starts[:, None] // BLOCK_TOKENS + torch.arange(width, device=cache.device)
         self._pages, self._kernels = PageTable(blocks, lengths), kernels
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:

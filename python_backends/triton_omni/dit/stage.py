@@ -27,6 +27,7 @@ from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.ticket import slot_count
 from triton_omni.metrics import Metric, Metrics
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ STARTED_SPANS = 4
 _LONGEST_WAIT_S = 60
 
 _Outcome = Iterator[Turn] | Turn | Finished | Failed  # of a load, a turn, a save, or any of them
+
+
+def resident_tokens(settings: Settings) -> int:
+    """Whoever shrinks the AR pool is short of memory."""
+    return min(RESIDENT_TOKENS, settings.kv_cache_tokens or RESIDENT_TOKENS)
 
 
 @dataclass(eq=False)
@@ -58,10 +64,10 @@ class _Task:
 
 class DitStage:
     def __init__(
-        self, model: ImageModel, spans: SpanStore, metrics: Metrics, resident_tokens: int = RESIDENT_TOKENS
+        self, model: ImageModel, spans: SpanStore, metrics: Metrics, budget_tokens: int = RESIDENT_TOKENS
     ) -> None:
         self._model, self._metrics, self._device = model, metrics, model.markers.device
-        self._spans = ResidentSpans(spans, self._device, resident_tokens)
+        self._spans = ResidentSpans(spans, self._device, budget_tokens)
         self._stream = StageStream(self._device)
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
             trial = SpanPass(model, make_contexts(model, [([], 0)], 2))

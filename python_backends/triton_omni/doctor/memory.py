@@ -9,7 +9,7 @@ import torch
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.loader import QUANTISED_PARTS
 from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.dit.stage import HELD_TOKENS, RESIDENT_TOKENS, STARTED_SPANS
+from triton_omni.dit.stage import HELD_TOKENS, STARTED_SPANS, resident_tokens
 from triton_omni.doctor.findings import Finding, Verdict, amount
 from triton_omni.settings import Settings
 
@@ -61,7 +61,9 @@ def dit_need(config: BagelConfig, settings: Settings, device: torch.device) -> N
     crowd = min(HELD_TOKENS, settings.max_image_requests * edit)
     decoding = _LIVE_VAE_TENSORS * max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
     activations = max(decoding, _layer_bytes(config, settings, _BRANCHES * patches))
-    kv = kv_bytes(config, settings, edit + RESIDENT_TOKENS)  # which fill up even if edits come one by one
+    kv = kv_bytes(
+        config, settings, edit + resident_tokens(settings)
+    )  # which fill up even if edits come one by one
     # While it is copied, an image span holds the span before it or itself.
     copying = STARTED_SPANS * (max(patches, config.vit.grid**2) + 2)
     more = kv_bytes(config, settings, max(crowd - edit, 0) + copying)

@@ -15,7 +15,7 @@ from triton_omni.ar.pytorch.messages import Piece, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
 from triton_omni.ar.sampling import sample_rows
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
-from triton_omni.bagel.layers.cache import Attention, PageTable
+from triton_omni.bagel.layers.cache import PageTable
 from triton_omni.bagel.layers.rotary import Rotation
 from triton_omni.bagel.models import TextModel
 from triton_omni.bagel.transformer import TokenGroup, run_layers
@@ -68,16 +68,8 @@ class Runner:
 
     def _decode(self, pieces: Sequence[Piece]) -> LastHidden:
         ids, positions, written, _ = upload(torch.tensor(_tokens(pieces)), self._device).T
-        hidden = self._run_rows(ids, positions, written, SeparateRows(self._pool, pieces, written))
+        hidden = _run_rows(self._model, self._pool, ids, positions, SeparateRows(self._pool, pieces, written))
         return dict(zip((piece.job_id for piece in pieces), hidden, strict=True))
-
-    def _run_rows(self, ids: Tensor, positions: Tensor, written: Tensor, attention: Attention) -> Tensor:
-        embeddings = self._model.embed_tokens(torch.where(ids == _PENDING, self._pool.pending[written], ids))
-        rotation = Rotation(positions, self._pool.config)
-        group = TokenGroup(self._model.text_expert, embeddings, rotation, attention, separate_rows=True)
-        (hidden,) = run_layers([group])
-        assert hidden is not None
-        return hidden
 
 
 class GraphRunner(Runner):
@@ -87,11 +79,11 @@ class GraphRunner(Runner):
     def __init__(self, model: TextModel, pool: KvPool, capture: Capture) -> None:
         super().__init__(model, pool)
         gathers = model.text_expert.kernels.is_plain("paged_attention")
-        self._shapes = BatchShapes(pool.scratch_block, gathers)
+        self._shapes = BatchShapes(min(pool.scratch_block, blocks_for(pool.config.context)), gathers)
         self._graphs: dict[Shape, tuple[Tensor, Work]] = {}
         for shape in reversed(self._shapes.all):  # the largest first, so that the others reuse its memory
             table = upload(self._table([], shape), self._device)
-            self._graphs[shape] = table, capture(partial(self._run_table, table))
+            self._graphs[shape] = table, capture(partial(_run_table, model, pool, table))
 
     def _prefill(self, pieces: Sequence[Piece]) -> LastHidden:
         return self._prefill_together(pieces)
@@ -114,10 +106,24 @@ class GraphRunner(Runner):
             row[: len(own)] = own
         return torch.from_numpy(table)
 
-    def _run_table(self, table: Tensor) -> Tensor:
-        ids, positions, written, lengths = table[:, :_FACTS].T.contiguous()
-        pages, kernels = PageTable(table[:, _FACTS:], lengths), self._model.text_expert.kernels
-        return self._run_rows(ids, positions, written, PagedRows(self._pool, pages, written, kernels))
+
+def _run_table(model: TextModel, pool: KvPool, table: Tensor) -> Tensor:
+    """No method, or a runner's graphs would keep it and the model alive until a garbage collection."""
+    ids, positions, written, lengths = table[:, :_FACTS].T.contiguous()
+    pages = PageTable(table[:, _FACTS:], lengths)
+    return _run_rows(model, pool, ids, positions, PagedRows(pool, pages, written, model.text_expert.kernels))
+
+
+def _run_rows(
+    model: TextModel, pool: KvPool, ids: Tensor, positions: Tensor, attention: SeparateRows | PagedRows
+) -> Tensor:
+    embeddings = model.embed_tokens(torch.where(ids == _PENDING, pool.pending[attention.written], ids))
+    rotation = Rotation(positions, pool.config)
+    (hidden,) = run_layers(
+        [TokenGroup(model.text_expert, embeddings, rotation, attention, separate_rows=True)]
+    )
+    assert hidden is not None
+    return hidden
 
 
 def _tokens(pieces: Sequence[Piece]) -> list[tuple[int, ...]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN, Kernels
+from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.layers.linear import Linear, Unscaled
 from triton_omni.bagel.layers.tuning import tune
 from triton_omni.bagel.layers.twins import Trial
@@ -38,11 +38,11 @@ def choose_kernels(
         raise SetupError(f"kernels is fused, but {device} runs them only with TRITON_INTERPRET=1")
 
     kernels, trial = FUSED, trial_for(config, device, dtype, quantize)
-    for name in KERNEL_NAMES:
+    for name in trial.names:
         if fault := _fault(trial, FUSED, name):
             give_up(f"the fused kernel {name} {fault} on {device}", "its plain twin replaces it")
             kernels = replace(kernels, **{name: getattr(PLAIN, name)})
-    return kernels
+    return PLAIN if all(map(kernels.is_plain, trial.names)) else kernels
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from triton_omni.bagel.config import BLOCK_TOKENS, TransformerConfig, blocks_for
+from triton_omni.bagel.layers.attention import gives_weights
 from triton_omni.bagel.layers.cache import CachedAttention, PageTable
-from triton_omni.bagel.layers.kernels import PLAIN, Format, Kernels, on_device
+from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN, Format, Kernels, on_device
 from triton_omni.bagel.layers.linear import Product, Quantised, Rows, Unscaled
 from triton_omni.bagel.layers.norm import RMSNorm
 from triton_omni.bagel.layers.quantised import quantise
@@ -39,6 +40,13 @@ class Trial:
     dtype: torch.dtype
     into: Format
     sums: torch.dtype  # of the values of a projection's product
+
+    @property
+    def names(self) -> list[str]:
+        """The kernels that have work here. The others call their twins, so a trial proves nothing."""
+        queries = torch.empty(0, self.config.head_size, device=self.device, dtype=self.dtype)
+        has_work = {"quantise": self.into is not None, "span_attention": gives_weights(queries)}
+        return [name for name in KERNEL_NAMES if has_work.get(name, True)]
 
     @torch.no_grad()
     def compare(self, kernels: Kernels, name: str) -> Comparison:
