@@ -29,6 +29,7 @@ _BESIDE_LAYERS_BYTES, _KV_BYTES_A_LAYER = (
     10e9,
     0.45e9,
 )  # embeddings, ViT, VAE and activations; pool and copies
+_LAYERS_IF_SLOWER = 6  # than Hopper and Blackwell's data-centre cards
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,14 @@ class Workload:
 
     @classmethod
     def of_this_host(cls) -> "Workload":
-        """A card that is too small for all of BAGEL-7B's layers gets as many as fit."""
+        """A card gets as many of BAGEL-7B's layers as fit its memory and the check's time."""
         device, whole = choose_device(None), BAGEL_7B.transformer
         if device.type == "cpu":
             return cls(_SMALL, device, long_steps=3, short_steps=2, clients=2, tokens=12, repeats=1)
         layer_bytes = 2 * projection_flops(whole) / whole.layers + _KV_BYTES_A_LAYER  # two bfloat16 experts
         room = torch.cuda.get_device_properties(device).total_memory - _BESIDE_LAYERS_BYTES
-        layers = min(max(int(room / layer_bytes), 1), whole.layers)
+        most = whole.layers if torch.cuda.get_device_capability(device)[0] in (9, 10) else _LAYERS_IF_SLOWER
+        layers = min(max(int(room / layer_bytes), 1), most)
         return cls(replace(BAGEL_7B, transformer=replace(whole, layers=layers)), device)
 
     @property

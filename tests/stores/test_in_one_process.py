@@ -1,5 +1,6 @@
 """What needs no Mooncake. In the races, a second folder plays its part."""
 
+import random
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from tests.handoff import workload
 from tests.stores.contract import DATA, Contract, Site
 from tests.stores.held import Hold, Tally, failure, wait_for_losers
 from triton_omni import Pipeline, pipeline
-from triton_omni.errors import SetupError
+from triton_omni.errors import SetupError, StageFailed
 from triton_omni.kv import opening
 from triton_omni.kv.mooncake import client
 from triton_omni.kv.mooncake.client import Unavailable
@@ -207,3 +208,15 @@ def test_a_missing_package_or_library_is_one_line_of_advice(tmp_path, monkeypatc
     monkeypatch.delitem(sys.modules, "mooncake.store", raising=False)
     with pytest.raises(SetupError, match=advice):
         opening.open_store(parse_settings({"mooncake_master": "127.0.0.1:1"}), tmp_path, Tally(), owner=True)
+
+
+@pytest.mark.parametrize("size", [0, 1023, 1024, 5000])
+def test_an_entry_that_is_read_in_pieces_is_whole_and_checked_to_its_last_byte(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("triton_omni.kv.store._PIECE_BYTES", 512)
+    store, data = SharedMemoryStore(tmp_path), random.Random(0).randbytes(size)
+    blob = store.put(store.open_slot(), data[:700], data[700:])
+    assert store.get(blob).tobytes() == data
+    if size:
+        next(tmp_path.iterdir()).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+        with pytest.raises(StageFailed, match="corrupt KV"):
+            store.get(blob)

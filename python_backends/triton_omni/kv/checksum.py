@@ -1,6 +1,6 @@
 """How every store ties a blob to its bytes. `label` is not stored, but the checksum covers it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import xxhash
 
@@ -8,11 +8,12 @@ from triton_omni.errors import StageFailed
 from triton_omni.kv.ticket import Blob
 
 
-def describe(key: str, parts: Sequence[bytes | memoryview], label: bytes) -> Blob:
-    digest = xxhash.xxh3_128(label)
+def describe(key: str, parts: Iterable[bytes | memoryview], label: bytes) -> Blob:
+    digest, size = xxhash.xxh3_128(label), 0
     for part in parts:
         digest.update(part)
-    return Blob(key, sum(memoryview(part).nbytes for part in parts), digest.hexdigest())
+        size += memoryview(part).nbytes
+    return Blob(key, size, digest.hexdigest())
 
 
 def check_size(blob: Blob, size: int) -> None:
@@ -20,6 +21,6 @@ def check_size(blob: Blob, size: int) -> None:
         raise StageFailed(f"short KV: the store's entry has {size} bytes, its ticket {blob.size}")
 
 
-def check_bytes(blob: Blob, data: memoryview, label: bytes) -> None:
-    if describe(blob.key, [data], label) != blob:
+def check_bytes(blob: Blob, parts: Iterable[memoryview], label: bytes) -> None:
+    if describe(blob.key, parts, label) != blob:
         raise StageFailed("corrupt KV: the store's entry does not match its ticket's checksum")

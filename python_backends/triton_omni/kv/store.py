@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -23,6 +24,8 @@ from triton_omni.kv.ticket import Blob
 
 FULL_ADVICE = "/dev/shm is full; free or enlarge it (docker run --shm-size), or lower --kv-store-bytes"
 ALREADY_FILLED = "the KV store's slot is already filled"
+
+_READERS, _PIECE_BYTES = 4, 1 << 22
 
 
 class Store(Protocol):
@@ -69,15 +72,24 @@ class SharedMemoryStore:
         with _named_errors("slot"), self._path(key).open("r+b") as file:
             if os.fstat(file.fileno()).st_size:
                 raise StageFailed(ALREADY_FILLED)
-            for part in parts:
-                file.write(part)
-        return describe(key, parts, label)
+            with ThreadPoolExecutor(1, "kv-hash") as beside:
+                blob = beside.submit(describe, key, parts, label)
+                for part in parts:
+                    file.write(part)
+        return blob.result()
 
     def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]:
         with _named_errors("entry"), self._path(blob.key).open("rb") as file:
             check_size(blob, os.fstat(file.fileno()).st_size)
-            data = np.fromfile(file, np.uint8, blob.size)
-        check_bytes(blob, data.data, label)
+            data = np.empty(blob.size, np.uint8)
+
+            def read(start: int) -> memoryview:
+                piece = data[start : start + _PIECE_BYTES].data
+                return piece[: os.preadv(file.fileno(), [piece], start)]
+
+            # One core cannot copy as fast as memory gives. The pieces are hashed in order, as they land.
+            with ThreadPoolExecutor(_READERS, "kv-read") as readers:
+                check_bytes(blob, readers.map(read, range(0, blob.size, _PIECE_BYTES)), label)
         return data
 
     def close(self) -> None:

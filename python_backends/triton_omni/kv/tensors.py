@@ -55,7 +55,7 @@ class SpanStore:
         check_prefix(prefix, self.model)
         loaded = {} if loaded is None else loaded
         absent = [ticket for ticket in prefix if ticket not in loaded]
-        # One core cannot read as fast as memory gives. Uploads stay on this thread, which has the stream.
+        # Each span has one checksum, so one core. Uploads stay on this thread, which has the stream.
         with ThreadPoolExecutor(_READERS, "kv-read") as readers:
             for ticket, kv in zip(absent, readers.map(self._read, absent), strict=True):
                 loaded[ticket] = upload_aside(kv, device)

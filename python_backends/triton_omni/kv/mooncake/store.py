@@ -83,7 +83,7 @@ class MooncakeStore:
         except Absent:
             raise StageFailed("missing KV: the store has no such entry") from None
         try:
-            check_bytes(blob, data.data, label)
+            check_bytes(blob, [data.data], label)
         except StageFailed:
             # The tail of a copy that broke off can land in reused space. Once missing, a span is made again.
             self._client.remove(name)
