@@ -13,7 +13,7 @@ _NEEDED = (
     "pytest_timeout",
     "hypothesis",
 )
-_TESTS = ("tests/engines", "tests/test_cuda.py", "tests/deployment/test_plans_on_a_gpu.py")
+_TESTS = ("tests/engines", "tests/gpu/test_cuda.py", "tests/deployment/test_plans_on_a_gpu.py")
 
 
 def _works(code):
