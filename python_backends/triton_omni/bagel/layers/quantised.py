@@ -29,18 +29,17 @@ def _rotated_together(features: int) -> int:
 
 
 @cache
-def hadamard(features: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The rotation of `ROTATED_FEATURES` neighbours. Not normalised, so that it is exact in any dtype."""
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    """Not normalised, so that a fused kernel only adds and subtracts. The weights make up for it."""
     matrix = torch.ones(1, 1)
-    while len(matrix) < _rotated_together(features):
+    while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return torch.kron(torch.eye(ROTATED_FEATURES // len(matrix)), matrix).to(device, dtype)
+    return matrix.to(device)
 
 
 def _rotated(rows: Tensor) -> Tensor:
-    features = rows.shape[1]
-    size, matrix = _rotated_together(features), hadamard(features, rows.device, torch.float32)
-    return (rows.float().reshape(-1, size) @ matrix[:size, :size]).view(-1, features)
+    size = _rotated_together(rows.shape[1])
+    return (rows.float().reshape(-1, size) @ _hadamard(size, rows.device)).view(rows.shape)
 
 
 def _peaks(rows: Tensor) -> Tensor:

@@ -44,21 +44,15 @@ def _attend_rest(
     """Go on from key `first`. A row of the tile is one query head of one token, and all share a KV head."""
     index, kv_head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1).to(tl.int64)
     token, head, lane = index // GROUP, kv_head * GROUP + index % GROUP, tl.arange(0, COLUMNS)[None, :]
-    at, mask = (
-        (token * KV_HEADS * GROUP + head)[:, None] * SIZE + lane,
-        (token < count)[:, None] & (lane < SIZE),
-    )
+    at = (token * KV_HEADS * GROUP + head)[:, None] * SIZE + lane
+    mask = (token < count)[:, None] & (lane < SIZE)
     own, summed = tl.load(queries + at, mask, 0), tl.load(so_far + at, mask, 0).to(tl.float32)
-    best, total = (
-        tl.load(log_weights + head * count + token, token < count, 0),
-        tl.full([ROWS], 1, tl.float32),
-    )
+    best = tl.load(log_weights + head * count + token, token < count, 0)
+    total = tl.full([ROWS], 1, tl.float32)
     for start in range(first, length, TOKENS):
         slot = start + tl.arange(0, TOKENS)
-        key_at, read = (
-            (kv_head * slots + slot)[:, None] * SIZE + lane,
-            (slot < length)[:, None] & (lane < SIZE),
-        )
+        key_at = (kv_head * slots + slot)[:, None] * SIZE + lane
+        read = (slot < length)[:, None] & (lane < SIZE)
         tile = tl.load(keys + key_at, read, 0), tl.load(values + key_at, read, 0)
         best, total, summed = attend_tile(own, tile[0], tile[1], slot < length, best, total, summed, SIZE)
     tl.store(out + at, narrow(summed * (1 / total)[:, None], out.dtype.element_ty), mask)
