@@ -15,7 +15,7 @@ import tritonclient.grpc
 from PIL import Image
 
 from tests.support import reference, routes, small
-from tests.support.server import Server, free_ports, run_command
+from tests.support.server import PlainTriton, free_ports, run_command
 from tests.test_checkpoint import without
 from triton_omni import SetupError
 from triton_omni.cli.options import read_settings
@@ -168,23 +168,6 @@ def test_the_models_declare_every_input(small_server, model):
 def test_a_repository_path_that_would_hang_triton_is_refused(tmp_path):
     done = run_command("repository", "--model", reference.CHECKPOINT, "--out", tmp_path / "my models")
     assert_one_line(done, "without spaces")
-
-
-class PlainTriton(Server):
-    """`tritonserver` itself, with nothing of our launcher."""
-
-    def __init__(self, scratch, *flags):
-        self._installation = find_tritonserver(scratch)
-        super().__init__(*flags, env=self._installation.environment)
-
-    def command(self):
-        return self._installation.command
-
-    def port_flags(self):
-        return []
-
-    def has_started(self):
-        return "Started Metrics Service" in self.log
 
 
 def test_a_written_repository_works_under_a_plain_tritonserver(small_checkpoint, small_pipeline, tmp_path):

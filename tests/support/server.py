@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from triton_omni import Client
+from triton_omni.serving.installation import find_tritonserver
 
 COMMAND = [sys.executable, "-m", "triton_omni"]
 IDLE_GAUGES = ("requests_in_flight", "kv_blocks_in_use", "kv_leased_bytes")
@@ -138,3 +139,20 @@ class Server:
     def wait_until_idle(self):
         wait_until(lambda: not any(self.metrics()[gauge] for gauge in IDLE_GAUGES), what="idle gauges")
         assert_only_cached(self.store_files(), self.metrics()["span_cache_bytes"])
+
+
+class PlainTriton(Server):
+    """`tritonserver` itself, with nothing of our launcher."""
+
+    def __init__(self, scratch, *flags):
+        self._installation = find_tritonserver(scratch)
+        super().__init__(*flags, env=self._installation.environment)
+
+    def command(self):
+        return self._installation.command
+
+    def port_flags(self):
+        return []
+
+    def has_started(self):
+        return "Started Metrics Service" in self.log

@@ -1,0 +1,5 @@
+from triton_omni.serving.triton.processing import Postprocess
+
+
+class TritonPythonModel(Postprocess):
+    pass

@@ -1,0 +1,5 @@
+from triton_omni.serving.triton.processing import Preprocess
+
+
+class TritonPythonModel(Preprocess):
+    pass

@@ -1,0 +1,5 @@
+from triton_omni.serving.triton.stream import Stream
+
+
+class TritonPythonModel(Stream):
+    pass
