@@ -100,7 +100,7 @@ def test_a_weight_is_held_once_and_widened_a_block_at_a_time(kind):
 @pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.015), ("fp8", 0.06)])
 @pytest.mark.parametrize("rows", [1, 17, 300])
 def test_quantised_projections_on_a_gpu(quantize, tolerance, rows):
-    if quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+    if quantize == "fp8" and not tuning.has_fp8(torch.device("cuda")):
         pytest.skip("this GPU has no fp8")
     linear, x = Linear(512, 1024, dtype=BF16), torch.randn(rows, 512).to(BF16)
     tuning.tune(tuned := copy.deepcopy(linear).cuda(), quantize)

@@ -15,6 +15,7 @@ from PIL import Image
 from build_scripts.gpu_check.random_model import RandomPipeline
 from triton_omni import Pipeline, Result
 from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
+from triton_omni.bagel.layers.tuning import has_fp8
 from triton_omni.bagel.loader import choose_device
 from triton_omni.bench.limits import projection_flops
 from triton_omni.bench.models import BAGEL_7B
@@ -68,7 +69,7 @@ class Workload:
         return self.config.largest_side
 
     def can_quantize(self, quantize: str | None) -> bool:
-        return quantize != "fp8" or (self.on_gpu and torch.cuda.get_device_capability(self.device) >= (8, 9))
+        return quantize != "fp8" or has_fp8(self.device)
 
     def start(self, **settings: object) -> Pipeline:
         pool = self.clients * (self.config.vit.grid**2 + self.tokens + 256)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
-from triton_omni.bagel.layers.cache import CachedAttention, PageTable
+from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.layers.rotary import Rotation
 from triton_omni.bagel.models import ImageModel
@@ -62,22 +62,14 @@ class _Patches(CachedAttention):
         return self._kernels.span_attention(queries, [(k[layer], v[layer]) for k, v in self._seen])
 
 
-class _Markers(CachedAttention):
+def _marker_attention(contexts: Sequence[Context], kernels: Kernels) -> PagedRows:
     """They see the same. So few tokens over a long context are the work of a decoding step."""
-
-    def __init__(self, contexts: Sequence[Context], kernels: Kernels) -> None:
-        cache, longest = contexts[0].cache, max(len(each.slots) for each in contexts)
-        rows = [(end, len(c.slots), c.slots.start) for c in contexts for end in (c.span[0], c.span[-1])]
-        written, lengths, starts = upload(torch.tensor(rows).T.contiguous(), cache.device)
-        super().__init__(cache.unbind(), written)
-        width = (
-            1 << (blocks_for(longest) - 1).bit_length()
-        )  # few shapes, as plain attention may plan for each
-        blocks = starts[:, None] // BLOCK_TOKENS + torch.arange(width, device=cache.device)
-        self._pages, self._kernels = PageTable(blocks, lengths), kernels
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        return self._kernels.paged_attention(queries, self.layers[layer], self._pages)
+    cache, longest = contexts[0].cache, max(len(each.slots) for each in contexts)
+    rows = [(end, len(c.slots), c.slots.start) for c in contexts for end in (c.span[0], c.span[-1])]
+    written, lengths, starts = upload(torch.tensor(rows).T.contiguous(), cache.device)
+    width = 1 << (blocks_for(longest) - 1).bit_length()  # few shapes, as plain attention may plan for each
+    blocks = starts[:, None] // BLOCK_TOKENS + torch.arange(width, device=cache.device)
+    return PagedRows(cache.unbind(), written, PageTable(blocks, lengths), kernels.paged_attention)
 
 
 class SpanPass:
@@ -91,7 +83,8 @@ class SpanPass:
         def rotation(tokens: int) -> Rotation:
             return Rotation(positions.expand(-1, tokens).flatten(), model.config.transformer)
 
-        markers, ends = model.markers.repeat(len(contexts), 1), _Markers(contexts, model.text_expert.kernels)
+        markers = model.markers.repeat(len(contexts), 1)
+        ends = _marker_attention(contexts, model.text_expert.kernels)
         self._markers = TokenGroup(model.text_expert, markers, rotation(2), ends, kv_only=True)
         self._rotation = rotation(len(contexts[0].span) - 2)
         self._middle = _Patches(contexts, PLAIN if once else model.image_expert.kernels)

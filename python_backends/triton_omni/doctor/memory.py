@@ -61,9 +61,8 @@ def dit_need(config: BagelConfig, settings: Settings, device: torch.device) -> N
     crowd = min(HELD_TOKENS, settings.max_image_requests * edit)
     decoding = _LIVE_VAE_TENSORS * max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
     activations = max(decoding, _layer_bytes(config, settings, _BRANCHES * patches))
-    kv = kv_bytes(
-        config, settings, edit + resident_tokens(settings)
-    )  # which fill up even if edits come one by one
+    # Resident spans fill up even if edits come one by one.
+    kv = kv_bytes(config, settings, edit + resident_tokens(settings))
     # While it is copied, an image span holds the span before it or itself.
     copying = STARTED_SPANS * (max(patches, config.vit.grid**2) + 2)
     more = kv_bytes(config, settings, max(crowd - edit, 0) + copying)

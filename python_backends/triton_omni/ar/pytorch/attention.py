@@ -9,8 +9,7 @@ from torch.nn import functional
 from triton_omni.ar.pytorch.messages import Piece
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.bagel.layers.attention import Causal
-from triton_omni.bagel.layers.cache import CachedAttention, PageTable
-from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.layers.cache import CachedAttention
 
 
 class Chunks(CachedAttention):
@@ -43,14 +42,3 @@ class SeparateRows(CachedAttention):
             keys, values = self._pool.layer(layer, seen).chunk(2)
             attended.append(functional.scaled_dot_product_attention(own, keys, values))
         return torch.cat(attended).flatten(1)
-
-
-class PagedRows(CachedAttention):
-    """One token for each job, in one call whose shapes say nothing of the contexts, as a CUDA graph needs."""
-
-    def __init__(self, pool: KvPool, pages: PageTable, written: Tensor, kernels: Kernels) -> None:
-        super().__init__(pool.layers, written)
-        self._pages, self._kernels = pages, kernels
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        return self._kernels.paged_attention(queries, self.layers[layer], self._pages)

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triton_omni.ar.pytorch.attention import Chunks, PagedRows, SeparateRows
+from triton_omni.ar.pytorch.attention import Chunks, SeparateRows
 from triton_omni.ar.pytorch.batch_shapes import BatchShapes, Shape
 from triton_omni.ar.pytorch.graphs import Capture, Work
 from triton_omni.ar.pytorch.messages import Piece, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
 from triton_omni.ar.sampling import sample_rows
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
-from triton_omni.bagel.layers.cache import PageTable
+from triton_omni.bagel.layers.cache import PagedRows, PageTable
 from triton_omni.bagel.layers.rotary import Rotation
 from triton_omni.bagel.models import TextModel
 from triton_omni.bagel.transformer import TokenGroup, run_layers
@@ -111,7 +111,8 @@ def _run_table(model: TextModel, pool: KvPool, table: Tensor) -> Tensor:
     """No method, or a runner's graphs would keep it and the model alive until a garbage collection."""
     ids, positions, written, lengths = table[:, :_FACTS].T.contiguous()
     pages = PageTable(table[:, _FACTS:], lengths)
-    return _run_rows(model, pool, ids, positions, PagedRows(pool, pages, written, model.text_expert.kernels))
+    attention = PagedRows(pool.layers, written, pages, model.text_expert.kernels.paged_attention)
+    return _run_rows(model, pool, ids, positions, attention)
 
 
 def _run_rows(

@@ -1,6 +1,6 @@
 """How tokens reach a KV cache: the slots that they write, and the blocks that they read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -48,3 +48,20 @@ class PageTable:
         own = context < self.lengths[:, None]
         # A mask cannot hide a NaN, so padding reads the row's first token and never unwritten or foreign KV.
         return torch.where(own, slots, slots[:, :1]).flatten(), own[:, None, None]
+
+
+class PagedRows(CachedAttention):
+    """One token for each row of `pages`, in one call of a `paged_attention` kernel."""
+
+    def __init__(
+        self,
+        layers: Sequence[Tensor],
+        written: Tensor,
+        pages: PageTable,
+        kernel: Callable[[Tensor, Tensor, PageTable], Tensor],
+    ) -> None:
+        super().__init__(layers, written)
+        self._pages, self._kernel = pages, kernel
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        return self._kernel(queries, self.layers[layer], self._pages)

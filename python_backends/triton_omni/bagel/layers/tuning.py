@@ -44,6 +44,10 @@ def tune(linear: Linear, quantize: str | None = None, workload: Workload = "text
         raise SetupError(f"quantize is {quantize}, but {device} cannot multiply {shape} weights in it")
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def native_kernels(device: torch.device, dtype: torch.dtype) -> list[type[PackedLinear]]:
     """Those that multiply in `dtype` itself."""
     packs = device.type == "cpu" and _works(OneDnnLinear.take_over, device, dtype)
@@ -55,7 +59,7 @@ def _candidates(
 ) -> Iterator[type[PackedLinear]]:
     """The first that works is the default, for where nothing is timed or no other is clearly faster."""
     if quantize == "fp8":
-        if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
+        if not has_fp8(device):
             raise SetupError(
                 f"quantize is fp8, but {device} is no GPU of compute capability 8.9 or more; use int8"
             )
