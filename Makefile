@@ -4,12 +4,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PERF_ANALYZER := .venv/perf/perf_analyzer
+LITELLM := .venv/litellm/.ready
 MOONCAKE := .venv/.mooncake
-GPU_KIT ?= pydantic msgspec
+GPU_KIT ?= pydantic msgspec pillow-heif
 GPU_KIT_PYTHON ?= 3.12
 TWO_WORKERS := --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo playground test test-cluster cluster-setup transfers gpu-kit gpu-check gpu-budget gpu-test image-test lint perf soak
+.PHONY: setup demo playground lint configs test test-system test-cluster test-all cluster-setup transfers
+.PHONY: gpu-kit gpu-check gpu-budget gpu-test image-test perf soak
 
 setup: $(READY)
 
@@ -23,6 +25,12 @@ $(READY): pyproject.toml
 $(PERF_ANALYZER): | $(READY)
 	$(BIN)/python build_scripts/fetch_perf_analyzer.py $(@D)
 
+# In an environment of its own, as it would downgrade packages in ours.
+$(LITELLM): | $(READY)
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-compile litellm==1.114.2
+	touch $@
+
 $(MOONCAKE): $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[mooncake]'
 	touch $@
@@ -31,13 +39,24 @@ cluster-setup: $(MOONCAKE)
 	bash build_scripts/apt_install.sh iproute2 util-linux mount libibverbs1 libcurl4 libnuma1
 
 demo: $(READY)
-	$(BIN)/python -m triton_omni.demo output/demo.png
+	$(BIN)/python -m triton_omni.cli.demo output/demo.png
 
 playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
-test: $(READY) $(PERF_ANALYZER)
-	$(BIN)/python -m pytest --ignore tests/cluster --ignore tests/gpu $(TWO_WORKERS)
+test: $(READY)
+	$(BIN)/python -m pytest tests/smoke tests/integration tests/unit $(TWO_WORKERS)
+
+# These often wait for a time-out or an unload, so a third worker keeps two cores busy.
+test-system: $(READY) $(PERF_ANALYZER) $(LITELLM)
+	$(BIN)/python -m pytest tests/system --numprocesses 3 --dist loadfile
+
+# gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. With CI set, root is required.
+test-all: test test-system
+	$(if $(CI)$(filter 0,$(shell id -u)),$(MAKE) test-cluster,@echo "test-cluster is left out: it needs root")
+	$(MAKE) --jobs 2 gpu-budget gpu-check GPU_CHECK_FLAGS="--time-scale 3 $(GPU_CHECK_FLAGS)"
+	@if $(PYTHON) -m pip show --quiet tensorrt-llm 2>/dev/null; then $(MAKE) gpu-test; \
+		else echo "gpu-test is left out: it needs TensorRT-LLM"; fi
 
 # Hosts are network namespaces, so these two need root. With CI set, a test that cannot run fails.
 test-cluster: cluster-setup
@@ -48,7 +67,7 @@ transfers: cluster-setup
 
 # Builds the CPU image and draws with it. It takes minutes, so neither `make test` nor CI runs it.
 image-test: $(READY)
-	$(BIN)/python -m pytest tests/deployment/image_check.py
+	$(BIN)/python -m pytest tests/system/deployment/image_check.py
 
 # What an offline x86-64 GPU host that has torch, the usual model libraries and pytest still lacks.
 gpu-kit:
@@ -61,18 +80,23 @@ gpu-check:
 
 gpu-budget: $(READY)
 	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget
+	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget.memory
 
 # Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
 gpu-test:
-	$(PYTHON) -m tests.engines.on_gpu
+	$(PYTHON) -m tests.gpu.real_libraries
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+configs: $(READY)
+	$(BIN)/python -m build_scripts.model_configs
 
 perf: $(READY) $(PERF_ANALYZER)
 	$(BIN)/python build_scripts/perf.py --analyzer $(PERF_ANALYZER) $(PERF_FLAGS)
 
 soak: $(READY)
-	$(BIN)/python -m tests.soak --requests 5000
+	$(BIN)/python -m tests.system.soak

@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from triton_omni.serving.installation import pytriton_folder
+from triton_omni.serving.launcher.installation import pytriton_folder
 
 _LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
 

@@ -15,14 +15,14 @@ import click
 import numpy as np
 
 from triton_omni import Pipeline
+from triton_omni.api.result import Result
 from triton_omni.cli import run
-from triton_omni.demo.scoring import Trial, make_trials
-from triton_omni.demo.shapes import Figure, draw
-from triton_omni.demo.sheet import Panel, contact_grid
 from triton_omni.dit.guidance import branches_at, schedule
 from triton_omni.dit.step_cache import computed_steps
-from triton_omni.jobs import Guidance
-from triton_omni.result import Result
+from triton_omni.runtime.jobs import Guidance
+from triton_omni.tools.demo.scoring import Trial, make_trials
+from triton_omni.tools.demo.shapes import Figure, draw
+from triton_omni.tools.demo.sheet import Panel, contact_grid
 
 _SHEET = Path(__file__).resolve().parents[1] / "docs" / "images" / "step-cache.png"
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -34,9 +34,7 @@ _SHOWN = (
 
 
 def _generate(pipeline: Pipeline, trial: Trial, **inputs: Any) -> Result:
-    result = trial.run(partial(pipeline.generate, return_latent=True, **inputs))
-    assert isinstance(result, Result)
-    return result
+    return trial.run(partial(pipeline.generate, return_latent=True, **inputs))
 
 
 def _passes(result: Result, **changes: object) -> int:

@@ -45,7 +45,7 @@ _COUNT = click.IntRange(min=1)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--out", type=_FOLDER, default=_ROOT / "python_backends/triton_omni/demo/checkpoint")
+@click.option("--out", type=_FOLDER, default=_ROOT / "python_backends/triton_omni/bagel/demo/checkpoint")
 @click.option("--state", type=_FOLDER, default=_ROOT / "build/demo", help="Where progress is saved.")
 @click.option("--seed", default=0)
 @click.option("--vae-steps", type=_COUNT, default=3000)

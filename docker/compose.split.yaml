@@ -30,12 +30,13 @@ x-server: &server
 x-dit: &dit
   <<: *server
   pull_policy: never # the front builds the image
-  command:
-    - serve
-    - --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT}
-    - --stages=dit
-    - --kv-store=mooncake
-    - --mooncake-master=master:50051
+  # One string, so that the revision goes with the default model alone.
+  command: >-
+    serve
+    --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT --revision=5019f57d168e5816e8f3f701b17cc816bb7cf24b}
+    --stages=dit
+    --kv-store=mooncake
+    --mooncake-master=master:50051
   # One name for them all: the front takes each of its addresses for a replica.
   networks:
     default:
@@ -67,15 +68,15 @@ services:
       master: { condition: service_healthy }
       dit-1: { condition: service_started }
       dit-2: { condition: service_started }
-    command:
-      - serve
-      - --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT}
-      - --ar-engine=${AR_ENGINE:-pytorch}
-      - --dit-url=dit:8001
-      - --kv-store=mooncake
-      - --kv-store-bytes=16GiB
-      - --mooncake-master=master:50051
-      - --openai-port=8080
+    command: >-
+      serve
+      --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT --revision=5019f57d168e5816e8f3f701b17cc816bb7cf24b}
+      --ar-engine=${AR_ENGINE:-auto}
+      --dit-url=dit:8001
+      --kv-store=mooncake
+      --kv-store-bytes=16GiB
+      --mooncake-master=master:50051
+      --openai-port=8080
     # Triton's ports take no key, so only this host may reach them. No inner port is published.
     ports:
       - 127.0.0.1:8000:8000

@@ -32,11 +32,12 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile.gpu
-    command:
-      - serve
-      - --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT}
-      - --ar-engine=${AR_ENGINE:-pytorch}
-      - --openai-port=8080
+    # One string, so that the revision goes with the default model alone.
+    command: >-
+      serve
+      --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT --revision=5019f57d168e5816e8f3f701b17cc816bb7cf24b}
+      --ar-engine=${AR_ENGINE:-auto}
+      --openai-port=8080
     environment: [HF_TOKEN, TRITON_OMNI_API_KEY]
     shm_size: 16gb
     ulimits:

@@ -17,6 +17,6 @@ serve)
     # A published port does not reach the container's loopback. A later --host wins.
     exec triton-omni serve --host 0.0.0.0 "$@"
     ;;
-bench | doctor | export | generate | health | repository) exec triton-omni "$@" ;;
+batch | bench | doctor | export | generate | health | repository) exec triton-omni "$@" ;;
 *) exec "$@" ;;
 esac

@@ -24,6 +24,9 @@ dependencies)
     python3 -m pip install --requirement "$lists/requirements.txt" --constraint "$lists/constraints.txt"
     rm -r "$lists"
     python3 -c "import mooncake.store" # a missing library must fail the build, and not a deployment
+    if python3 -m pip show --quiet tensorrt-llm 2>/dev/null; then # importing that itself needs a GPU
+        python3 -c "from openai.types.responses.response_content_part_added_event import PartReasoningText"
+    fi
     if [ -n "${FUSED_KERNELS:-}" ]; then
         python3 -c "import triton; triton.knobs.nvidia.ptxas.path" # and so must a missing compiler
     fi

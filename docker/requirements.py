@@ -14,11 +14,12 @@ from packaging.utils import canonicalize_name
 # Built against each other, so no other version will do.
 _FROZEN = re.compile(r"(torch|tensorrt|nvidia|cuda|flashinfer).*|triton|tritonserver|numpy")
 _COME_WITH_A_SERVER = ("nvidia-pytriton", "numpy")  # its Python backend decides which numpy works
+_FOR_TENSORRT_LLM = "openai>=2,<3"  # it imports PartReasoningText, which the base's openai 1.107 lacks
 
 
 def requirements(declared: Iterable[str], installed: Mapping[str, str], has_server: bool) -> list[str]:
     """torch is left out, or pip would try to complete a vendor's build with packages from the index."""
-    wanted = []
+    wanted = [_FOR_TENSORRT_LLM] if "tensorrt-llm" in installed else []
     for requirement in map(Requirement, declared):
         if requirement.name == "torch":
             if not _is_met(requirement, installed):

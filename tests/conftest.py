@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 # Before torch is imported. The models are tiny, and two workers' spinning threads would fight over the cores.
@@ -13,10 +14,15 @@ if not torch.cuda.is_available():
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import reference, small
+from tests.support import reference, small, workload
+from tests.support.calls import Bytes
+from tests.support.plain import PlainBagel
+from tests.support.rig import Rig
 from tests.support.server import Server
 from triton_omni import Pipeline
+from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.random_weights import write_random_checkpoint
+from triton_omni.export.graphs import write_graphs
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -57,3 +63,41 @@ def small_server(small_checkpoint):
 def small_pipeline(small_checkpoint):
     with Pipeline(small_checkpoint, dtype="float32") as pipeline:
         yield pipeline
+
+
+@pytest.fixture
+def make_rig(small_checkpoint, tmp_path_factory):
+    with contextlib.ExitStack() as rigs:
+        yield lambda checkpoint=small_checkpoint, **settings: rigs.enter_context(
+            Rig(checkpoint, tmp_path_factory.mktemp("store"), **settings)
+        )
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()
+
+
+@pytest.fixture(scope="session")
+def trigger(small_pipeline):
+    return workload.early_trigger(small_pipeline.generate)
+
+
+@pytest.fixture(scope="session")
+def graphs(tmp_path_factory):
+    """The reference checkpoint's graphs, in a folder for each dtype."""
+    folder = tmp_path_factory.mktemp("graphs")
+    for dtype in ("float32", "bfloat16"):
+        write_graphs(Checkpoint(reference.CHECKPOINT), folder / dtype, dtype)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(small_checkpoint):
+    return PlainBagel(small_checkpoint)
+
+
+@pytest.fixture(scope="module")
+def uncached(small_checkpoint):
+    with Pipeline(small_checkpoint, dtype="float32", span_cache_bytes=0) as pipeline:
+        yield lambda inputs: Bytes.of(pipeline.generate(**inputs, return_latent=True))

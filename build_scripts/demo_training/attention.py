@@ -68,6 +68,9 @@ class ViewAttention:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._kv.write(layer, keys, values)
 
+    def flush(self, layer: int) -> None:
+        pass
+
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         kv = self._kv.read()
         rows = torch.cat([bucket.attend(queries, kv) for bucket in self._buckets])

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from build_scripts.demo_training.autoencoder import encode_mean
 from build_scripts.demo_training.pictures import as_pixels, draw_roughly
-from triton_omni.bagel.geometry import Size
+from triton_omni.api.images import Size
 from triton_omni.bagel.vae import Vae
-from triton_omni.demo.shapes import COLORS, SHAPES, SIDE, Figure, draw
+from triton_omni.tools.demo.shapes import COLORS, SHAPES, SIDE, Figure, draw
 
 FULL = Size(SIDE, SIDE)
 SMALLER = tuple(Size(w, h) for w in (32, 48, 64) for h in (32, 48, 64) if Size(w, h) != FULL)

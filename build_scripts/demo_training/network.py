@@ -11,7 +11,7 @@ from torch.nn import functional
 from build_scripts.demo_training.attention import SharedKv, View, ViewAttention
 from build_scripts.demo_training.spans import LatentSpan, Span, TextSpan, VitSpan, first_position, lineage
 from triton_omni.bagel.config import LATENT_PATCH, BagelConfig
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.patches import PositionTable, patchify
 from triton_omni.bagel.tokenizer import Markers
@@ -126,7 +126,7 @@ class Network(nn.Module):
         for expert, row in ((self.text.text_expert, text_row), (self.image.image_expert, image_row)):
             views = [View(own, visible[span], isinstance(span, TextSpan)) for span, own in row.tokens.items()]
             attention = ViewAttention(kv, views, config.heads // config.kv_heads)
-            rotation = Rotation(torch.tensor(row.positions), config)
+            rotation = RotaryEmbedding(torch.tensor(row.positions), config)
             groups.append(TokenGroup(expert, torch.cat(row.embeddings), rotation, attention))
         text_states, image_states = run_layers(groups)
         assert text_states is not None and image_states is not None

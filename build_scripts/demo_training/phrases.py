@@ -4,7 +4,7 @@ import re
 import string
 from random import Random
 
-from triton_omni.demo.shapes import COLORS, RIDDLES, SHAPES
+from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES
 
 # A grammar: `{name}` stands for one of that rule's alternatives, and `[words]` is there half of the time.
 _RULES = {

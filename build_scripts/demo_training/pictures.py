@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from triton_omni.demo.shapes import COLORS, SIDE, Figure, paint, silhouette
+from triton_omni.tools.demo.shapes import COLORS, SIDE, Figure, paint, silhouette
 
 _PURE_COLORS = {"red": (255, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 255), "yellow": (255, 255, 0)}
 

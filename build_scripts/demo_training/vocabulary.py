@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from build_scripts.demo_training.phrases import Phrases, thought
 from triton_omni.bagel.tokenizer import THINK_PROMPTS, Markers
-from triton_omni.demo.shapes import COLORS, RIDDLES, SHAPES
+from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES
 
 _MARKERS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
 _THINK_TAGS = ("<think>", "</think>")

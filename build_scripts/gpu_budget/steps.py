@@ -7,16 +7,16 @@ import torch
 from build_scripts.gpu_budget.counting import Counts, counting
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100, place
 from triton_omni.ar.pytorch.graphs import eagerly
-from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import GraphRunner
 from triton_omni.bagel.config import BagelConfig, blocks_for
 from triton_omni.bagel.layers.kernels import Kernels
 from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.dit.context import make_contexts
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import schedule
-from triton_omni.jobs import Decoding, DenoiseJob, Guidance, Noise
+from triton_omni.dit.span_pass import make_branch_kvs
+from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise, SamplingParams
 
 _PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0
 
@@ -41,7 +41,7 @@ def guided_step(config: BagelConfig, kernels: Kernels, fp8: bool) -> Counts:
     times = schedule(_TIME_POINTS, _SHIFT).tolist()  # the host branches on them, so they cannot be fake
     with fake_h100():
         prompt = place(model, kernels, fp8).markers.new_empty(config.transformer.kv_shape(_PROMPT_TOKENS))
-        gen, cfg_text = make_contexts(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
+        gen, cfg_text = make_branch_kvs(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
         denoiser = Denoiser(job, model, {"gen": gen, "cfg_text": cfg_text})
         with mock.patch.object(denoiser, "_times", times), counting(gen.cache) as counts:
             denoiser.advance(range(1))
@@ -51,8 +51,10 @@ def guided_step(config: BagelConfig, kernels: Kernels, fp8: bool) -> Counts:
 def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int) -> Counts:
     """What the graph replays, and the work around it."""
     each = blocks_for(context + 2)
-    pieces = [
-        Piece(str(row), tuple(range(row * each, (row + 1) * each)), context, context, (), Decoding(2), 0)
+    chunks = [
+        ScheduledChunk(
+            str(row), tuple(range(row * each, (row + 1) * each)), context, context, (), SamplingParams(2), 0
+        )
         for row in range(rows)
     ]
     with torch.device("meta"):
@@ -61,5 +63,5 @@ def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int
         pool = KvPool(config.transformer, rows * each, GPU, torch.bfloat16)
         runner = GraphRunner(place(model, kernels, fp8=False), pool, eagerly)
         with counting(pool.kv) as counts:
-            runner.run(Step(0, tuple(pieces)))
+            runner.run(Step(0, tuple(chunks)))
     return counts

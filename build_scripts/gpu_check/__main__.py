@@ -15,11 +15,18 @@ from pathlib import Path
 
 from build_scripts.gpu_check.report import Row
 
-PARTS = ("kernels", "tests", "reference", "fused", "plain", "fp8", "int8", "neighbours")
+PARTS = ("kernels", "tests", "reference", "fused", "plain", "fp8", "int8", "neighbours", "memory", "parallel")
 
 _ROOT = Path(__file__).resolve().parents[2]
 _KIT = _ROOT / ".gpu-kit" / f"{sys.version_info.major}.{sys.version_info.minor}"
 _PART_S, _ALL_S = 200, 530
+_OWN_LIMITS_S = {"memory": 400, "parallel": 400}  # they start many pipelines, and come on top of the whole
+
+
+def time_limit(name: str, elapsed_s: float, scale: int) -> float:
+    if name in _OWN_LIMITS_S:
+        return _OWN_LIMITS_S[name] * scale
+    return max(min(_PART_S * scale, _ALL_S * scale - elapsed_s), 0)
 
 
 def run_part(command: Sequence[str], log: Path, limit_s: float) -> Iterator[Row]:
@@ -56,7 +63,10 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=_ROOT / "output/gpu-check", help="for the report and logs"
     )
+    parser.add_argument("--time-scale", type=int, default=1, help="multiplies the limits, for a slow host")
     arguments = parser.parse_args()
+    if arguments.time_scale < 1:
+        parser.error("--time-scale must be 1 or more")
     out: Path = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
 
@@ -64,7 +74,7 @@ def main() -> None:
     report: dict[str, list[dict[str, object]]] = {}
     for name in arguments.only:
         print(f"{name} (at {time.monotonic() - began:.0f} s)", flush=True)
-        limit_s = max(min(_PART_S, _ALL_S - (time.monotonic() - began)), 0)
+        limit_s = time_limit(name, time.monotonic() - began, arguments.time_scale)
         command = [sys.executable, "-m", "build_scripts.gpu_check.part", name]
         for row in run_part(command, out / f"{name}.log", limit_s):
             print(row, flush=True)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import torch
 
-from build_scripts.gpu_check import correctness, neighbours, speed
+from build_scripts.gpu_check import correctness, memory, neighbours, parallel, speed
 from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.workload import Workload
 
@@ -26,6 +26,10 @@ def _rows(name: str, workload: Workload) -> Iterator[Row]:
             return speed.measure(workload, name, None)
         case "neighbours":
             return neighbours.compare(workload)
+        case "memory":
+            return memory.measure(workload)
+        case "parallel":
+            return parallel.compare(workload)
     return speed.measure(workload, "fused", name)
 
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from triton_omni import Pipeline
-from triton_omni.bagel.checkpoint import Checkpoint, StoredTensor
+from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.random_weights import randomise
 from triton_omni.bagel.tensor_names import sources
 from triton_omni.bagel.tokenizer import MARKER_NAMES
+from triton_omni.bagel.weight_files import StoredTensor
+from triton_omni.runtime.settings import Settings
 
 
 class _RandomCheckpoint(Checkpoint):
@@ -31,7 +33,10 @@ class _RandomCheckpoint(Checkpoint):
             for parts in stored
             for name, shape in parts.items()
         }
-        _write_tokenizer(folder / "tokenizer.json", config.transformer.vocabulary)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another rank draws the same numbers, on the same device."""
+        return _RandomCheckpoint, (self.folder, self.config, self._device)
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         tensor = torch.empty(self.tensors[name].shape, dtype=torch.bfloat16, device=self._device)
@@ -53,8 +58,14 @@ def _write_tokenizer(path: Path, vocabulary: int) -> None:
 class RandomPipeline(Pipeline):
     def __init__(self, config: BagelConfig, device: torch.device, **settings: object) -> None:
         with tempfile.TemporaryDirectory() as folder:
+            _write_tokenizer(Path(folder, "tokenizer.json"), config.transformer.vocabulary)
             self._random = _RandomCheckpoint(Path(folder), config, device)
             super().__init__(None, device=str(device), **settings)
+
+    @property
+    def settings(self) -> Settings:
+        """As the plan has left them."""
+        return self._settings
 
     def _open_checkpoint(self) -> Checkpoint:
         return self._random

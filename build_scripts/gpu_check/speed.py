@@ -11,10 +11,10 @@ from build_scripts.gpu_check import profiles
 from build_scripts.gpu_check.report import Row, against
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Pipeline, Result, Update
-from triton_omni.bench.limits import linear_rate
-from triton_omni.bench.models import BAGEL_7B
-from triton_omni.bench.subject import seconds
-from triton_omni.images import encode
+from triton_omni.api.images import encode
+from triton_omni.tools.bench.limits import linear_rate
+from triton_omni.tools.bench.models import BAGEL_7B
+from triton_omni.tools.bench.target import seconds
 
 # For an H100 with fused kernels, by `quantize`: seconds, and tokens a second.
 _TARGETS: dict[str | None, dict[str, float]] = {

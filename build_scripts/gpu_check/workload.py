@@ -17,8 +17,8 @@ from triton_omni import Pipeline, Result
 from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 from triton_omni.bagel.layers.tuning import has_fp8
 from triton_omni.bagel.loader import choose_device
-from triton_omni.bench.limits import projection_flops
-from triton_omni.bench.models import BAGEL_7B
+from triton_omni.tools.bench.limits import projection_flops
+from triton_omni.tools.bench.models import BAGEL_7B
 
 _SMALL = BagelConfig(
     TransformerConfig(1, 128, 192, 4, 2, 32, vocabulary=512, context=512, rope_theta=1e6, norm_eps=1e-6),
@@ -73,6 +73,7 @@ class Workload:
 
     def start(self, **settings: object) -> Pipeline:
         pool = self.clients * (self.config.vit.grid**2 + self.tokens + 256)
+        settings = {"offload": False, **settings}  # a plan that chose it would change what is timed
         return RandomPipeline(self.config, self.device, kv_cache_tokens=pool, **settings)
 
     def prompt(self) -> str:

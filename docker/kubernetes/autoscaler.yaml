@@ -14,7 +14,8 @@ spec:
         metric:
           name: triton_omni_requests_waiting
           selector:
-            matchLabels: { stage: dit, component: front }
+            # A DiT server counts every front's jobs. A front sees only its own.
+            matchLabels: { stage: dit, component: dit }
         # One job that waits for each that runs.
         target: { type: AverageValue, averageValue: "1" }
   # A replica takes minutes to load, and the backlog stays until it has.

@@ -30,6 +30,7 @@ spec:
           args:
             - serve
             - --model=ByteDance-Seed/BAGEL-7B-MoT
+            - --revision=5019f57d168e5816e8f3f701b17cc816bb7cf24b # the same for the front and every DiT server
             - --stages=dit
             - --kv-store=mooncake
             - --mooncake-master=triton-omni-master:50051

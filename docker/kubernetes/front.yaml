@@ -31,6 +31,8 @@ spec:
           args:
             - serve
             - --model=ByteDance-Seed/BAGEL-7B-MoT
+            - --revision=5019f57d168e5816e8f3f701b17cc816bb7cf24b # the same for the front and every DiT server
+            - --ar-engine=auto
             - --openai-port=8080
             - --dit-url=triton-omni-dit:8001
             - --kv-store-bytes=16GiB

@@ -8,4 +8,4 @@ spec:
   accessModes: [ReadWriteMany]
   resources:
     requests:
-      storage: 60Gi # with room for the export that --ar-engine trtllm makes
+      storage: 60Gi # with room for the export that TensorRT-LLM runs

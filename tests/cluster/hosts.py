@@ -3,14 +3,15 @@
 import itertools
 import os
 import re
+import sys
 import threading
 import time
 
-from tests.handoff.calls import Call
 from tests.support import reference
+from tests.support.calls import Call
 from tests.support.server import IDLE_GAUGES, Server, wait_until
 from triton_omni import Client
-from triton_omni.errors import RequestError
+from triton_omni.api.errors import RequestError
 
 KEY = "key-of-the-test-cluster"
 # Bytes depend on the thread count, so every server has the same. With one, they do not fight over the cores.
@@ -21,7 +22,8 @@ MODEL = ("--model", reference.CHECKPOINT, "--dtype", "float32", "--max-steps", 1
 class HostedServer(Server):
     """`serve` on `host`. It starts at once, and is ready after `wait_until_started`."""
 
-    def __init__(self, host, master, *flags):
+    def __init__(self, host, master, *flags, python=sys.executable):
+        self._python = python
         self.host, self._master, self._flags = host, master, flags
         mooncake = "--mooncake-master", master.address, "--kv-store-bytes", "64MiB"
         super().__init__(
@@ -29,6 +31,9 @@ class HostedServer(Server):
         )
         self.http, self.grpc = f"{host.address}:8000", f"{host.address}:8001"
         self.client = Client(f"http://{self.http}")
+
+    def command(self):
+        return [self._python, *super().command()[1:]]
 
     def port_flags(self):
         return []

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tests.stores.held import Hold, failure, wait_for_losers
+from tests.support.held_store import Hold, failure, wait_for_losers
 from tests.support.server import wait_until
-from triton_omni.kv.mooncake import slots
+from triton_omni.kv.mooncake import client, open_keys
 from triton_omni.kv.mooncake.client import Client
 from triton_omni.kv.mooncake.store import MooncakeStore
+from triton_omni.runtime.settings import parse_settings
 
 
 def settle(here):
@@ -76,7 +77,7 @@ def finish_put(here):
 
 
 def sweep_again_after(here, seconds):
-    slots._SECOND_SWEEP_S = seconds
+    open_keys._SECOND_SWEEP_S = seconds
 
 
 def fail_removals_for(here, seconds):
@@ -84,3 +85,10 @@ def fail_removals_for(here, seconds):
     Client.remove = lambda self, *names: (
         remove(self, *names) if time.monotonic() > until else [False] * len(names)
     )
+
+
+def start_rdma_with_a_device_file(here, master, folder, **settings):
+    """As on a host whose only adapter is down."""
+    (folder / "uverbs0").touch()
+    client._RDMA_DEVICES = folder
+    Client(parse_settings({"mooncake_master": master, "mooncake_protocol": "rdma", **settings}), 0).close()

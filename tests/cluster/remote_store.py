@@ -1,5 +1,6 @@
 """A store in a process on a test host, driven from the test. Mooncake must not start anywhere else."""
 
+import shutil
 import socket
 import sys
 import tempfile
@@ -8,9 +9,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.stores.held import Tally
+from tests.support.held_store import Counts
 from triton_omni.kv.opening import open_store
-from triton_omni.settings import parse_settings
+from triton_omni.runtime.settings import parse_settings
 
 
 class Process:
@@ -78,8 +79,10 @@ def call(here, method, *arguments, **keywords):
 
 def _open(here, settings, owner):
     (folder := Path("/dev/shm/store")).mkdir(exist_ok=True)
-    here.metrics = Tally()
-    here.store = open_store(parse_settings(settings), folder, here.metrics, owner=owner)
+    here.metrics = Counts()
+    settings = parse_settings(settings)
+    budget = int(settings.kv_store_bytes or shutil.disk_usage(folder).free // 2) if owner else None
+    here.store = open_store(settings, folder, here.metrics, budget)
 
 
 def _serve(connection):

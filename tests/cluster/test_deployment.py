@@ -13,13 +13,12 @@ from contextlib import ExitStack
 import pytest
 
 from tests.cluster.hosts import ENVIRONMENT, KEY, MODEL, HostedServer, Load
-from tests.handoff.calls import Call
 from tests.support import reference
+from tests.support.calls import Call
 from tests.support.namespaces import Master, Network
 from tests.support.server import Server, wait_until
-from triton_omni.errors import RequestError
-
-pytestmark = pytest.mark.timeout(900)  # the first test also starts seven servers
+from tests.support.trtllm_stand_in.environment import WRONG_LAYOUT, python_with_stand_in
+from triton_omni.api.errors import RequestError
 
 REQUESTS = {name: reference.request(name) for name in reference.CASES}
 PICTURE = {"text_input": "a cat", "seed": 1, "width": 16, "height": 16, "num_inference_steps": 3}
@@ -35,7 +34,7 @@ class Cluster:
     def __init__(self, network, hosts_file):
         self.master = master = Master(network.host("master"))
         dit_hosts, front_host = [network.host(f"dit-{n}") for n in (1, 2)], network.host("front")
-        self._hosts_file = hosts_file
+        self._hosts_file, self.spare_host = hosts_file, network.host("spare")
         self.name_as_dit(*dit_hosts)
         front_host.run("mount", "--bind", hosts_file, "/etc/hosts")
 
@@ -70,7 +69,10 @@ class Cluster:
     def slow_pictures(self, count=2):
         """On an idle cluster, each DiT server gets its share. They outlast the start of a `Load`."""
         calls = [self.front.call(SLOW) for _ in range(count)]
-        return [call.wait_for("step") for call in calls]
+        wait_until(
+            lambda: sum("step" in call.events for call in calls) >= len(self.dits), 60, "a step on each"
+        )
+        return calls
 
 
 @pytest.fixture(scope="module")
@@ -127,11 +129,16 @@ def test_stages_on_different_hosts_check_each_other(cluster):
 INQUIRY = """
 import sys
 from safetensors.numpy import load, save
-from triton_omni.serving import wire
-from triton_omni.serving.cluster.channel import Channel
+from triton_omni.client.endpoint import Endpoint
+from triton_omni.client.over_grpc import GrpcTransport
+from triton_omni.rpc import wire
+
+def ask(address, stage, message, expected=None):
+    transport = GrpcTransport(Endpoint(address))
+    return wire.read_reply(transport.call(f"bagel_{stage}", wire.encode(message), 8), expected)
 
 ar, dit, front, key = sys.argv[1:]
-findings = wire.decode(Channel(ar, "ar")(wire.encode(wire.ShowFindings(key))), wire.Findings)
+findings = ask(ar, "ar", wire.ShowFindings(key), wire.Findings)
 tensors = load(findings.tensors)
 wrong = wire.Findings(findings.subject, save({**tensors, "sequel": tensors["sequel"] * 1.1}))
 for address, stage, message in [
@@ -142,7 +149,7 @@ for address, stage, message in [
     (front, "ar", wire.Hello(key, "lost", {})),
 ]:
     try:
-        print("accepted:", Channel(address, stage)(wire.encode(message)))
+        print("accepted:", ask(address, stage, message, float | None))
     except Exception as error:
         print(error)
 """
@@ -155,8 +162,18 @@ def test_a_wrong_engine_key_or_address_is_refused_by_name(cluster):
     ).splitlines()
     assert "the trtllm AR engine failed its self-check: layer 0's keys after a loaded prefix" in engine
     assert no_key == other_key == "invalid_argument: cluster_key is not the same on both hosts"
-    assert no_stage == "it does not run the ar stage, or is stopping"
+    assert no_stage.endswith("is not loaded: it has another name, does not run that stage, or is stopping")
     assert "start it with --stages ar" in front
+
+
+def test_auto_falls_back_when_its_engine_disagrees_with_another_hosts_stage(cluster, tmp_path):
+    flags = "--ar-engine=auto", f"--dit-url={cluster.dits[0].grpc}", "--span-cache-bytes=0"
+    python = python_with_stand_in(tmp_path, WRONG_LAYOUT)
+    with HostedServer(cluster.spare_host, cluster.master, *flags, python=python) as front:
+        wait_until(lambda: front.log.count("ready on") == 2, 120, "a second start")
+        assert re.search("auto takes pytorch, as .* trtllm AR engine failed its self-check", front.log)
+        front.wait_for_replicas(1)
+        assert front.call(PICTURE).result() == cluster.expected["picture"]
 
 
 def test_the_key_is_in_no_log_command_line_or_file(cluster):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.stores import inside
-from tests.stores.contract import Contract, Site
-from tests.stores.remote import RemoteStore, opened
+from tests.cluster import inside
+from tests.cluster.remote_store import RemoteStore, opened
 from tests.support.namespaces import Master, Network
+from tests.support.store_contract import Contract, Site
 
 
 class TestWithMooncake(Contract):

@@ -20,19 +20,19 @@ import msgspec
 import numpy as np
 
 from tests.support.namespaces import Master, Network
-from triton_omni import demo
+from triton_omni.api.images import Size
+from triton_omni.api.request import parse_request
+from triton_omni.bagel import demo
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.geometry import Size
 from triton_omni.bagel.tokenizer import Tokenizer
-from triton_omni.bench.models import BAGEL_7B
+from triton_omni.coordinator.plan import ImageSpan, Planner, Thought, ThoughtEnd
 from triton_omni.dit.guidance import branches_at, schedule
 from triton_omni.kv.opening import open_store
-from triton_omni.kv.ticket import Blob
-from triton_omni.metrics import Metrics
-from triton_omni.plan import ImageSpan, Planner, Thought, ThoughtEnd
-from triton_omni.request import parse_request
-from triton_omni.run_folder import RunFolder
-from triton_omni.settings import parse_settings
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.settings import parse_settings
+from triton_omni.runtime.ticket import Blob
+from triton_omni.tools.bench.models import BAGEL_7B
 
 CONFIG = BAGEL_7B.transformer
 TOKEN_BYTES = 2 * math.prod(CONFIG.kv_shape(1))
@@ -120,13 +120,13 @@ def jobs_of(inputs, sources):
     yield Job("coordinator", ("picture",), None)
 
 
-def obey(master, role):
+def handle(master, role):
     """One process of a deployment. Each line of its input is a call of the store's."""
-    settings = parse_settings({"mooncake_master": master, "kv_store_bytes": "1GiB"})
+    settings = parse_settings({"mooncake_master": master})
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(closing(RunFolder())).path
         store = cleanup.enter_context(
-            closing(open_store(settings, folder, Metrics(), owner=role == "coordinator"))
+            closing(open_store(settings, folder, Metrics(), 1 << 30 if role == "coordinator" else None))
         )
         for line in sys.stdin:
             method, *arguments = json.loads(line)
@@ -161,7 +161,7 @@ def measure(jobs, processes, dit_host):
             totals["loaded"] += blobs[name]["size"]
         if job.write:
             name, size = job.write
-            blobs[name] = call(job.stage, "put", call("coordinator", "open_slot"), size)
+            blobs[name] = call(job.stage, "put", call("coordinator", "open_key"), size)
             totals["saved"] += size
     totals["wire"] = wire_bytes() - before
     for blob in blobs.values():
@@ -229,7 +229,7 @@ def report(plans, measured):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        obey(*sys.argv[1:])
+        handle(*sys.argv[1:])
     else:
         plans = {kind: list(jobs_of(*request)) for kind, request in KINDS.items()}
         report(plans, measure_all(plans))

@@ -13,7 +13,12 @@ _NEEDED = (
     "pytest_timeout",
     "hypothesis",
 )
-_TESTS = ("tests/engines", "tests/gpu/test_cuda.py", "tests/deployment/test_plans_on_a_gpu.py")
+_TESTS = (
+    "tests/integration/ar",
+    "tests/system/test_trtllm.py",
+    "tests/gpu/test_cuda.py",
+    "tests/gpu/test_plans.py",
+)
 
 
 def _works(code):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,13 +18,15 @@ from tests.support.server import Server
 from triton_omni import Pipeline, SetupError
 from triton_omni.ar.pytorch.graphs import CudaCapture
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
+from triton_omni.bagel import offload
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN
+from triton_omni.bagel.random_weights import write_random_checkpoint
 from triton_omni.bagel.vae import Vae
 from triton_omni.dit.denoiser import Denoiser
-from triton_omni.kv.copies import Download, Mark, side_stream, upload_aside
+from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload_aside
 from triton_omni.kv.streams import StageStream
-from triton_omni.serving.installation import find_tritonserver
+from triton_omni.serving.launcher.installation import find_tritonserver
 
 GPU = torch.device("cuda", 0)
 BUSY_CYCLES = 2_000_000_000  # about a second
@@ -176,13 +179,13 @@ def test_copies_aside_overtake_the_steps_and_a_download_behind_them_does_not():
 
     there_and_back()  # a first allocation may wait for the whole device
     written = torch.zeros(1, device=GPU).add_(0)
-    start = Mark(GPU)
+    start = DeviceEvent(GPU)
     torch.cuda._sleep(BUSY_CYCLES)
     written.add_(1)
     assert torch.equal(there_and_back(), kv)
     assert not torch.cuda.current_stream(GPU).query()
     assert Download(written).wait().item() == 1
-    assert Mark(GPU).seconds_since(start) > 0.1
+    assert DeviceEvent(GPU).seconds_since(start) > 0.1
 
 
 @needs_gpu
@@ -205,3 +208,20 @@ def test_the_vae_is_tiled_when_memory_is_short(caplog):
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(SetupError, match="device cuda:99 is not available"):
         Pipeline(reference.CHECKPOINT, device="cuda:99")
+
+
+@needs_gpu
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_offloading_keeps_the_bytes_when_its_copies_are_late(quantize, tmp_path, monkeypatch):
+    sizes = replace(small.CONFIG.transformer, layers=5, mlp_width=256)
+    write_random_checkpoint(
+        tmp_path, replace(small.CONFIG, transformer=sizes), reference.CHECKPOINT / "tokenizer.json"
+    )
+    copy, edits = offload._copy, []
+    monkeypatch.setattr(
+        offload, "_copy", lambda copies: torch.cuda._sleep(BUSY_CYCLES // 100) or copy(copies)
+    )
+    for on in False, True:
+        with Pipeline(tmp_path, device="cuda", quantize=quantize, offload=on) as pipeline:
+            edits.append(small.edit(pipeline, small.noise_image()))
+    assert edits[0] == edits[1]

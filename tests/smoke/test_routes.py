@@ -1,17 +1,13 @@
 """Every way in gives the same answer."""
 
 import base64
-import contextlib
-import gc
 import json
-import weakref
 
-import psutil
 import pytest
 
 from tests.support import routes, small
-from tests.support.server import Server, run_command
-from triton_omni import Client, Pipeline, StageFailed
+from tests.support.server import run_command
+from triton_omni import Client
 
 EDIT = {
     "text_input": "make it é 🌙",
@@ -101,27 +97,6 @@ def test_a_photograph_sent_with_curls_default_content_type_crashes_nothing(small
     photograph = small.as_file(small.noise_image(size=(1600, 1200)), compress_level=0)
     body, form = routes.as_json(EDIT | {"images": [photograph]}), "application/x-www-form-urlencoded"
     assert routes.post(small_server.http, "/v2/models/bagel/generate", body, {"Content-Type": form})[0] == 200
-
-
-def test_closing_a_pipeline_frees_its_model(small_checkpoint):
-    with Pipeline(small_checkpoint) as pipeline:
-        model = weakref.ref(pipeline._coordinator._stages.dit._model)
-    gc.collect()
-    assert model() is None
-    with pytest.raises(StageFailed, match="closed"):
-        pipeline.generate("a cat")
-
-
-def test_health_names_a_model_that_is_stuck(small_checkpoint):
-    with Server("--model", small_checkpoint, "--drain-timeout-s", 0) as server:
-        for model in "stream", "postprocess":  # Triton kills the second on finding it stuck
-            server.client.check_health()
-            stub = server.stub(f"bagel_{model}")
-            stub.suspend()
-            with pytest.raises(StageFailed, match=model):
-                server.client.check_health()
-            with contextlib.suppress(psutil.NoSuchProcess):
-                stub.resume()
 
 
 @pytest.mark.parametrize("port", ["http", "grpc"])

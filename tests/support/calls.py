@@ -17,8 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import routes
 from tests.support.server import wait_until
-from triton_omni.client.over_grpc import to_tensors
-from triton_omni.errors import Cancelled, RequestError, parse_error
+from triton_omni.api.errors import Cancelled, RequestError, parse_error
 
 STREAMS = ("sse", "grpc_stream")
 ROUTES = ("http", "grpc", *STREAMS)
@@ -123,7 +122,7 @@ class Call:
         with tritonclient.grpc.InferenceServerClient(self._server.grpc, channel_args=options) as client:
             client.start_stream(lambda result, error: self._responses.put((result, error)))
             try:
-                client.async_stream_infer("bagel_stream", to_tensors(self._inputs))
+                client.async_stream_infer("bagel_stream", routes.to_tensors(self._inputs))
                 while True:
                     result, error = self._responses.get()
                     if error:

@@ -7,14 +7,14 @@ from unittest import mock
 
 import pytest
 
-from tests.handoff.rig import Readings, Started
 from tests.support import reference
+from tests.support.rig import Readings, Started
 from tests.support.server import wait_until
-from triton_omni.assembly import Assembly
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.jobs import Ending, Failed, TextJob
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.settings import parse_settings
+from triton_omni.pipeline.stage_factory import StageFactory
+from triton_omni.runtime.jobs import Ending, Failed, TextJob
+from triton_omni.runtime.settings import parse_settings
 
 REAL_VARIABLE = "TRITON_OMNI_TEST_REAL_LIBRARIES"
 REAL = bool(os.environ.get(REAL_VARIABLE))
@@ -28,7 +28,7 @@ def with_habits(**habits):
     """Stand-ins that are made within the block have these habits."""
     if not habits:
         return contextlib.nullcontext()
-    from tests.engines.stand_in import api
+    from tests.support.trtllm_stand_in import api
 
     return mock.patch.object(api.LLM, "habits", api.Habits(**habits))
 
@@ -41,18 +41,18 @@ class Bench(contextlib.ExitStack):
             {**PLACEMENT, "ar_engine": engine, "kv_cache_tokens": 4096, **settings}
         )
         self.checkpoint, self.store = Checkpoint(checkpoint), SharedMemoryStore(folder)
-        self.assembly = Assembly(self.checkpoint, self.store, self.settings, self.metrics)
-        self.spans = self.assembly._spans
+        self.factory = StageFactory(self.checkpoint, self.store, self.settings, self.metrics)
+        self.spans = self.factory.spans
         with with_habits(**habits or {}):
-            self.engine = self.enter_context(contextlib.closing(self.assembly.ar()))
+            self.engine = self.enter_context(contextlib.closing(self.factory.ar()))
         self.executor = None
         if engine == "trtllm" and not REAL:
-            from tests.engines.stand_in import api
+            from tests.support.trtllm_stand_in import api
 
             self.executor = api.LLM.latest.executor
 
     def start(self, ids, decoding=None, *, prefix=(), publish=False, timeout_s=200):
-        name, key = f"job-{next(self._ids)}", self.store.open_slot() if publish else None
+        name, key = f"job-{next(self._ids)}", self.store.open_key() if publish else None
         fields = {"prefix": prefix, "ids": tuple(ids), "decoding": decoding, "publish_key": key}
         self.jobs.append(
             Started(self.engine, TextJob(id=name, request_id=name, timeout_s=timeout_s, **fields))
@@ -69,7 +69,7 @@ class Bench(contextlib.ExitStack):
 
     def as_image(self, kv, prefix=()):
         """`prefix`, and then `kv` as a span that takes one position."""
-        return (*prefix, self.spans.publish(self.store.open_slot(), prefix, kv, positions=1))
+        return (*prefix, self.spans.publish(self.store.open_key(), prefix, kv, positions=1))
 
     def gauges(self):
         return self.metrics.values["kv_blocks_in_use"], self.metrics.values["requests_waiting:ar"]

@@ -13,7 +13,8 @@ def shm_use(server):
     server.wait_until_idle()
     folder, cached = server.run_folder, set(server.store_files())
     files = [path for path in [*entries(folder), *folder.iterdir()] if path.is_file() and path not in cached]
-    return len(files), sum(path.stat().st_size for path in files)
+    # After a restart, a process id may have another number of digits.
+    return len(files), sum(path.stat().st_size for path in files if path.suffix != ".pid")
 
 
 def resident_bytes(server):

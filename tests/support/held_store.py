@@ -3,8 +3,8 @@
 import threading
 from collections import Counter
 
-from triton_omni.errors import StageFailed
-from triton_omni.metrics import Metric, Metrics
+from triton_omni.api.errors import StageFailed
+from triton_omni.runtime.metrics import Metric, Metrics
 
 
 def failure(call, *arguments, **keywords):
@@ -34,7 +34,7 @@ class Hold:
         self._passage.set()
 
 
-class Tally(Metrics):
+class Counts(Metrics):
     def __init__(self):
         self._lock, self._totals = threading.Lock(), Counter()
 

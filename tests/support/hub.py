@@ -1,4 +1,4 @@
-"""A stand-in for huggingface.co on loopback, which serves one folder under any id that it is given."""
+"""A stand-in for huggingface.co on loopback, which serves folders under the ids that it is given."""
 
 import contextlib
 import hashlib
@@ -13,33 +13,43 @@ COMMIT = "a" * 40
 
 
 @contextlib.contextmanager
-def stand_in_hub(repository, folder, cache):
-    """Yield the environment that points a process at it, and the list of paths that it was asked for."""
-    files, asked = {path.name: path.read_bytes() for path in folder.iterdir()}, []
-    etags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+def stand_in_hub(repository, folder, cache, others=(), stalled=None):
+    """Yield the environment that points a process at it, and the list of paths that it was asked for.
+
+    `others` are further pairs of an id and a folder. It sets `stalled` half way through the weights.
+    """
+    folders, asked, ending = {repository: folder, **dict(others)}, [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(path := urlsplit(self.path).path)
             status, body, etag = 200, b"", ""
+            repository = "/".join(path.removeprefix("/api/models").split("/")[1:3])
+            paths = folders[repository].iterdir() if repository in folders else ()
+            files = {path.name: path.read_bytes() for path in paths}
+            etags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
             if (match := re.fullmatch(f"/{repository}/resolve/[^/]+/(.+)", path)) and match[1] in files:
                 body, etag = files[match[1]], etags[match[1]]
-            elif path.startswith(f"/api/models/{repository}/tree/"):
+            elif files and path.startswith(f"/api/models/{repository}/tree/"):
                 tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": etags[n]} for n in files]
                 body = json.dumps(tree).encode()
-            elif path.startswith(f"/api/models/{repository}"):
+            elif files and path.startswith(f"/api/models/{repository}"):
                 siblings = [{"rfilename": name} for name in files]
                 body = json.dumps({"id": repository, "sha": COMMIT, "siblings": siblings}).encode()
             else:
                 status = 404
             self.send_response(status)
             headers = {"Content-Length": len(body), "ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}
-            for name, value in (
-                headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})
-            ).items():
+            if status == 404:
+                headers["X-Error-Code"] = "EntryNotFound" if files else "RepoNotFound"
+            for name, value in headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            if self.command == "GET":
+            if self.command == "GET" and stalled and path.endswith("/ema.safetensors"):
+                self.wfile.write(body[: len(body) // 2])
+                stalled.set()
+                ending.wait(200)
+            elif self.command == "GET":
                 self.wfile.write(body)
 
         do_HEAD = do_GET
@@ -54,4 +64,5 @@ def stand_in_hub(repository, folder, cache):
         try:
             yield environment | {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}, asked
         finally:
+            ending.set()
             server.shutdown()

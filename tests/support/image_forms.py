@@ -1,4 +1,4 @@
-"""Each form in which people send a picture gives the result of its clean equivalent."""
+"""One picture in the forms that people save it in, each with its clean equivalent."""
 
 import base64
 import io
@@ -7,14 +7,9 @@ import zlib
 from urllib.parse import quote
 
 import numpy as np
-import pytest
 from PIL import Image
 
-from tests.support import reference
 from tests.support.small import as_file, noise_image
-from triton_omni import images
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.geometry import Size, fit_for_vae, fit_for_vit
 
 RGB = noise_image()
 GREY, PALETTE, PNG = RGB.convert("L"), RGB.quantize(16), as_file(RGB)
@@ -103,72 +98,3 @@ FORMS = {
     "data URL that names the wrong type": (b"DATA:image/jpeg;charset=utf-8;base64," + BASE64, RGB),
     "percent-encoded data URL": (b"data:image/png;base64," + quote(BASE64).encode(), RGB),
 }
-
-
-def edit(client, image):
-    result = client.generate("make it red", [image], seed=1, num_inference_steps=2, return_latent=True)
-    return result.image.size, result.latent.tobytes()
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_a_form_equals_its_clean_equivalent(small_server, form):
-    sent, clean = FORMS[form]
-    clean_file = as_file(Image.fromarray(np.asarray(clean)))  # without any metadata
-    assert edit(small_server.client, sent) == edit(small_server.client, clean_file)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_no_wrapping_makes_a_file_seem_longer_than_it_is(form):
-    sent = FORMS[form][0]
-    length = len(images.unwrap(sent, form))
-    assert 0.9 * length < images.least_file_bytes(sent) <= length
-
-
-def test_one_pixel_of_the_source_changes_the_result(small_server):
-    changed = RGB.copy()
-    changed.putpixel((5, 5), (255, 255, 255))
-    assert edit(small_server.client, as_file(changed)) != edit(small_server.client, PNG)
-
-
-def test_python_callers_can_give_paths_and_pillow_images(small_pipeline, tmp_path):
-    (path := tmp_path / "turned.png").write_bytes(oriented(6))
-    with Image.open(path) as opened:
-        for source in (path, str(path), opened, BASE64.decode()):
-            assert edit(small_pipeline, source) == edit(small_pipeline, PNG)
-
-
-@pytest.mark.parametrize("name", ["png", "jpeg", "webp"])
-def test_output_formats(small_server, name):
-    result = small_server.client.generate("a cat", output_format=name, height=32, num_inference_steps=2)
-    assert (result.image.format, result.image.size) == (name.upper(), (64, 32))
-
-
-@pytest.mark.parametrize(
-    ("source", "for_vae", "for_vit"),
-    [
-        ((4032, 3024), (1024, 768), (980, 728)),
-        ((100, 100), (512, 512), (518, 518)),
-        ((1, 1), (512, 512), (518, 518)),
-        ((3000, 300), (1024, 96), (980, 98)),
-        ((1, 10_000), (16, 1024), (14, 980)),
-    ],
-)
-def test_sizes(source, for_vae, for_vit):
-    config = Checkpoint(reference.CHECKPOINT).config
-    assert fit_for_vae(Size(*source), config) == for_vae
-    assert fit_for_vit(Size(*for_vae), config) == for_vit
-
-
-@pytest.mark.parametrize(
-    ("size", "first_pass"),
-    [((66, 46), (64, 46)), ((60, 39), (64, 39)), ((60, 40), (60, 48)), ((80, 60), (80, 48))],
-)
-def test_resizing_takes_its_passes_in_one_order_whatever_pillows_version(size, first_pass, monkeypatch):
-    expected = RGB.resize(first_pass, Image.Resampling.BICUBIC).resize(size, Image.Resampling.BICUBIC)
-    own = Image.Image.resize
-
-    def as_before_13(image, to, resample):
-        return own(own(image, (to[0], image.height), resample), to, resample)
-
-    monkeypatch.setattr(Image.Image, "resize", as_before_13)
-    assert images.resize(RGB, Size(*size)).tobytes() == expected.tobytes()

@@ -10,21 +10,20 @@ from collections import Counter
 
 import torch
 
-from tests.handoff.calls import Bytes
+from tests.support.calls import Bytes
 from tests.support.server import IDLE_GAUGES, assert_only_cached, wait_until
-from triton_omni import intake
+from tests.support.workload import CHAT, EDIT
 from triton_omni.ar.pytorch import engine
-from triton_omni.assembly import Assembly
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.dit.stage import DitStage
-from triton_omni.errors import parse_error
-from triton_omni.jobs import Ending, Failed, RequestJob, TextJob, Tokens
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.metrics import Metrics
-from triton_omni.result import to_result
-from triton_omni.settings import parse_settings
+from triton_omni.pipeline.stage_factory import StageFactory
+from triton_omni.runtime import intake
+from triton_omni.runtime.jobs import Ending, Failed, RequestJob, TextJob, Tokens
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.settings import parse_settings
 
 WAIT_S = 60
 
@@ -83,6 +82,9 @@ class Started:
             self._endings.get(timeout=WAIT_S)
         return self.events[-1]
 
+    def error_text(self):
+        return str(self.ending().failure.error)
+
     @property
     def ended(self):
         return any(isinstance(event, Ending) for event in self.events)
@@ -93,8 +95,8 @@ class Started:
 
     def result(self):
         if isinstance(ending := self.ending(), Failed):
-            raise parse_error(ending.message)
-        return to_result(ending)
+            raise ending.failure.error
+        return ending.to_result()
 
 
 class Tap:
@@ -112,15 +114,18 @@ class Rig(contextlib.ExitStack):
     def __init__(self, checkpoint, folder, resident_tokens=None, **settings):
         super().__init__()
         self.folder, self.metrics, self._ids = folder, Readings(), itertools.count()
-        self.settings = parse_settings({"dtype": "float32", "max_steps": 1_000_000, **settings})
-        self.store, checkpoint = SharedMemoryStore(folder), Checkpoint(checkpoint)
-        assembly = Assembly(checkpoint, self.store, self.settings, self.metrics)
-        self.ar = self.enter_context(contextlib.closing(assembly.ar()))
-        self.dit = self.enter_context(contextlib.closing(assembly.dit()))
+        self.settings = parse_settings(
+            {"dtype": "float32", "max_steps": 1_000_000, "timeout_ms": 2**31 - 1, **settings}
+            | {"model": str(checkpoint)}
+        )
+        self.store, checkpoint = SharedMemoryStore(folder), open_checkpoint(self.settings)
+        factory = StageFactory(checkpoint, self.store, self.settings, self.metrics)
+        self.ar = self.enter_context(contextlib.closing(factory.ar()))
+        self.dit = self.enter_context(contextlib.closing(factory.dit()))
         if resident_tokens is not None:
-            resized = DitStage(self.dit._model, assembly._spans, self.metrics, resident_tokens)
+            resized = DitStage(self.dit._model, factory.spans, self.metrics, resident_tokens)
             self.dit = self.enter_context(contextlib.closing(resized))
-        self.spans, self.runner, self.pool = assembly._spans, self.ar._runner, self.ar._pool
+        self.spans, self.runner, self.pool = factory.spans, self.ar._runner, self.ar._pool
         self.pool.kv.fill_(torch.nan)  # so that reading what was never written shows
         self.stages = Stages(Tap(self.ar), Tap(self.dit), self.store)
         store_bytes = self.settings.kv_store_bytes or 1 << 30
@@ -134,7 +139,7 @@ class Rig(contextlib.ExitStack):
 
     def text(self, ids, decoding=None, *, prefix=(), publish=False):
         """Give the AR engine a job."""
-        name, key = f"job-{next(self._ids)}", self.store.open_slot() if publish else None
+        name, key = f"job-{next(self._ids)}", self.store.open_key() if publish else None
         fields = {"prefix": prefix, "ids": tuple(ids), "decoding": decoding, "publish_key": key}
         return Started(self.ar, TextJob(id=name, request_id=name, timeout_s=3600, **fields))
 
@@ -155,12 +160,18 @@ class Rig(contextlib.ExitStack):
     def start(self, inputs):
         """Give the coordinator a request."""
         fields = {name: value for name, value in inputs.items() if name != "images"}
-        order = intake.take_order({**fields, "return_latent": True}, inputs.get("images", []), self.settings)
+        payload = intake.make_payload(
+            {**fields, "return_latent": True}, inputs.get("images", []), self.settings
+        )
         name = f"request-{next(self._ids)}"
-        return Started(self.coordinator, RequestJob(id=name, request_id=name, order=order))
+        return Started(self.coordinator, RequestJob(id=name, request_id=name, payload=payload))
 
     def answer(self, inputs):
         return Bytes.of(self.start(inputs).result())
+
+    def warm_up(self):
+        """Start the image worker and both stages, which on a slow CPU would use up a short deadline."""
+        self.answer({**CHAT, "images": EDIT["images"], "cache_salt": "warm-up"})
 
     def assert_idle(self):
         held = (*IDLE_GAUGES, "requests_waiting:store", "requests_waiting:ar", "requests_waiting:dit")

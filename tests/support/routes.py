@@ -9,7 +9,22 @@ import numpy as np
 import tritonclient.grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from triton_omni.client.over_grpc import to_tensors
+
+def to_tensors(inputs):
+    tensors = []
+    for name, value in inputs.items():
+        items = [
+            x.encode() if isinstance(x, str) else x for x in (value if isinstance(value, list) else [value])
+        ]
+        array = np.array(items, _dtype(name, items))
+        tensor = tritonclient.grpc.InferInput(name, [len(items)], np_to_triton_dtype(array.dtype))
+        tensors.append(tensor.set_data_from_numpy(array))
+    return tensors
+
+
+def _dtype(name, items):
+    kinds = {bool: bool, float: np.float32, int: np.int64 if name == "seed" else np.int32}
+    return np.dtype(kinds.get(type(items[0]), object))
 
 
 def post(address, path, body, headers=None):
@@ -42,8 +57,7 @@ def infer(server, inputs, **extra):
     tensors = []
     for name, value in as_json(inputs).items():
         data = value if isinstance(value, list) else [value]
-        kinds = {str: object, bool: bool, float: np.float32, int: np.int64 if name == "seed" else np.int32}
-        datatype = np_to_triton_dtype(np.dtype(kinds[type(data[0])]))
+        datatype = np_to_triton_dtype(_dtype(name, data))
         tensors.append({"name": name, "shape": [len(data)], "datatype": datatype, "data": data})
     status, body = post(server.http, "/v2/models/bagel/infer", {"inputs": tensors, **extra})
     answer = json.loads(body)

@@ -15,10 +15,11 @@ from pathlib import Path
 import psutil
 
 from triton_omni import Client
-from triton_omni.serving.installation import find_tritonserver
+from triton_omni.serving.launcher.installation import find_tritonserver
 
 COMMAND = [sys.executable, "-m", "triton_omni"]
 IDLE_GAUGES = ("requests_in_flight", "kv_blocks_in_use", "kv_leased_bytes")
+START_S = 300  # for a server or a group of ranks; two slow, shared cores take up to 70 s
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # A server binds its ports seconds after they are chosen. So they come from below the range that the kernel
@@ -48,7 +49,7 @@ def wait_until(condition, timeout_s=30, what="the condition"):
 
 
 def assert_only_cached(store_files, cached_bytes):
-    """An idle store holds the span cache and nothing else, not even an empty slot."""
+    """An idle store holds the span cache and nothing else, not even an empty key."""
     sizes = [path.stat().st_size for path in store_files]
     assert all(sizes)
     assert sum(sizes) == cached_bytes
@@ -80,7 +81,7 @@ class Server:
 
     def __enter__(self):
         try:
-            wait_until(lambda: self.process.poll() is not None or self.has_started(), 180, "start")
+            wait_until(lambda: self.process.poll() is not None or self.has_started(), START_S, "start")
             assert self.process.poll() is None, self.log
         except BaseException:
             self.stop()

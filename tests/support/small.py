@@ -24,6 +24,7 @@ CONFIG = BagelConfig(
     vae=VaeConfig(widths=(32, 32, 32, 32), blocks=1, channels=16),
     latent_grid=4,
 )
+TOKEN_BYTES = CONFIG.transformer.kv_bytes(1, 4)
 
 
 def noise_image(seed=0, size=(64, 48)):
@@ -34,3 +35,8 @@ def as_file(image, image_format="PNG", **options):
     file = io.BytesIO()
     image.save(file, image_format, **options)
     return file.getvalue()
+
+
+def edit(client, image):
+    result = client.generate("make it red", [image], seed=1, num_inference_steps=2, return_latent=True)
+    return result.image.size, result.latent.tobytes()

@@ -4,14 +4,14 @@ import random
 
 import torch
 
-from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.kernels import PLAIN
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
-from triton_omni.jobs import Decoding
+from triton_omni.runtime.jobs import SamplingParams
 
 # The first two outgrow a block while they decode.
 PROMPT_TOKENS = (254, 15, 1, 40, 7)
@@ -36,18 +36,20 @@ def steps(pending=True):
         jobs.append(tuple(free.pop() for _ in range(blocks_for(tokens + len(SITTINGS) + 1))))
     done = [0] * len(jobs)
 
-    def piece(job, count, given=True):
+    def chunk(job, count, given=True):
         slot, done[job] = done[job], done[job] + count
         ids = tuple((7 * job + 3 * at) % 300 for at in range(slot, done[job])) if given else ()
-        decoding = Decoding(9, temperature=job % 2, seed=job) if done[job] >= PROMPT_TOKENS[job] else None
-        return Piece(str(job), jobs[job], slot, slot + 5 * job, ids, decoding, slot)
+        decoding = (
+            SamplingParams(9, temperature=job % 2, seed=job) if done[job] >= PROMPT_TOKENS[job] else None
+        )
+        return ScheduledChunk(str(job), jobs[job], slot, slot + 5 * job, ids, decoding, slot)
 
     series = [
-        [piece(0, _FIRST_CHUNK)],
-        [piece(n, tokens - done[n]) for n, tokens in enumerate(PROMPT_TOKENS)],
+        [chunk(0, _FIRST_CHUNK)],
+        [chunk(n, tokens - done[n]) for n, tokens in enumerate(PROMPT_TOKENS)],
     ]
-    series += [[piece(job, 1, not pending) for job in sitting] for sitting in SITTINGS]
-    return [Step(index, tuple(pieces)) for index, pieces in enumerate(series)]
+    series += [[chunk(job, 1, not pending) for job in sitting] for sitting in SITTINGS]
+    return [Step(index, tuple(chunks)) for index, chunks in enumerate(series)]
 
 
 def outcome(runner, model, pool, series):

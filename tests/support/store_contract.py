@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 from msgspec.structs import replace
 
-from tests.stores.held import failure
+from tests.support.held_store import failure
 from tests.support.server import wait_until
 from triton_omni.kv.store import Store
 
@@ -28,30 +28,30 @@ class Site:
 
 class Contract:
     @pytest.fixture
-    def slot(self, site):
+    def new_key(self, site):
         keys = []
 
-        def open_slot():
-            keys.append(site.owner.open_slot())
+        def open_key():
+            keys.append(site.owner.open_key())
             return keys[-1]
 
-        yield open_slot
+        yield open_key
         site.settle()
         for key in keys:
             site.owner.release(key)
         site.wait_until_empty()
 
     @pytest.mark.parametrize("parts", [(), (b"x",), (DATA, b"", DATA[:7], DATA)], ids=["none", "one", "many"])
-    def test_the_parts_come_back_joined_whoever_writes_and_reads(self, site, slot, parts):
+    def test_the_parts_come_back_joined_whoever_writes_and_reads(self, site, new_key, parts):
         for writer in site.owner, site.stage:
-            blob = writer.put(slot(), *parts, label=b"layout")
+            blob = writer.put(new_key(), *parts, label=b"layout")
             for reader in site.owner, site.stage:
                 assert reader.get(blob, b"layout").tobytes() == b"".join(parts)
         assert site.holdings() > 0
 
     @pytest.mark.parametrize("second", [DATA[::-1], DATA[:5], DATA * 2], ids=["as long", "shorter", "longer"])
-    def test_a_second_put_is_refused_and_changes_nothing(self, site, slot, second):
-        blob = site.stage.put(slot(), DATA)
+    def test_a_second_put_is_refused_and_changes_nothing(self, site, new_key, second):
+        blob = site.stage.put(new_key(), DATA)
         site.settle()
         assert "already filled" in failure(site.owner.put, blob.key, second)
         assert site.stage.get(blob).tobytes() == site.owner.get(blob).tobytes() == DATA
@@ -66,27 +66,27 @@ class Contract:
             ({}, b"another layout", "corrupt KV"),
         ],
     )
-    def test_a_ticket_that_does_not_fit_its_entry_is_refused(self, site, slot, change, label, error):
-        blob = site.stage.put(slot(), DATA, label=b"layout")
+    def test_a_ticket_that_does_not_fit_its_entry_is_refused(self, site, new_key, change, label, error):
+        blob = site.stage.put(new_key(), DATA, label=b"layout")
         site.settle()
         assert failure(site.stage.get, replace(blob, **change), label).startswith(error)
 
-    def test_a_released_entry_is_missing(self, site, slot):
-        blob = site.stage.put(slot(), DATA)
+    def test_a_released_entry_is_missing(self, site, new_key):
+        blob = site.stage.put(new_key(), DATA)
         site.settle()
         site.owner.release(blob.key)
         site.wait_until_empty()
         assert failure(site.stage.get, blob).startswith("missing KV")
         assert failure(site.owner.get, blob).startswith("missing KV")
 
-    def test_a_put_after_the_release_fails_and_leaves_nothing(self, site, slot):
-        site.owner.release(key := slot())
+    def test_a_put_after_the_release_fails_and_leaves_nothing(self, site, new_key):
+        site.owner.release(key := new_key())
         site.wait_until_empty()
-        slot()  # the next request's
+        new_key()  # the next request's
         assert failure(site.stage.put, key, DATA).startswith("missing KV")
 
-    def test_a_stage_can_use_a_slot_of_its_own(self, site, slot):
-        blob = site.stage.put(site.stage.open_slot(), DATA)
+    def test_a_stage_can_use_a_key_of_its_own(self, site, new_key):
+        blob = site.stage.put(site.stage.open_key(), DATA)
         assert site.stage.get(blob).tobytes() == DATA
         site.stage.release(blob.key)
 

@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.deployment.widening import session, widened
+from tests.support.widening import session, widened
 
 __version__ = "10.14.1.48"
 
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 1})
 BuilderFlag = enum.Enum("BuilderFlag", ["TF32"])
+PreviewFeature = enum.Enum("PreviewFeature", ["RUNTIME_ACTIVATION_RESIZE_10_10"])
 ExecutionContextAllocationStrategy = enum.Enum(
     "ExecutionContextAllocationStrategy", ["STATIC", "USER_MANAGED"]
 )
@@ -44,15 +45,16 @@ class Builder:
         return SimpleNamespace(shapes=shapes, set_shape=lambda name, *three: shapes.update({name: three}))
 
     def create_builder_config(self):
-        flags, profiles = {BuilderFlag.TF32}, []
-        return SimpleNamespace(
-            flags=flags, profiles=profiles, clear_flag=flags.discard, add_optimization_profile=profiles.append
-        )
+        config = SimpleNamespace(flags={BuilderFlag.TF32}, profiles=[], previews={})
+        config.clear_flag, config.add_optimization_profile = config.flags.discard, config.profiles.append
+        config.set_preview_feature = config.previews.__setitem__
+        return config
 
     def build_serialized_network(self, network, config):
         if network.model is None or not config.profiles:
             return None
         plan = {"model": network.model, "shapes": config.profiles[0].shapes}
+        plan["resizes"] = any(config.previews.values())
         return memoryview(pickle.dumps({**plan, "tf32": BuilderFlag.TF32 in config.flags}))
 
 
@@ -89,6 +91,7 @@ class _Context:
     def __init__(self, plan, strategy):
         assert strategy is ExecutionContextAllocationStrategy.USER_MANAGED
         self._session, self._shapes = session(plan["model"]), plan["shapes"]
+        self._resizes = plan["resizes"]
         self._input, self._addresses, self._scratch = None, {}, 0
 
     def set_input_shape(self, name, shape):
@@ -102,7 +105,7 @@ class _Context:
         return self._session.run([name], {"input": np.zeros(self._input, np.float32)})[0].shape
 
     def update_device_memory_size_for_shapes(self):
-        return int(np.prod(self._input))
+        return int(np.prod(self._input if self._resizes else self._shapes["input"][2]))
 
     def set_device_memory(self, memory, size):
         self._scratch = size if memory else 0

@@ -9,12 +9,13 @@ TIGHT_POOL = 320  # tokens: the long prompt, or at most two of the edits of `mix
 
 PICTURE = {"text_input": "a cat", "seed": 1, "width": 16, "height": 16, "num_inference_steps": 3}
 EDIT = {"text_input": "make it blue", "images": [RED], "seed": 2, "num_inference_steps": 3}
+THINKING_EDIT = {**EDIT, "think": True, "max_tokens": 4, "ignore_eos": True}
 ROOM_FOR_ONE_EDIT = 120_000  # bytes of the store, in float32
 CHAT = {"text_input": "hello", "modality": "text", "max_tokens": 6, "ignore_eos": True}
 
 # Together with `ENDLESS_FLAGS`, it runs until something stops it.
 ENDLESS_PICTURE = {**EDIT, "width": 16, "height": 16, "num_inference_steps": 1_000_000}
-ENDLESS_FLAGS = ("--max-steps", 1_000_000)
+ENDLESS_FLAGS = ("--max-steps", 1_000_000, "--timeout-ms", 2**31 - 1)
 LONG_CHAT = {**CHAT, "max_tokens": 4096}  # fills the context, which takes many seconds
 
 _THINK = {**PICTURE, "think": True, "max_tokens": 10, "ignore_eos": True, "cfg_img_scale": 1.5}

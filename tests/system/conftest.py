@@ -1,31 +1,10 @@
-import contextlib
-
 import pytest
 
-from tests.handoff import workload
-from tests.handoff.rig import Rig
+from tests.support import workload
 from tests.support.server import Server
 
 
-@pytest.fixture
-def make_rig(small_checkpoint, tmp_path_factory):
-    with contextlib.ExitStack() as rigs:
-        yield lambda checkpoint=small_checkpoint, **settings: rigs.enter_context(
-            Rig(checkpoint, tmp_path_factory.mktemp("store"), **settings)
-        )
-
-
-@pytest.fixture
-def rig(make_rig):
-    return make_rig()
-
-
 @pytest.fixture(scope="session")
-def trigger(small_pipeline):
-    return workload.early_trigger(small_pipeline.generate)
-
-
-@pytest.fixture(scope="package")
 def _tight_server(small_checkpoint):
     limits = ["--max-requests", 4, "--max-image-requests", 2, "--kv-cache-tokens", 4096]
     store = ["--kv-store-bytes", workload.ROOM_FOR_ONE_EDIT, "--span-cache-bytes", 0]

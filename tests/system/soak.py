@@ -1,4 +1,4 @@
-"""Sixteen clients, cancellations and killed stages against one `serve`: python -m tests.soak --requests N
+"""Too many clients, cancellations and killed stages against one `serve`: python -m tests.system.soak
 
 The kills come in the first part of the run. Memory is read in the rest, as a restart would hide a leak.
 """
@@ -14,14 +14,13 @@ from collections import Counter
 from concurrent import futures
 from pathlib import Path
 
-from tests.handoff import footprint, workload
-from tests.handoff.calls import ROUTES, STREAMS, Call
-from tests.support import reference, small
+from tests.support import footprint, reference, small, workload
+from tests.support.calls import ROUTES, STREAMS, Call
 from tests.support.server import IDLE_GAUGES, Server, wait_until
+from triton_omni.api.errors import Cancelled, Overloaded, StageFailed, Timeout
 from triton_omni.bagel.random_weights import write_random_checkpoint
-from triton_omni.errors import Cancelled, StageFailed
 
-CLIENTS = 16
+CLIENTS, ADMITTED, ADMITTED_PICTURES = 20, 16, 12
 HANG_S, RESTORE_S = 120, 90
 REQUESTS_PER_KILL = 800
 MEGABYTE = 1 << 20
@@ -74,7 +73,9 @@ class Soak:
         route = dice.choice(STREAMS if cancel else ROUTES)
         self._up.wait()
         outages, started = self._outages - (not self._up.is_set()), time.monotonic()
-        call = Call(self.server, route, self.requests[name])
+        timeout_ms = 1 + round(dice.uniform(0, 2000 * self._usual_s[name])) if number % 8 == 1 else None
+        extra = {"priority": dice.randrange(6)} | ({"timeout_ms": timeout_ms} if timeout_ms else {})
+        call = Call(self.server, route, self.requests[name] | extra)
         if cancel:
             try:
                 call.error(dice.uniform(0, self._usual_s[name]))
@@ -90,6 +91,11 @@ class Soak:
             self._usual_s[name] = time.monotonic() - started
         elif cancel and isinstance(error, Cancelled):
             outcome = "cancelled"
+        elif isinstance(error, Overloaded) and (timeout_ms or "the server is full" in error.detail):
+            outcome = f"refused, as {'the server was full' if 'is full' in error.detail else 'too late'}"
+            time.sleep(self._usual_s[name])  # or refusals would use up the requests
+        elif timeout_ms and isinstance(error, Timeout):
+            outcome = "timed out"
         elif self._outages > outages and isinstance(error, StageFailed | ConnectionError):
             outcome = f"{'failed by name' if isinstance(error, StageFailed) else 'disconnected'} at a kill"
         elif self._outages > outages and route not in STREAMS and DEAD_COORDINATOR in str(error):
@@ -105,6 +111,7 @@ def run(checkpoint, requests, seed=0):
     """Print a report, and return the violations."""
     started = time.monotonic()
     flags = ["--dtype", "float32", "--kv-cache-tokens", 2 * workload.TIGHT_POOL, "--kv-store-bytes", STORE]
+    flags += ["--max-requests", ADMITTED, "--max-image-requests", ADMITTED_PICTURES]
     parts = itertools.cycle(["dit", "ar", "coordinator"])
     kills = list(itertools.islice(parts, max(1, requests // REQUESTS_PER_KILL)))
     with Server("--model", checkpoint, *flags) as server:
@@ -118,6 +125,7 @@ def run(checkpoint, requests, seed=0):
         gauges = {name: server.metrics()[name] for name in IDLE_GAUGES}
         shm = footprint.shm_use(server)
         hits, cached = (int(server.metrics()[name]) for name in ("cache_hits_total", "span_cache_bytes"))
+        preemptions = int(server.metrics()["preemptions_total"])
         restarts, status = server.log.count("ready on") - 1, server.stop()
     left = [entry for folder in soak.folders for entry in footprint.entries(folder)]
 
@@ -125,6 +133,7 @@ def run(checkpoint, requests, seed=0):
     restores = ", ".join(f"{part} {s:.1f} s" for part, s in zip(kills, soak.restores_s, strict=True))
     checks = {
         f"{restarts} restarts; restored after {restores}": restarts == len(kills),
+        f"overloaded, with {preemptions} preemptions": soak.outcomes["refused, as the server was full"],
         f"gauges: {gauges}": not any(gauges.values()),
         f"span cache: {hits} hits since the last restart, {cached} bytes": hits and cached <= STORE // 2,
         f"other /dev/shm files and bytes: {baseline} at the start, {shm} at the end": shm == baseline,
@@ -138,7 +147,7 @@ def run(checkpoint, requests, seed=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.requests < 10:

@@ -3,8 +3,9 @@
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.handoff.calls import ROUTES, Call
-from tests.handoff.workload import (
+from tests.support import routes
+from tests.support.calls import ROUTES, Call
+from tests.support.workload import (
     CHAT,
     EDIT,
     ENDLESS_PICTURE,
@@ -13,10 +14,7 @@ from tests.handoff.workload import (
     PICTURE,
     ROOM_FOR_ONE_EDIT,
 )
-from tests.support import routes
-from tests.support.server import wait_until
-from triton_omni.coordinator.admission import Admission
-from triton_omni.errors import InvalidArgument, Overloaded, Timeout
+from triton_omni.api.errors import InvalidArgument, Overloaded
 
 
 @pytest.fixture
@@ -83,16 +81,6 @@ def test_a_request_that_could_never_fit_the_store_is_refused(tight_server):
     assert f"kv_store_bytes, is {ROOM_FOR_ONE_EDIT}" in str(error)
 
 
-def test_a_small_reservation_does_not_overtake_a_large_one():
-    admission = Admission(max_requests=3, max_image_requests=3, store_bytes=10)
-    for name in ("first", "large", "small"):
-        admission.admit(name, draws=True)
-    assert admission.reserve("first", 5) == ["first"]
-    assert admission.reserve("large", 10) == admission.reserve("small", 1) == []
-    assert admission.leave("first") == ["large"]
-    assert admission.leave("large") == ["small"]
-
-
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_deadline_ends_a_request_that_is_still_queued(tight_server, hold, route):
     hold(ENDLESS_PICTURE, "step")
@@ -104,36 +92,3 @@ def test_a_deadline_is_a_500_that_names_the_stage(tight_server):
     status, body = routes.infer(tight_server, {**LONG_CHAT, "timeout_ms": 300})
     assert status == 500
     assert "timeout: ar: " in body["error"]
-
-
-def test_the_servers_deadline_holds_for_a_request_without_one(make_rig):
-    rig = make_rig(timeout_ms=300)
-    with pytest.raises(Timeout):
-        rig.answer(ENDLESS_PICTURE)
-    rig.assert_idle()
-
-
-def test_a_deadline_names_a_stage_that_is_stuck(rig):
-    stuck = rig.gate(rig.dit, "_step")
-    with pytest.raises(Timeout, match=r"^timeout: dit: the request ran past timeout_ms, 1000$"):
-        rig.answer({**CHAT, "images": EDIT["images"], "timeout_ms": 1000})
-    stuck.open()
-    rig.assert_idle()
-
-
-def test_nothing_expires_while_it_queues_behind_a_slow_dit_stage(make_rig):
-    """https://github.com/vllm-project/vllm-omni/issues/3743"""
-    rig = make_rig(kv_store_bytes=2 * ROOM_FOR_ONE_EDIT, kv_cache_tokens=96, span_cache_bytes=0)
-    edit = {**EDIT, "width": 16, "height": 16}
-    expected = rig.answer(edit)
-    rig.stages.ar.events.clear()
-    slow = rig.gate(rig.dit, "_step")
-    requests = [rig.start(edit) for _ in range(32)]
-    with pytest.raises(Overloaded):
-        rig.answer(edit)
-    wait_until(lambda: rig.metrics.values["requests_waiting:store"] == 30)
-    wait_until(lambda: sum(event.ticket is not None for event in rig.stages.ar.events) == 2)
-    rig.skip_time(300)  # ten times what a copy may take
-    slow.open()
-    assert [request.result().image_bytes for request in requests] == [expected.file] * 32
-    rig.assert_idle()

@@ -8,28 +8,11 @@ import time
 
 import pytest
 
-from tests.handoff import footprint
-from tests.handoff.calls import STREAMS, Call
-from tests.handoff.rig import join_transfers
-from tests.handoff.workload import CHAT, EDIT, ENDLESS_PICTURE, LONG_CHAT
-from tests.support import routes
+from tests.support import footprint, routes
+from tests.support.calls import STREAMS, Call
 from tests.support.server import wait_until
-from triton_omni.errors import Cancelled
-from triton_omni.jobs import DenoiseJob, ImageSpanJob
-
-THINKING_EDIT = {**EDIT, "think": True, "max_tokens": 4, "ignore_eos": True}
-
-PHASES = {
-    "decoding a source": lambda rig: (rig.coordinator._decoder, "decode"),
-    "prefill": lambda rig: (rig.runner, "run"),
-    "saving KV": lambda rig: (rig.pool, "read"),
-    "loading KV": lambda rig: (rig.spans, "load"),
-    "installing KV": lambda rig: (rig.pool, "install"),
-    "an image span": lambda rig: (rig.dit, "_step", lambda task: isinstance(task.job, ImageSpanJob)),
-    "decoding": lambda rig: (rig.runner, "run", lambda step: step.pieces[0].draw == 2),
-    "denoising": lambda rig: (rig.dit, "_step", lambda task: isinstance(task.job, DenoiseJob)),
-    "the VAE's decoding": lambda rig: (rig.dit._model.vae, "decode"),
-}
+from tests.support.workload import CHAT, EDIT, ENDLESS_PICTURE, LONG_CHAT, THINKING_EDIT
+from triton_omni.api.errors import Cancelled
 
 
 def ended(server, outcome):
@@ -39,39 +22,29 @@ def ended(server, outcome):
     )
 
 
-@pytest.mark.parametrize("phase", PHASES)
-def test_work_that_outlives_its_cancelled_request_leaves_nothing(rig, small_pipeline, phase):
-    gate = rig.gate(*PHASES[phase](rig))
-    request = rig.start(THINKING_EDIT)
-    gate.wait()
-    rig.coordinator.abort(request.id)
-    if phase != "decoding a source":  # which runs on the request's own thread
-        request.ending()
-    gate.open()
-    with pytest.raises(Cancelled):
-        request.result()
-    assert rig.answer(THINKING_EDIT).file == small_pipeline.generate(**THINKING_EDIT).image_bytes
-    join_transfers()
-    rig.assert_idle()
+# Beside `LONG_CHAT`, two of these would pass the bound on KV that may be swapped out, so the second waits.
+HALF_THE_POOL = {**LONG_CHAT, "text_input": "0123456789" * 205}
 
 
 @pytest.mark.parametrize("route", STREAMS)
 @pytest.mark.parametrize(
-    ("inputs", "event", "queue"),
-    [(ENDLESS_PICTURE, "step", "store"), (LONG_CHAT, "text", "ar")],
+    ("ahead", "event", "queue"),
+    [([ENDLESS_PICTURE], "step", "store"), ([LONG_CHAT, HALF_THE_POOL], "text", "ar")],
     ids=["denoising", "decoding"],
 )
-def test_hanging_up_ends_a_stream_that_waits_and_one_that_runs(tight_server, route, inputs, event, queue):
+def test_hanging_up_ends_a_stream_that_waits_and_one_that_runs(tight_server, route, ahead, event, queue):
     """https://github.com/triton-inference-server/server/issues/7077"""
     before, gauge = ended(tight_server, "cancelled"), f'requests_waiting{{stage="{queue}"}}'
-    running = Call(tight_server, route, inputs).wait_for(event)
-    waiting = Call(tight_server, route, inputs).wait_for("queued")
+    running = [Call(tight_server, route, inputs).wait_for(event) for inputs in ahead]
+    waiting = Call(tight_server, route, ahead[-1]).wait_for("queued")
     wait_until(lambda: tight_server.metrics()[gauge] == 1)
     waiting.cancel()
     wait_until(lambda: ended(tight_server, "cancelled") == before + 1 and not tight_server.metrics()[gauge])
-    assert not running.done()
-    running.cancel()
-    wait_until(lambda: ended(tight_server, "cancelled") == before + 2)
+    assert event not in waiting.events
+    assert not any(call.done() for call in running)
+    for call in running:
+        call.cancel()
+    wait_until(lambda: ended(tight_server, "cancelled") == before + 1 + len(running))
 
 
 def test_a_unary_request_whose_client_left_stops_at_its_deadline(tight_server):

@@ -14,13 +14,13 @@ import pytest
 import tritonclient.grpc
 from PIL import Image
 
+from tests.integration.bagel.test_checkpoint import without
 from tests.support import reference, routes, small
 from tests.support.server import PlainTriton, free_ports, run_command
-from tests.test_checkpoint import without
 from triton_omni import SetupError
+from triton_omni.api.request import Request
 from triton_omni.cli.options import read_settings
-from triton_omni.request import Request
-from triton_omni.serving.installation import find_tritonserver
+from triton_omni.serving.launcher.installation import find_tritonserver
 
 
 def assert_one_line(done, text):
@@ -41,7 +41,7 @@ def serve(*flags):
     ("flags", "text"),
     [
         (["--model", "/no/such/folder"], "'/no/such/folder' is neither a folder nor a Hugging Face id"),
-        (["--model", reference.FOLDER], "it has no llm_config.json"),
+        (["--model", reference.FOLDER], "has no ema.safetensors"),
         (["--dtype", "int4"], "dtype is 'int4': must be 'bfloat16' or 'float32'"),
         (["--kv-store-bytes", "900TB"], "but /dev/shm has only"),
         (["--ar-engine", "trtllm"], "needs TensorRT-LLM 1.2, which cannot be imported"),

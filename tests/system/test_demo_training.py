@@ -1,14 +1,14 @@
+"""A few steps of the real training script."""
+
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 
-from build_scripts.demo_training.attention import SharedKv, View, ViewAttention
+from tests.support.install import ROOT
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.layers.attention import attend, causal_mask
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.tokenizer import Tokenizer
@@ -25,9 +25,7 @@ def train(folder, interrupt_after=None):
     ]
     command += ["--vae-steps=2", "--steps=4", "--sources=1", "--save-every=1"]
     log = ""
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[1], stderr=subprocess.PIPE, text=True
-    ) as process:
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr:
             log += line
             if interrupt_after and interrupt_after in line:
@@ -55,23 +53,3 @@ def test_a_resumed_run_writes_the_same_loadable_checkpoint(tmp_path):
     assert (checkpoint.config.largest_side, checkpoint.config.transformer.head_size) == (64, 64)
     tokenizer = Tokenizer(checkpoint)
     assert tokenizer.decode(tokenizer.encode("<think>A Red Circle</think>")) == "<think>a red circle</think>"
-
-
-def test_padded_attention_equals_attending_span_by_span():
-    generator = torch.Generator().manual_seed(0)
-    queries, keys, values = (torch.randn(60, heads, 8, generator=generator) for heads in (2, 1, 1))
-    views = [
-        View(range(3), range(3), causal=True),
-        View(range(3, 8), range(8), causal=True),
-        View([8, 59], [0, 1, 2, 8, 59], causal=False),
-        View(range(9, 59), [0, 1, 2, *range(9, 59)], causal=False),
-    ]
-    attention = ViewAttention(SharedKv(), views, heads_per_kv=2)
-    attention.write(0, keys, values)
-    attended = attention.attend(0, queries)
-
-    for view in views:
-        tokens, slots = list(view.tokens), list(view.slots)
-        mask = causal_mask(len(tokens), len(slots), 2, queries) if view.causal else None
-        expected = attend(queries[tokens], keys[slots].transpose(0, 1), values[slots].transpose(0, 1), mask)
-        torch.testing.assert_close(attended[tokens], expected)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.handoff.calls import ROUTES, Bytes, Call
-from tests.handoff.footprint import entries
-from tests.handoff.workload import CHAT, EDIT, ENDLESS_FLAGS, ENDLESS_PICTURE, ROOM_FOR_ONE_EDIT
+from tests.support.calls import ROUTES, Bytes, Call
+from tests.support.footprint import entries
 from tests.support.server import Server, wait_until
-from triton_omni.errors import Overloaded, Timeout
+from tests.support.workload import CHAT, EDIT, ENDLESS_FLAGS, ENDLESS_PICTURE, ROOM_FOR_ONE_EDIT
+from triton_omni.api.errors import Overloaded, Timeout
 
 
 def start(checkpoint, *flags):

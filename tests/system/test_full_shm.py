@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.handoff.calls import ROUTES, Bytes, Call
-from tests.handoff.workload import CHAT, EDIT, PICTURE
 from tests.support import reference, small
+from tests.support.calls import ROUTES, Bytes, Call
 from tests.support.server import IDLE_GAUGES, Server, wait_until
+from tests.support.workload import CHAT, EDIT, PICTURE
 from triton_omni import Pipeline
+from triton_omni.api.errors import StageFailed
 from triton_omni.bagel.random_weights import write_random_checkpoint
-from triton_omni.errors import StageFailed
 
 PRIVATE_SHM = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
 MEGABYTE = 1 << 20

@@ -6,10 +6,10 @@ import signal
 import psutil
 import pytest
 
-from tests.handoff.calls import ROUTES, Bytes, Call
-from tests.handoff.footprint import entries
-from tests.handoff.workload import EDIT, ENDLESS_FLAGS, PICTURE
+from tests.support.calls import ROUTES, Bytes, Call
+from tests.support.footprint import entries
 from tests.support.server import Server, wait_until
+from tests.support.workload import EDIT, ENDLESS_FLAGS, PICTURE
 
 REPLICAS, BACKLOG = 'replicas{stage="dit"}', 'requests_waiting{stage="dit"}'
 DISPLACED = 'jobs_displaced_total{stage="dit"}'
@@ -47,9 +47,7 @@ def test_replicas_open_no_port(server):
 
 
 def test_the_backlog_is_the_pictures_that_share_a_replica(server):
-    calls = [Call(server, "sse", {**PICTURE, "num_inference_steps": 5000}) for _ in range(5)]
-    for call in calls:
-        call.wait_for("step")
+    calls = [Call(server, "sse", {**PICTURE, "num_inference_steps": 1_000_000}) for _ in range(5)]
     wait_until(lambda: server.metrics()[BACKLOG] == 3)
     for call in calls:
         call.cancel()

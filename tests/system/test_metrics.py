@@ -1,13 +1,11 @@
 """Our series on Triton's metrics port, and the request id in the log."""
 
-import math
-
-from tests.handoff.calls import STREAMS, Call
-from tests.handoff.workload import CHAT, EDIT, LONG_CHAT, PICTURE
-from tests.support import routes, small
+from tests.integration.coordinator.test_span_cache import cached
+from tests.support import routes
+from tests.support.calls import STREAMS, Call
 from tests.support.server import IDLE_GAUGES, wait_until
-
-TOKEN_BYTES = 4 * math.prod(small.CONFIG.transformer.kv_shape(1))
+from tests.support.small import TOKEN_BYTES
+from tests.support.workload import CHAT, EDIT, LONG_CHAT, PICTURE
 
 
 def changes(server, action):
@@ -27,6 +25,7 @@ def test_gauges_and_counters_exist_and_read_zero_from_the_start(tight_server):
         *(f'requests_total{{modality="{m}",outcome="{o}"}}' for m in ("image", "text") for o in outcomes),
         *(f'{name}{{direction="{direction}"}}' for name in copies for direction in ("load", "save")),
         "stale_completions_total",
+        "preemptions_total",
         "cache_hits_total",
         "span_cache_bytes",
     ]
@@ -67,11 +66,6 @@ def test_each_failure_is_counted_once_under_its_code(tight_server):
     }
 
 
-def test_the_dit_queue_reads_zero_after_a_job_of_one_step(rig):
-    assert rig.answer({**CHAT, "images": EDIT["images"]}).text
-    wait_until(lambda: rig.metrics.values["requests_waiting:dit"] == 0, 10)
-
-
 def test_every_ending_is_logged_with_the_request_id(tight_server):
     for name, inputs, ending in [
         ("order-1", CHAT, "text in "),
@@ -80,3 +74,16 @@ def test_every_ending_is_logged_with_the_request_id(tight_server):
     ]:
         routes.infer(tight_server, inputs, id=name)
         wait_until(lambda line=f"request {name}: {ending}": line in tight_server.log, what=name)
+
+
+def test_a_server_counts_its_hits_and_its_cache_apart_from_leases(small_server, uncached):
+    edit = {**EDIT, "cache_salt": "a server's"}
+    before = small_server.metrics()["cache_hits_total"]
+    for route, hit in ("http", False), ("grpc_stream", True):
+        call = Call(small_server, route, edit)
+        assert (call.result(), cached(call.info)) == (uncached(edit), [hit] * 4)
+    assert call.info["cached_tokens"] == call.info["usage"]["prompt_tokens"]
+    small_server.wait_until_idle()
+    metrics = small_server.metrics()
+    assert (metrics["cache_hits_total"] - before, metrics["kv_leased_bytes"]) == (4, 0)
+    assert metrics["span_cache_bytes"] > 0

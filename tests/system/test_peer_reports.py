@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from tests.handoff import footprint
-from tests.handoff.calls import ROUTES, Call
-from tests.handoff.workload import CHAT, EDIT, PICTURE, RED, WIDE
-from tests.support import routes, small
+from tests.support import footprint, routes, small
+from tests.support.calls import ROUTES, Call
+from tests.support.workload import CHAT, EDIT, PICTURE, RED, WIDE
+from triton_omni.api.errors import InvalidArgument
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.tokenizer import Tokenizer
-from triton_omni.errors import InvalidArgument
 
 
 def test_prompts_that_differ_in_a_letter_give_different_pictures(small_server):

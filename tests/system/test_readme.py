@@ -1,9 +1,6 @@
 """Every command in the README, in order, from a fresh install. Only the port numbers are changed."""
 
-import base64
 import contextlib
-import io
-import json
 import os
 import re
 import shlex
@@ -16,8 +13,7 @@ from tests.support import reference
 from tests.support.hub import stand_in_hub
 from tests.support.install import ROOT, copy_of_the_project, new_environment, shell
 from tests.support.server import Server, free_ports
-from triton_omni.demo.scoring import picture_fault, text_fault
-from triton_omni.settings import Settings
+from triton_omni.tools.demo.scoring import picture_fault, text_fault
 
 
 def readme_commands():
@@ -69,12 +65,11 @@ def test_the_commands_of_an_installed_copy(tmp_path):
         ("circle", "red", "circle"),
         ("green", "green", "circle"),
         ("square", "green", "square"),
+        ("blue", "blue", "square"),
     ]:
         with Image.open(project / f"{name}.png") as picture:
             assert picture_fault(picture, *figure) is None
     assert text_fault(output_of("--modality text"), "green") is None
-    over_http = Image.open(io.BytesIO(base64.b64decode(json.loads(output_of("curl"))["image"])))
-    assert picture_fault(over_http, "blue", "square") is None
 
 
 def check_demo(output):
@@ -100,26 +95,7 @@ CHECKS = {"make demo": check_demo, "make perf": check_perf, "make test": check_t
 @pytest.mark.parametrize("command", [command for command in COMMANDS if command.startswith("make ")])
 def test_a_make_target(command):
     """`make test` is cut down to one test, or it would run itself, and `make perf` to a few requests."""
-    one_test = "tests/test_reference.py::test_the_think_prompts_are_bagels_own -p no:cacheprovider"
+    one_test = "-k test_the_think_prompts_are_bagels_own -p no:cacheprovider"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
     environment |= {"PYTEST_ADDOPTS": one_test, "PERF_FLAGS": "--requests 8"}
     CHECKS[command](shell(command, ROOT, environment))
-
-
-def test_every_setting_is_documented():
-    docs = (ROOT / "docs/commands.md").read_text()
-    flags = [f"`--{name.replace('_', '-')}`" for name in Settings.model_fields]
-    assert [flag for flag in flags if flag not in docs] == []
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
-            linked = page.parent / (target or page.name)
-            assert linked.exists(), f"{page.name} links to {target}"
-            assert not anchor or anchor in anchors(linked), f"{page.name} links to {target}#{anchor}"

@@ -1,5 +1,6 @@
 """Processes that die or fall silent. https://github.com/triton-inference-server/server/issues/8604"""
 
+import contextlib
 import fcntl
 import os
 import secrets
@@ -10,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.handoff.calls import ROUTES, STREAMS, Bytes, Call
-from tests.handoff.footprint import entries
-from tests.handoff.workload import EDIT, ENDLESS_FLAGS, ENDLESS_PICTURE, LONG_CHAT
+from tests.support.calls import ROUTES, STREAMS, Bytes, Call
+from tests.support.footprint import entries
 from tests.support.server import Server, wait_until
-from triton_omni.errors import RequestError, StageFailed
+from tests.support.workload import EDIT, ENDLESS_FLAGS, ENDLESS_PICTURE, LONG_CHAT
+from triton_omni.api.errors import RequestError, StageFailed
 
 FAIL_WITHIN_S, RESTORE_WITHIN_S = 15, 90
 
@@ -59,9 +60,10 @@ def server(small_checkpoint):
 def test_requests_fail_by_name_and_the_server_is_restored(server, small_pipeline, part, blow):
     starts, folder = server.log.count("ready on"), server.run_folder
     family = psutil.Process(server.process.pid).children(recursive=True)
-    calls = [Call(server, route, LONG_CHAT if part == "ar" else ENDLESS_PICTURE) for route in ROUTES]
+    inputs, event = (LONG_CHAT, "text") if part == "ar" else (ENDLESS_PICTURE, "step")
+    calls = [Call(server, "sse", inputs).wait_for(event)]  # pictures are drawn in order
+    calls += [Call(server, route, inputs) for route in ROUTES if route != "sse"]
     wait_until(lambda: server.metrics()["requests_in_flight"] == len(calls))
-    wait_until(lambda: any({"text", "step"} & set(call.events) for call in calls))
     assert is_healthy(server)
 
     server.stub(f"bagel_{part}").send_signal(blow)
@@ -118,3 +120,24 @@ def test_the_next_start_removes_a_killed_servers_leftovers_and_nobody_elses(
     assert [stranger.read_text() for stranger in strangers] == ["keep", "keep"]
     assert entries(small_server.run_folder) == neighbours
     assert Call(small_server, "http", EDIT).result().file
+
+
+def test_health_names_a_model_that_is_stuck(small_checkpoint):
+    with Server("--model", small_checkpoint, "--drain-timeout-s", 0) as server:
+        for model in "stream", "postprocess":  # Triton kills the second on finding it stuck
+            server.client.check_health()
+            stub = server.stub(f"bagel_{model}")
+            stub.suspend()
+            with pytest.raises(StageFailed, match=model):
+                server.client.check_health()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                stub.resume()
+
+
+def test_a_frozen_preprocess_drops_readiness_and_is_replaced(small_checkpoint):
+    with start(small_checkpoint) as server:
+        server.stub("bagel_preprocess").suspend()
+        wait_until(lambda: not server.is_ready(), 60, "a drop in readiness")
+        wait_until(lambda: server.log.count("ready on") == 2, RESTORE_WITHIN_S)
+        assert "preprocess has died or stopped answering" in server.log
+        assert Call(server, "http", EDIT).result().file

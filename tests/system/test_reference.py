@@ -1,12 +1,9 @@
-"""What the authors' code computes, through a real Triton server."""
-
-import json
+"""The reference cases under other settings than those of the smoke tests."""
 
 import pytest
 
 from tests.support import reference
 from tests.support.server import Server
-from triton_omni.bagel.tokenizer import THINK_PROMPTS
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +16,6 @@ def bfloat16_server():
 def synchronous_server():
     with Server("--model", reference.CHECKPOINT, "--dtype", "float32", "--no-async-scheduling") as server:
         yield server
-
-
-@pytest.mark.parametrize("name", reference.CASES)
-def test_float32(reference_server, name):
-    reference.assert_matches(name, reference_server.client.generate(**reference.request(name)), "float32")
 
 
 @pytest.mark.parametrize("name", reference.TRANSFER_CASES)
@@ -39,7 +31,3 @@ def test_bfloat16(bfloat16_server):
         if not reference.assert_matches(name, result, "bfloat16"):
             with_other_text.append(name)
     assert len(with_other_text) <= 5, "rounding may change the text of a few cases, not of most"
-
-
-def test_the_think_prompts_are_bagels_own():
-    assert json.loads((reference.FOLDER / "think_prompts.json").read_bytes()) == THINK_PROMPTS

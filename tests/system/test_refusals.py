@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import routes
 from tests.support.small import as_file, noise_image
-from triton_omni import InvalidArgument, images
+from triton_omni import InvalidArgument
 
 PNG = as_file(noise_image())
 GOOD = {"text_input": "a cat", "seed": 1, "num_inference_steps": 2}
@@ -27,7 +27,7 @@ def history(*content, role="user", **extra):
 
 WRONG = [
     ({"modality": "video"}, "modality is 'video': must be 'image' or 'text'"),
-    ({"seed": -1}, "seed is -1"),
+    ({"seed": -2}, "seed is -2"),
     ({"width": 40}, "width is 40: must be a multiple of 16"),
     ({"width": 0}, "width is 0"),
     ({"height": 80}, "height is 80: must be a multiple of 16, at most 64"),
@@ -42,7 +42,7 @@ WRONG = [
     ({"cfg_renorm_min": 1.5}, "cfg_renorm_min is 1.5"),
     ({"max_tokens": 0}, "max_tokens is 0"),
     ({"temperature": -0.5}, "temperature is -0.5"),
-    ({"top_p": 0.0}, "top_p is 0.0"),
+    ({"top_p": -0.5}, "top_p is -0.5"),
     ({"stop": ["a", ""]}, "stop[1] is ''"),
     ({"kv_transfer_criteria": "never"}, "kv_transfer_criteria is 'never'"),
     ({"kv_transfer_token": "two tokens"}, "kv_transfer_token is 'two tokens': must be one token"),
@@ -56,15 +56,15 @@ WRONG = [
     ({"images": [PNG] * 9}, "images is 9 files: the limit, max_images, is 8"),
     ({"images": [PNG, "not a picture"]}, "images[1] is b'not a picture': must be a PNG, JPEG or WebP"),
     ({"images": [""]}, "images[0] is b''"),
-    ({"images": [as_file(noise_image(), "GIF")]}, "must be a PNG, JPEG or WebP"),
+    ({"images": [as_file(noise_image(), "JPEG2000")]}, "is a JPEG 2000 file: must be a PNG, JPEG or WebP"),
     ({"images": ["http://127.0.0.1:9/cat.png"]}, "the server fetches no URL"),
     ({"images": [__file__]}, "must be a PNG, JPEG or WebP"),
     ({"images": [PNG[:20]]}, "images[0] is damaged"),
     ({"images": [PNG[: len(PNG) // 2]]}, "images[0] is damaged"),
     ({"images": [as_file(noise_image(), "JPEG")[:900]]}, "images[0] is damaged"),
     (
-        {"images": [claiming(9000, 9000)]},
-        "images[0] is 81000000 pixels (9000x9000): the limit, max_image_pixels",
+        {"images": [claiming(15_000, 15_000)]},
+        "images[0] is 225000000 pixels (15000x15000): the limit, max_image_pixels",
     ),
     ({"images": [claiming(100_000, 100_000)]}, "pixels, more than max_image_pixels can allow"),
     ({"images": [PNG + bytes(32 << 20)]}, "bytes long: the limit, max_image_bytes"),
@@ -109,6 +109,7 @@ def test_what_only_grpc_can_carry_is_refused_too(small_server, wrong, message):
     ("extra", "message"),
     [
         ({"steps": 4}, "'steps' is not a known input; did you mean num_inference_steps?"),
+        ({"prompt": "x"}, "'prompt' is not a known input; did you mean text_input?"),
         ({"image": "x"}, "did you mean images?"),
         ({"negativePrompt": 'a "quoted"\nline'}, "did you mean negative_prompt?"),
         ({"guidance_scale": 4.5}, "guidance_scale"),
@@ -126,14 +127,6 @@ def test_refusals_leave_the_server_as_it_was(small_server, small_pipeline):
         assert routes.generate(small_server, GOOD | wrong)[0] == 400
     assert small_server.client.generate(**GOOD).image_bytes == small_pipeline.generate(**GOOD).image_bytes
     small_server.wait_until_idle()
-
-
-def test_a_file_that_is_cut_short_is_found_before_the_others_are_decoded(small_pipeline, monkeypatch):
-    decoded, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda file, field: decoded.append(field) or decode(file, field))
-    with pytest.raises(InvalidArgument, match=r"images\[1\] is damaged"):
-        small_pipeline.generate("a cat", [as_file(noise_image(size=(8, 8))), PNG[:-500], PNG])
-    assert decoded == ["images[1]"]
 
 
 @pytest.mark.parametrize(

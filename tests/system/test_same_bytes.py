@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.handoff import workload
-from tests.handoff.calls import ROUTES, Call
+from tests.support import workload
+from tests.support.calls import ROUTES, Call
 from tests.support.server import Server
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
 

@@ -1,4 +1,4 @@
-from tests import soak
+from tests.system import soak
 
 
 def test_a_short_soak(small_checkpoint):

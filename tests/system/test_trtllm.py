@@ -1,51 +1,17 @@
-"""What the authors' code computes, with the AR stage on the TensorRT-LLM engine."""
+"""The TensorRT-LLM engine inside Triton."""
 
-import os
-import sysconfig
+import re
 
-import pytest
-
-from tests.engines.bench import PLACEMENT, REAL, stand_in_only
+from tests.integration.ar.test_reference_cases import report
 from tests.support import reference
-from tests.support.install import ROOT, new_environment
+from tests.support.engine_rig import PLACEMENT, REAL, stand_in_only
 from tests.support.server import Server, wait_until
-from triton_omni import Pipeline
-
-
-@pytest.fixture(scope="module")
-def float32_pipeline(library):
-    with Pipeline(reference.CHECKPOINT, ar_engine="trtllm", kv_cache_tokens=8192, **PLACEMENT) as pipeline:
-        yield pipeline
-
-
-def report(name, result):
-    """Shown by `pytest -rP`."""
-    expected = reference.CASES[name]["expected"]
-    if result.text != expected.get("text", ""):
-        print(f"{name}: other text")
-    elif result.image:
-        print(f"{name}: latent error {reference.latent_error(name, result.latent):.2g}")
-
-
-@stand_in_only
-@pytest.mark.parametrize("name", reference.CASES)
-def test_float32(float32_pipeline, name):
-    result = float32_pipeline.generate(**reference.request(name))
-    report(name, result)
-    reference.assert_matches(name, result, "float32")
+from tests.support.trtllm_stand_in.environment import WRONG_LAYOUT, python_with_stand_in
 
 
 class ServerWithStandIn(Server):
-    """Triton's Python ignores PYTHONPATH, so the stand-in gets a virtual environment of its own."""
-
     def __init__(self, folder, *flags, before="pass"):
-        new_environment(folder)
-        packages = folder / os.path.relpath(sysconfig.get_path("purelib"), sysconfig.get_path("data"))
-        (packages / "checkout.pth").write_text(f"{ROOT}\n{ROOT / 'python_backends'}\n")
-        (packages / "tensorrt_llm.py").write_text(
-            f"from tests.engines import stand_in\n{before}\nstand_in.install()\n"
-        )
-        self._python = folder / "bin/python"
+        self._python = python_with_stand_in(folder, before)
         super().__init__(*flags)
 
     def command(self):
@@ -76,7 +42,7 @@ def test_bfloat16_through_triton(tmp_path):
 @stand_in_only
 def test_a_server_that_fails_its_self_check_is_never_ready_even_with_one_load_thread(tmp_path):
     flags = (*FLAGS, "--kv-cache-tokens", 256, "--", "--model-load-thread-count=1")
-    server = ServerWithStandIn(tmp_path, *flags, before="stand_in.api.LLM.habits.token_major = True")
+    server = ServerWithStandIn(tmp_path, *flags, before=WRONG_LAYOUT)
     try:
         wait_until(lambda: server.process.poll() is not None or server.is_ready(), 250, "an outcome")
         assert server.process.poll() == 1, server.log
@@ -85,3 +51,14 @@ def test_a_server_that_fails_its_self_check_is_never_ready_even_with_one_load_th
     (line,) = server.log.splitlines()
     assert "failed its self-check: layer 0's keys" in line
     assert line.endswith("use --ar-engine pytorch")
+
+
+@stand_in_only
+def test_auto_starts_again_with_pytorch_after_a_failed_self_check(tmp_path):
+    flags = (*FLAGS, "--ar-engine", "auto", "--kv-cache-tokens", 256)
+    with ServerWithStandIn(tmp_path, *flags, before=WRONG_LAYOUT) as server:
+        assert re.search(
+            "auto takes pytorch, as .* trtllm AR engine failed its self-check: layer", server.log
+        )
+        answer = server.client.generate("hello", modality="text", max_tokens=2)
+        assert answer.info["fingerprint"]["engine"] == "pytorch"

@@ -3,23 +3,20 @@
 import dataclasses
 import inspect
 import json
-import shutil
-from pathlib import Path
-
-import pytest
+import sys
+from types import ModuleType
 
 import triton_omni
 from tests.support import reference
-from tests.support.server import PlainTriton, free_ports
+from tests.support.install import ROOT
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.demo.scoring import picture_fault
+from triton_omni.export.tensorrt.plan_files import Target, default_folder, read_plan
+from triton_omni.export.tensorrt.profiles import Profile
 from triton_omni.export.text_model import MANIFEST, write_text_model
-from triton_omni.serving.repository import triton_flags
-from triton_omni.settings import parse_settings, read_config_file
-from triton_omni.trt.plan_files import Target, default_folder, read_plan
-from triton_omni.trt.profiles import Profile
+from triton_omni.runtime.config_file import read_config_file
+from triton_omni.runtime.settings import parse_settings
 
-STORED = Path(__file__).parent / "format_1"
+STORED = ROOT / "tests/stored/format_1"
 FINGERPRINT = "b9d544f9b80ac725"
 
 
@@ -28,20 +25,6 @@ def test_the_config_file():
     settings = parse_settings(read_config_file(STORED / "config.yaml"))
     assert settings.model_dump(mode="json", include=set(expected)) == expected
     assert settings.api_key.get_secret_value() == settings.cluster_key.get_secret_value() == "example"
-
-
-def test_the_repository_serves_under_a_plain_tritonserver(tmp_path):
-    ports = dict(zip(("http_port", "grpc_port", "metrics_port"), free_ports(3), strict=True))
-    repository = shutil.copytree(STORED / "repository", tmp_path / "models")
-    server = PlainTriton(tmp_path, *triton_flags(parse_settings(ports), repository))
-    server.http, server.grpc = (f"127.0.0.1:{ports[name]}" for name in ("http_port", "grpc_port"))
-    with server:
-        client = triton_omni.Client(server.grpc)
-        result = client.generate("a red circle", seed=1, num_inference_steps=9)
-        with pytest.raises(triton_omni.InvalidArgument, match="max_steps, is 9"):
-            client.generate("a red circle", num_inference_steps=10)
-    assert picture_fault(result.image, "red", "circle") is None
-    assert result.info["fingerprint"]["dtype"] == "float32"
 
 
 def test_the_fingerprint():
@@ -60,8 +43,7 @@ def test_an_export_would_be_written_the_same_again(tmp_path):
 def test_a_plans_record_and_its_default_folder():
     target = Target("NVIDIA H100 80GB HBM3 (sm_90)", "10.14.1", "bfloat16", FINGERPRINT)
     assert read_plan(STORED / "vit.plan", target)[1] == Profile(14, 224, 980)
-    checkout = Path(__file__).resolve().parents[2]
-    assert default_folder(FINGERPRINT, "bfloat16") == checkout / f"engines/plans/{FINGERPRINT}-bfloat16"
+    assert default_folder(FINGERPRINT, "bfloat16") == ROOT / f"engines/plans/{FINGERPRINT}-bfloat16"
 
 
 def test_the_public_names():
@@ -79,3 +61,11 @@ def test_the_public_names():
         (triton_omni.Update, ["event", "text", "step", "steps"]),
     ]:
         assert [field.name for field in dataclasses.fields(kind)][: len(fields)] == fields
+
+
+def test_every_class_that_a_rendered_repository_imports(monkeypatch):
+    """A stage server's coordinator is not in the frozen repository."""
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", ModuleType("only imported"))
+    namespace = {}
+    exec("from triton_omni.serving.triton.steward import Steward as TritonPythonModel", namespace)
+    assert callable(namespace["TritonPythonModel"].initialize)

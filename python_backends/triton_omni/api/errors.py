@@ -1,10 +1,25 @@
 """The errors that users see."""
 
+import logging
+from enum import Enum
 from typing import ClassVar
+
+_log = logging.getLogger(__name__)
 
 
 class SetupError(Exception):
     """A setting, checkpoint or installation that cannot work. The message is one line."""
+
+
+class Reason(Enum):
+    """Why a stage failed, where a retry or a replica's health depends on it. It stays inside the server."""
+
+    KV_LOST = "kv_lost"
+    STORE_FULL = "store_full"
+    STORE_DOWN = "store_down"
+    RANK_LOST = "rank_lost"
+    NOT_LOADED = "not_loaded"
+    SELF_CHECK = "self_check"
 
 
 class RequestError(Exception):
@@ -12,9 +27,9 @@ class RequestError(Exception):
 
     code: ClassVar[str]
 
-    def __init__(self, detail: str) -> None:
+    def __init__(self, detail: str, reason: Reason | None = None) -> None:
         super().__init__(detail)
-        self.detail = detail
+        self.detail, self.reason = detail, reason
 
     def __str__(self) -> str:
         return f"{self.code}: {self.detail}"
@@ -40,22 +55,28 @@ class Cancelled(RequestError):
     code = "cancelled"
 
 
+ERRORS = {kind.code: kind for kind in RequestError.__subclasses__()}
+
+
 def parse_error(message: str) -> RequestError:
-    """Rebuild the error whose text is `message`. Text without a code is Triton's own failure."""
+    """For Triton's errors, which carry only text: `code: detail`, or else a failure of Triton's own."""
     code, _, detail = message.partition(": ")
-    for kind in RequestError.__subclasses__():
-        if kind.code == code:
-            return kind(detail)
-    return StageFailed(message)
+    return ERRORS[code](detail) if code in ERRORS else StageFailed(message)
 
 
-def blame(stage: str, error: Exception) -> RequestError:
-    """Turn whatever went wrong in `stage` into an error that names the stage."""
+def blame(stage: str, error: Exception, request_id: str = "") -> RequestError:
+    """Turn whatever went wrong in `stage` into an error that names it. What is unexpected is logged."""
     if isinstance(error, StageFailed):
-        return StageFailed(f"{stage}: {error.detail}")
+        return StageFailed(f"{stage}: {error.detail}", error.reason)
     if isinstance(error, RequestError):
         return error
+    _log.error("%s failed in %s", f"request {request_id}" if request_id else "work", stage, exc_info=error)
     return StageFailed(f"{stage}: {type(error).__name__}: {error}")
+
+
+def too_late(stage: str, needed_s: float, left_s: float) -> Overloaded:
+    estimate = f"it could take {needed_s:.3g} s beside the other pictures"
+    return Overloaded(f"{stage}: {estimate}, and its deadline leaves {max(left_s, 0):.3g} s")
 
 
 def quote(value: object, limit: int = 60) -> str:

@@ -6,20 +6,21 @@ import io
 import re
 import zlib
 from contextlib import suppress
-from urllib.parse import unquote_to_bytes
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
-from triton_omni.bagel.geometry import Size
-from triton_omni.errors import InvalidArgument, quote
-from triton_omni.request import ImageFormat
+from triton_omni.api import colour, colour_codes, image_formats
+from triton_omni.api.errors import InvalidArgument, quote
+from triton_omni.api.request import ImageFormat
 
 # Editors write XMP and colour profiles beyond Pillow's megabyte. Its limit on all text together still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
-_FORMATS = ("PNG", "JPEG", "WEBP")
-_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
+LARGE_PIXELS = 64_000_000  # a picture with more is shrunk before anything else is done to it
+
+_SHRINK = 4  # which leaves it over twice as wide as the model sees it
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -35,9 +36,17 @@ _UPRIGHT = {
 _SAVE_OPTIONS = {"png": {"compress_type": zlib.Z_RLE}, "jpeg": {"quality": 95}, "webp": {"quality": 95}}
 
 
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def patches(self, stride: int) -> int:
+        return (self.width // stride) * (self.height // stride)
+
+
 def unwrap(data: bytes, field: str) -> bytes:
     """The file in `data`, which is raw, base64 or a `data:` URL."""
-    if _SIGNATURE.match(data):
+    if image_formats.readable(data):
         return data
     text = data.strip()
     if re.match(rb"(?i)(https?|file|ftp|s3)://", text):
@@ -45,21 +54,24 @@ def unwrap(data: bytes, field: str) -> bytes:
     if text[:5].lower() == b"data:":
         text = text.partition(b",")[2]
         if b"%" in text:
-            text = unquote_to_bytes(text)
-    if not _SIGNATURE.match(text):
+            # The same escapes as quoted-printable's. urllib would take seconds and gigabytes for millions.
+            text = binascii.a2b_qp(text.replace(b"=", b"%3D").replace(b"%", b"="))
+    if not (image_formats.readable(text) or image_formats.refused(text)):
         text = text.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
         with suppress(binascii.Error):
             text = base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
-    if not _SIGNATURE.match(text):
+    if not image_formats.readable(text):
+        if name := image_formats.refused(data) or image_formats.refused(text):
+            raise InvalidArgument(f"{field} is {name}: must be {image_formats.ALLOWED}")
         raise InvalidArgument(
-            f"{field} is {quote(data)}: must be a PNG, JPEG or WebP file, raw, in base64 or as a data: URL"
+            f"{field} is {quote(data)}: must be {image_formats.ALLOWED}, raw, in base64 or as a data: URL"
         )
     return text
 
 
 def least_file_bytes(data: bytes) -> int:
     """A quick lower bound on the length of `unwrap(data)`."""
-    if _SIGNATURE.match(data):
+    if image_formats.readable(data):
         return len(data)
     start = data.find(b",", 0, 256) + 1
     padding = sum(data.count(byte, start) for byte in (b" ", b"\t", b"\r", b"\n", b"=") if byte in data)
@@ -67,30 +79,38 @@ def least_file_bytes(data: bytes) -> int:
     return (len(data) - start - padding - 3 * escapes) * 3 // 4
 
 
-def read_size(file: bytes, field: str) -> Size:
-    """The size in the file's header, before any EXIF rotation."""
-    return Size(*_open(file, field).size)
-
-
 def ends_properly(file: bytes) -> bool:
-    """False for a file that is cut short, and for a few sound ones. A short WebP fails at its header."""
-    return file.startswith(b"RIFF") or file.endswith((b"IEND\xaeB`\x82", b"\xff\xd9"))
+    """False for a PNG or JPEG that is cut short, and for a few sound ones."""
+    ending = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}.get(image_formats.readable(file) or "", b"")
+    return file.endswith(ending)
 
 
-def decode(file: bytes, field: str) -> Image.Image:
-    """The first frame, upright, in 8-bit RGB, with transparency flattened on white."""
-    image = _open(file, field)
+def draft(image: Image.Image) -> None:
+    """Have a large JPEG shrink while it is decoded, so that it is never in memory whole."""
+    if image.format in ("JPEG", "MPO") and image.width * image.height > LARGE_PIXELS:
+        image.draft(None, (image.width // _SHRINK, image.height // _SHRINK))
+
+
+def decode(image: Image.Image, field: str) -> Image.Image:
+    """The first frame, upright, in 8-bit sRGB, with transparency flattened on white."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        _check_tiff(image, field)
     try:
+        colour_codes.note(image)
         image.load()
+    except MemoryError:
+        raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidArgument(f"{field} is damaged: {quote(str(error))}") from None
-    return normalise(image)
-
-
-def normalise(image: Image.Image) -> Image.Image:
-    flat = _flatten(_to_8_bits(image))
+    profile = image.info.get("icc_profile") or colour_codes.as_profile(image, field)
+    flat = _flatten(colour.to_srgb(_shrink(_to_8_bits(image)), profile))
     turn = _UPRIGHT.get(_orientation(image))
     return flat if turn is None else flat.transpose(turn)
+
+
+def was_turned(image: Image.Image) -> bool:
+    """Whether `decode(image)` has swapped the sides that the header gave."""
+    return _orientation(image) in (5, 6, 7, 8)
 
 
 def resize(image: Image.Image, size: Size) -> Image.Image:
@@ -104,20 +124,41 @@ def resize(image: Image.Image, size: Size) -> Image.Image:
 
 def encode(image: Image.Image, image_format: ImageFormat) -> bytes:
     file = io.BytesIO()
-    image.save(file, image_format, **_SAVE_OPTIONS[image_format])
+    image.save(file, image_format, icc_profile=None, **_SAVE_OPTIONS[image_format])
     return file.getvalue()
 
 
-def _open(file: bytes, field: str) -> Image.Image:
+def open_header(file: bytes, field: str) -> Image.Image:
+    name = image_formats.readable(file) or "PNG"
     try:
-        return Image.open(io.BytesIO(file), formats=_FORMATS)
+        return Image.open(io.BytesIO(file), formats=[name])
     except Image.DecompressionBombError:
         most = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         raise InvalidArgument(
             f"{field} has over {most} pixels, more than max_image_pixels can allow"
         ) from None
+    except MemoryError:
+        raise
     except Exception:
-        raise InvalidArgument(f"{field} is damaged: its PNG, JPEG or WebP header cannot be read") from None
+        raise InvalidArgument(f"{field} is damaged: its {name} header cannot be read") from None
+
+
+def _check_tiff(image: TiffImagePlugin.TiffImageFile, field: str) -> None:
+    """Pillow would give a raw file's thumbnail, and clip or darken samples of these kinds."""
+    tags, tag = image.tag_v2, ExifTags.Base
+    if tag.DNGVersion in tags or (tags.get(tag.NewSubfileType) == 1 and tag.SubIFDs in tags):
+        raise InvalidArgument(f"{field} is a camera's raw file: must be {image_formats.ALLOWED}")
+    is_plain = tags.get(tag.BitsPerSample) == (16,) and tags.get(tag.PhotometricInterpretation) == 1
+    if image.mode in ("I", "F") or (image.mode.startswith("I") and not is_plain):
+        raise InvalidArgument(f"{field} is a TIFF file of measurements: save it with 8 or 16 unsigned bits")
+
+
+def _shrink(image: Image.Image) -> Image.Image:
+    if image.width * image.height <= LARGE_PIXELS:
+        return image
+    if image.mode not in ("L", "LA", "RGB", "RGBA", "CMYK") or "transparency" in image.info:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return image.reduce(_SHRINK)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,13 +1,23 @@
 """A request's inputs: their names, defaults and allowed values. `images` travel beside them."""
 
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
-from triton_omni.errors import InvalidArgument
-from triton_omni.validation import explain, without_unset
+from triton_omni.api.errors import InvalidArgument
+from triton_omni.api.validation import explain, without_unset
+
+HEALTH = b"health"  # the `message` that asks a model whether it can serve
+DEFAULT_PRIORITY = 3
 
 RenormType = Literal["global", "channel", "text_channel"]
 ImageFormat = Literal["png", "jpeg", "webp"]
@@ -17,6 +27,15 @@ def _as_float32(value: float) -> float:
     # Triton carries float32. Every route rounds the same way, to the shortest decimal that survives it.
     with np.errstate(over="ignore"):
         return float(str(np.float32(value)))
+
+
+def _such_that(holds: Callable[[Any], bool], otherwise: str) -> AfterValidator:
+    def check(value: object) -> object:
+        if not holds(value):
+            raise ValueError(otherwise)
+        return value
+
+    return AfterValidator(check)
 
 
 def _encodable(text: str) -> str:
@@ -32,7 +51,16 @@ _Float = Annotated[float, Field(allow_inf_nan=False)]
 _ROUNDED = AfterValidator(_as_float32)
 _Fraction = Annotated[_Float, Field(ge=0, le=1), _ROUNDED]
 _Scale = Annotated[_Float, Field(ge=0, le=1000), _ROUNDED]
+_Strength = Annotated[_Float, Field(ge=-100, le=100), _ROUNDED]
+_Shift = Annotated[_Scale, _such_that(lambda x: x >= 1e-6, "must be greater than 0 (at least 1e-06)")]
+_Interval = Annotated[tuple[_Fraction, _Fraction], _such_that(lambda x: x[0] <= x[1], "must be ascending")]
+_ONE_OR_SEVERAL = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Stops = Annotated[tuple[_Stop, ...], Field(max_length=64), _ONE_OR_SEVERAL]
 _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+# Other servers' clients write -1 for "not set".
+_Seed = Annotated[int, Field(ge=-1, le=2**63 - 1), AfterValidator(lambda x: None if x == -1 else x)]
+_TopK = Annotated[int, Field(ge=-1, le=2**31 - 1), AfterValidator(lambda x: max(x, 0))]
 _Side = Annotated[int, Field(ge=16, le=2**31 - 1, multiple_of=16)]
 
 
@@ -46,16 +74,16 @@ class Request(BaseModel):
     modality: Literal["image", "text"] = Field("image", description="What to answer with.")
     negative_prompt: _Text = Field("", description="What the picture should be steered away from.")
     think: bool = Field(False, description="Let the model think before it answers or draws.")
-    seed: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = Field(None, description="Default: random.")
+    seed: _Seed | None = Field(None, description="Default, or -1: random.")
     width: _Side | None = Field(None, description="Default: the model's largest, or the source's.")
     height: _Side | None = Field(None, description="Default: the model's largest, or the source's.")
     num_inference_steps: int = Field(
         50, ge=2, le=2**31 - 1, description="Points in time; n points make n - 1 updates."
     )
-    timestep_shift: _Scale = Field(3.0, description="Above 1, more steps are spent at high noise.")
+    timestep_shift: _Shift = Field(3.0, description="Above 1, more steps are spent at high noise.")
     cfg_text_scale: _Scale = Field(4.0, description="Guidance by the prompt; 1 turns all guidance off.")
     cfg_img_scale: _Scale | None = Field(None, description="Guidance by the sources. Default: 1; edits 2.")
-    cfg_interval: tuple[_Fraction, _Fraction] | None = Field(
+    cfg_interval: _Interval | None = Field(
         None, description="The times that are guided, low < t <= high. Default: 0.4 1; edits 0 1."
     )
     cfg_renorm_type: RenormType | None = Field(None, description="Default: global; edits text_channel.")
@@ -63,9 +91,8 @@ class Request(BaseModel):
     max_tokens: _Count = Field(1024, description="The longest answer or thought.")
     temperature: _Scale = Field(0.0, description="0 is greedy.")
     top_p: _Fraction = Field(1.0, description="Sample from the likeliest tokens that add up to this.")
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
-        (), max_length=64, description="A string that ends a text answer."
-    )
+    top_k: _TopK = Field(0, description="Sample from so many tokens at most; 0 is all.")
+    stop: _Stops = Field((), description="A string that ends a text answer.")
     ignore_eos: bool = Field(False, description="Decode past <|im_end|>.")
     cache_salt: _Text = Field("", description="Requests may share cached KV only under one salt.")
     kv_transfer_criteria: Literal["prefill_finished", "special_token"] | None = Field(
@@ -76,37 +103,20 @@ class Request(BaseModel):
     step_cache: _Fraction = Field(
         0.0, description="Forecast some denoising steps: 0 is exact, 1 the fastest."
     )
+    lora: _Text = Field("", description="The name of one of the server's adapters.")
+    lora_scale: _Strength = Field(1.0, description="How strongly the adapter acts.")
+    previews: int = Field(0, ge=0, le=3, description="How often a stream shows the picture as it forms.")
     output_format: ImageFormat = Field("png", description="The picture's file format.")
     timeout_ms: _Count | None = Field(
         None, description="The deadline, queueing included. Default: the server's."
     )
+    priority: int = Field(0, ge=0, le=5, description="In the queue of pictures: 1 is first, 5 last, 0 is 3.")
     return_latent: bool = Field(False, description="Also return the final latent.")
 
-    @field_validator("timestep_shift")
-    @classmethod
-    def _shift_survives_float32(cls, value: float) -> float:
-        if value < 1e-6:
-            raise ValueError("must be greater than 0 (at least 1e-06)")
-        return value
-
-    @field_validator("top_p")
-    @classmethod
-    def _keeps_a_token(cls, value: float) -> float:
-        if value == 0:
-            raise ValueError("must be greater than 0")
-        return value
-
-    @field_validator("cfg_interval")
-    @classmethod
-    def _ascending(cls, value: tuple[float, float] | None) -> tuple[float, float] | None:
-        if value is not None and value[0] > value[1]:
-            raise ValueError("must be ascending")
-        return value
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: object) -> object:
-        return (value,) if isinstance(value, str) else value
+    def given(self) -> dict[str, object]:
+        """As JSON. Triton takes no empty tensor."""
+        inputs = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return {name: value for name, value in inputs.items() if value != []}
 
 
 def parse_request(inputs: Mapping[str, object]) -> Request:

@@ -9,18 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from triton_omni import images
-from triton_omni.jobs import Answer
-
 
 @dataclass(frozen=True)
 class Update:
-    """Progress. `event` is `queued`, `text` (with a piece of `text`) or `step` (`step` of `steps`)."""
+    """Progress: `queued` (behind `position` pictures), `text` (a piece of it), `step` (of `steps`), or
+    `preview` (number `index`, from 0).
+    """
 
     event: str
     text: str = ""
     step: int = 0
     steps: int = 0
+    position: int = 0
+    index: int = 0
+    image_bytes: bytes = field(default=b"", repr=False)  # a preview's file
+
+    @property
+    def image(self) -> Image.Image | None:
+        return _open(self.image_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +38,13 @@ class Result:
 
     @cached_property
     def image(self) -> Image.Image | None:
-        return Image.open(io.BytesIO(self.image_bytes)) if self.image_bytes else None
+        return _open(self.image_bytes)
 
 
-def to_update(info: dict[str, Any], text: str) -> Update:
-    return Update(info["event"], text, info.get("step", 0), info.get("steps", 0))
+def to_update(info: dict[str, Any], text: str, file: bytes) -> Update:
+    numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index")}
+    return Update(info["event"], text, image_bytes=file, **numbers)
 
 
-def to_result(answer: Answer) -> Result:
-    file = b""
-    if picture := answer.picture:
-        file = images.encode(Image.frombytes("RGB", picture.size, picture.pixels), picture.format)
-    latent = np.frombuffer(answer.latent, np.float32).reshape(answer.info["latent_shape"]).copy()
-    return Result(answer.text, file, latent, answer.info)
+def _open(file: bytes) -> Image.Image | None:
+    return Image.open(io.BytesIO(file)) if file else None

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from triton_omni import images
-from triton_omni.errors import InvalidArgument, quote
+from triton_omni.api import images
+from triton_omni.api.errors import InvalidArgument, quote
 
 Source = bytes | str | Path | Image.Image
 
@@ -19,21 +19,23 @@ def read_sources(sources: Source | Iterable[Source] | None) -> list[bytes]:
     return [_read(source, f"images[{index}]") for index, source in enumerate(listed)]
 
 
-def _is_path(text: str) -> bool:
+def is_path(text: str, folder: Path = Path()) -> bool:
     has_suffix = len(text) < 4096 and re.fullmatch(r"[^:]*\.\w{3,4}", text)  # base64 has no dots
-    return bool(has_suffix) or os.path.exists(text)  # noqa: PTH110 (Path raises on long names)
+    is_short = 0 < len(text) < 4096
+    return bool(has_suffix) or (is_short and os.path.exists(folder / text))  # noqa: PTH110 (Path can raise)
 
 
 def _read(source: object, field: str) -> bytes:
     if isinstance(source, Image.Image):
-        return images.encode(images.normalise(source), "png")
+        return images.encode(images.decode(source, field), "png")
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str | Path):
         raise InvalidArgument(f"{field} is {quote(source)}: must be bytes, a path or a PIL image")
-    if isinstance(source, str) and not _is_path(source):
+    if isinstance(source, str) and not is_path(source):
         return source.encode(errors="replace")
     try:
         return Path(source).read_bytes()
-    except OSError as error:
-        raise InvalidArgument(f"{field}: cannot read {source}: {error.strerror}") from None
+    except (OSError, ValueError) as error:  # the second for a name that no file can have
+        reason = getattr(error, "strerror", error)
+        raise InvalidArgument(f"{field}: cannot read {source}: {reason}") from None

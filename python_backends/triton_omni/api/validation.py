@@ -5,7 +5,15 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import BaseModel, ValidationError
 
-from triton_omni.errors import quote
+from triton_omni.api.errors import quote
+
+# What other programs call our inputs. By spelling alone, `prompt` would be nearest to `negative_prompt`.
+_SYNONYMS = {
+    "prompt": "text_input",
+    "steps": "num_inference_steps",
+    "cfg_scale": "cfg_text_scale",
+    "guidance_scale": "cfg_text_scale",
+}
 
 
 def without_unset(values: Mapping[str, object], model: type[BaseModel]) -> dict[str, object]:
@@ -16,10 +24,17 @@ def without_unset(values: Mapping[str, object], model: type[BaseModel]) -> dict[
 
 
 def unknown_name(name: object, known: Iterable[str], kind: str) -> str:
-    typed, known = str(name)[:100].lower(), list(known)
-    containing = [candidate for candidate in known if len(typed) > 3 and typed in candidate]
-    nearest = difflib.get_close_matches(typed, containing or known, n=1, cutoff=0 if containing else 0.4)
-    return f"{quote(name)} is not a known {kind}" + (f"; did you mean {nearest[0]}?" if nearest else "")
+    ours = {_letters(candidate): candidate for candidate in known}
+    meanings = {
+        _letters(other): meant for other, meant in _SYNONYMS.items() if _letters(meant) in ours
+    } | ours
+    nearest = difflib.get_close_matches(_letters(str(name)[:100]), meanings, n=1, cutoff=0.75)
+    advice = f"; did you mean {meanings[nearest[0]]}?" if nearest else ""
+    return f"{quote(name)} is not a known {kind}{advice}"
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
 
 
 def explain(error: ValidationError, model: type[BaseModel], kind: str) -> str:

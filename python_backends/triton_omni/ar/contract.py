@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from triton_omni.jobs import TextJob
+from triton_omni.runtime.jobs import TextJob
 
 
 def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
@@ -13,7 +13,7 @@ def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
     return None
 
 
-class Timesheet:
+class PhaseTimer:
     """A job's seconds by activity. It starts in the queue."""
 
     def __init__(self, now: float) -> None:

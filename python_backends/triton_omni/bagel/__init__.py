@@ -1,4 +1,4 @@
 """BAGEL's maths and its checkpoint format, shared by both stages.
 
-`config`, `checkpoint`, `hub`, `geometry` and `tokenizer` do not import torch.
+`hub`, `geometry`, `tokenizer` and all that they import do not import torch.
 """

@@ -1,103 +1,175 @@
-"""Which tensors a checkpoint folder holds, and where. Opening one reads only headers."""
+"""Which tensors a model has, and where. Opening one reads only headers."""
 
-import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import xxhash
-from safetensors import SafetensorError, safe_open
 
-from triton_omni.bagel.config import read_config, read_json
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
+from triton_omni.api.version import __version__
+from triton_omni.bagel.adapter_files import StoredAdapter
+from triton_omni.bagel.components import COMPONENTS, IMAGE_EXPERT, VAE, component_of
+from triton_omni.bagel.config import read_config
+from triton_omni.bagel.unsupported import refuse_by_files, refuse_by_tensors, refuse_misnamed
+from triton_omni.bagel.weight_files import (
+    VAE_FILE,
+    StoredTensor,
+    downloaded,
+    read_header,
+    read_tensor,
+    transformer_files,
+)
+from triton_omni.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_VAE_FILE = "ae.safetensors"
+CONFIG_FILES = ("llm_config.json", "vit_config.json")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offsets: range  # of its bytes in the file
+# Stored exports and plans carry a hash of this very text.
+_SIZES = (
+    "BagelConfig(transformer=TransformerConfig(layers={t.layers}, width={t.width}, mlp_width={t.mlp_width}, "
+    "heads={t.heads}, kv_heads={t.kv_heads}, head_size={t.head_size}, vocabulary={t.vocabulary}, "
+    "context={t.context}, rope_theta={t.rope_theta}, norm_eps={t.norm_eps}), vit=VitConfig("
+    "layers={v.layers}, width={v.width}, mlp_width={v.mlp_width}, heads={v.heads}, patch={v.patch}, "
+    "grid={v.grid}), vae=VaeConfig(widths={c.vae.widths}, blocks={c.vae.blocks}, "
+    "channels={c.vae.channels}), latent_grid={c.latent_grid})"
+)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        if not (folder / "llm_config.json").is_file():
-            raise SetupError(f"{folder} is not a BAGEL checkpoint: it has no llm_config.json")
-        self.tensors: dict[str, StoredTensor] = {}
-        for file in _weight_files(folder):
-            for name, tensor in _read_header(file).items():
-                if name in self.tensors:
-                    other = self.tensors[name].file.name
-                    raise SetupError(f"{folder}: both {other} and {file.name} hold {name}; keep one")
-                self.tensors[name] = tensor
-        self.config = read_config(folder, {name: tensor.shape for name, tensor in self.tensors.items()})
+    """`hub.open_checkpoint` makes one from settings."""
+
+    base: Path | None = None
+    merged: Sequence[StoredAdapter] = ()
+    adapters: Mapping[str, StoredAdapter] = MappingProxyType({})  # that requests pick, by name
+
+    def __init__(
+        self,
+        path: Path,
+        base: Path | None = None,
+        merged: Iterable[Path] = (),
+        adapters: Mapping[str, Path] = MappingProxyType({}),
+    ) -> None:
+        """`path` is a folder or a file in one. The folder `base` supplies what it lacks."""
+        self.path, self.folder, self.base = path, _folder_of(path), base
+        self.tensors = own_tensors(path)
+        if base and (lacking := lacking_components(self.tensors)):
+            spare = _read_vae(base) if lacking == [VAE] else {}
+            spare = spare or own_tensors(base)
+            spare = {name: each for name, each in spare.items() if component_of(name) in lacking}
+            refuse_misnamed(self.tensors, spare)
+            self.tensors |= spare
+        self._refuse_what_is_lacking()
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        text_config, vit_config = map(self.file, CONFIG_FILES)
+        self.config = read_config(text_config, vit_config, shapes)
+        self.merged = [StoredAdapter(each, self.tensors) for each in merged]
+        self.adapters = {name: self._switchable(each) for name, each in adapters.items()}
+
+    def file(self, name: str) -> Path:
+        """The model's own file of that name, or else the base's."""
+        own = self.folder / name
+        return downloaded(self.base / name if self.base and not os.path.lexists(own) else own)
 
     def read(self, name: str, rows: slice | None = None) -> "Tensor":
-        """A tensor or some of its `rows`, as stored."""
-        with safe_open(self.tensors[name].file, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+        """A tensor or some of its `rows`, as stored; in float32, if an adapter is merged into it."""
+        tensor = read_tensor(self.tensors[name].file, name, rows)
+        for adapter in self.merged:
+            if factors := adapter.factors.get(name):
+                a, b = adapter.read(factors)
+                tensor = tensor.float().addmm(b if rows is None else b[rows], a, alpha=factors.scale)
         return tensor
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process opens the files anew, so that its fingerprint is of what it will read."""
+        adapters = {name: each.file for name, each in self.adapters.items()}
+        return Checkpoint, (self.path, self.base, [each.file for each in self.merged], adapters)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the sizes and of 64 KB from across each tensor: reading 29 GB would slow each start."""
-        digest = xxhash.xxh3_64(repr(self.config).encode())
+        sizes = _SIZES.format(c=self.config, t=self.config.transformer, v=self.config.vit)
+        digest = xxhash.xxh3_64(sizes.encode())
         for name, tensor in sorted(self.tensors.items()):
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             with tensor.file.open("rb", buffering=0) as file:
                 for offset in tensor.offsets[:: max(_SAMPLE_BYTES, len(tensor.offsets) // _SAMPLES)]:
                     size = min(_SAMPLE_BYTES, tensor.offsets.stop - offset)
                     digest.update(os.pread(file.fileno(), size, offset))
+        for adapter in self.merged:
+            digest.update(adapter.digest.encode())
         return digest.hexdigest()
 
+    def identity(self, settings: Settings) -> dict[str, str]:
+        """What must be the same wherever one request is computed."""
+        return {"version": __version__, "weights": self.fingerprint, "dtype": settings.precision}
 
-def _weight_files(folder: Path) -> list[Path]:
-    present = {file.name for file in folder.glob("[!.]*.safetensors")}
-    if not present - {_VAE_FILE}:
-        raise SetupError(f"{folder} has no ema.safetensors, nor any other transformer weights")
-    chosen = {"ema.safetensors"} & present or _indexed_shards(folder, present) or present
-    files = [folder / name for name in sorted(chosen | {_VAE_FILE} & present)]
-    if _VAE_FILE not in present and not any("decoder.conv_in.weight" in _read_header(f) for f in files):
-        raise SetupError(f"{folder} has no {_VAE_FILE}")
-    return files
+    def _refuse_what_is_lacking(self) -> None:
+        parts = lacking_components(self.tensors)
+        if parts == [IMAGE_EXPERT]:  # the AR stage and an export do without; the DiT stage's loader refuses
+            parts = []
+        lacking = [VAE_FILE if part == VAE else part for part in parts]
+        lacking += [name for name in CONFIG_FILES if not self.file(name).exists()]
+        if lacking:
+            remedy = "give --base-model, such as ByteDance-Seed/BAGEL-7B-MoT, to supply what it lacks"
+            ending = f", nor has its base {self.base}" if self.base else f"; {remedy}"
+            raise SetupError(f"{self.path} has no {', no '.join(lacking)}{ending}")
+
+    def _switchable(self, path: Path) -> StoredAdapter:
+        adapter = StoredAdapter(path, self.tensors)
+        for weight in adapter.factors:
+            if (part := component_of(weight)) != IMAGE_EXPERT:
+                raise SetupError(
+                    f"{adapter.file} changes the {part} ({weight}), but requests switch only adapters of "
+                    "the image expert; give it with --merge-lora"
+                )
+        return adapter
 
 
-def _indexed_shards(folder: Path, present: set[str]) -> set[str]:
-    for index in sorted(folder.glob("[!.]*.safetensors.index.json")):
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise SetupError(f"{index} has no weight_map")
-        shards = {str(name) for name in weight_map.values()} - {_VAE_FILE}
-        if not shards & present:
-            continue  # fine-tunes often keep the index of the checkpoint that they came from
-        if missing := shards - present:
-            raise SetupError(f"{index} lists files that are missing: {', '.join(sorted(missing))}")
-        return shards
-    return set()
+def own_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Those of a folder, or of a file and the VAE beside it."""
+    refuse_by_files(path)
+    tensors: dict[str, StoredTensor] = {}
+    for file in transformer_files(path):
+        _add(tensors, file)
+    refuse_by_tensors(path, tensors)
+    if not any(map(component_of, tensors)):
+        example = f", such as {min(tensors)}," if tensors else ""
+        raise SetupError(f"{path} is not a BAGEL checkpoint: its tensors{example} have none of BAGEL's names")
+    vae_file = _folder_of(path) / VAE_FILE
+    if os.path.lexists(vae_file) and (path.is_dir() or VAE in lacking_components(tensors)):
+        _add(tensors, vae_file)
+    return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        # The library checks the header against the file's length, but does not tell the offsets.
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except (OSError, SafetensorError) as error:
-        raise SetupError(f"cannot read {path} ({error}); is it only partly downloaded?") from None
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(
-            path, entry["dtype"], tuple(entry["shape"]), range(*(start + at for at in entry["data_offsets"]))
+def lacking_components(tensors: Iterable[str]) -> list[str]:
+    """Those of which there is no tensor at all. One that is partly there is the loader's to refuse."""
+    present = set(map(component_of, tensors))
+    return [name for name in COMPONENTS if name not in present]
+
+
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def _read_vae(folder: Path) -> dict[str, StoredTensor]:
+    """By itself, as a base's other weights are not downloaded unless they are needed."""
+    tensors: dict[str, StoredTensor] = {}
+    if os.path.lexists(folder / VAE_FILE):
+        _add(tensors, folder / VAE_FILE)
+    return tensors
+
+
+def _add(tensors: dict[str, StoredTensor], file: Path) -> None:
+    header = read_header(file)
+    if twice := sorted(header.keys() & tensors.keys()):
+        raise SetupError(
+            f"{file.parent}: both {tensors[twice[0]].file.name} and {file.name} hold {twice[0]}; "
+            f"keep one, or choose one, as in --model {file}"
         )
-        for name, entry in header.items()
-    }
+    tensors |= header

@@ -8,16 +8,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from triton_omni.errors import SetupError, quote
+from triton_omni.api.errors import SetupError, quote
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 LATENT_PATCH = 2
 BLOCK_TOKENS = 16  # in one block of a paged KV cache
 
+# The keys of `llm_config.json`, by `TransformerConfig`'s fields.
+_SIZE_KEYS = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+    "kv_heads": "num_key_value_heads",
+    "vocabulary": "vocab_size",
+    "context": "max_position_embeddings",
+}
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+
+def blocks_for(tokens: int, block_tokens: int = BLOCK_TOKENS) -> int:
+    return -(-tokens // block_tokens)
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,14 @@ class TransformerConfig:
     def kv_shape(self, tokens: int) -> tuple[int, int, int, int, int]:
         """The layout of KV everywhere: layers, key or value, heads, tokens, head size."""
         return (self.layers, 2, self.kv_heads, tokens, self.head_size)
+
+    def as_json(self) -> dict[str, object]:
+        """Under the names that a Hugging Face config has."""
+        sizes = {key: getattr(self, field) for field, key in _SIZE_KEYS.items()}
+        return {**sizes, "rope_theta": self.rope_theta, "rms_norm_eps": self.norm_eps}
+
+    def kv_bytes(self, tokens: int, value_bytes: int) -> int:
+        return math.prod(self.kv_shape(tokens)) * value_bytes
 
 
 @dataclass(frozen=True)
@@ -89,11 +108,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path, shapes: Shapes) -> BagelConfig:
+def read_config(text_config: Path, vit_config: Path, shapes: Shapes) -> BagelConfig:
     """`config.json` is not read: early revisions of it are not JSON, and its table size is stale."""
     return BagelConfig(
-        transformer=_read_transformer(folder / "llm_config.json", shapes),
-        vit=_read_vit(folder / "vit_config.json", shapes),
+        transformer=_read_transformer(text_config, shapes),
+        vit=_read_vit(vit_config, shapes),
         vae=_read_vae(shapes),
         latent_grid=_table_side(shapes, "latent_pos_embed.pos_embed"),
     )
@@ -106,23 +125,13 @@ def _read_transformer(path: Path, shapes: Shapes) -> TransformerConfig:
         raise SetupError(f"{path}: scaled rotary positions are not supported, got {quote(rope)}")
     values = {"rms_norm_eps": 1e-6, **rope, **values}
 
-    layers = _whole(path, values, "num_hidden_layers")
+    sizes = {field: _whole(path, values, key) for field, key in _SIZE_KEYS.items()}
     stored = _count(shapes, r"language_model\.model\.layers\.(\d+)\.")
-    if stored > layers:
-        raise SetupError(f"{path} declares {layers} layers, but the weights have {stored}")
-    width, heads = _whole(path, values, "hidden_size"), _whole(path, values, "num_attention_heads")
-    return TransformerConfig(
-        layers=layers,
-        width=width,
-        mlp_width=_whole(path, values, "intermediate_size"),
-        heads=heads,
-        kv_heads=_whole(path, values, "num_key_value_heads"),
-        head_size=width // heads,
-        vocabulary=_whole(path, values, "vocab_size"),
-        context=_whole(path, values, "max_position_embeddings"),
-        rope_theta=_positive(path, values, "rope_theta"),
-        norm_eps=_positive(path, values, "rms_norm_eps"),
-    )
+    if stored > sizes["layers"]:
+        raise SetupError(f"{path} declares {sizes['layers']} layers, but the weights have {stored}")
+    theta, eps = _positive(path, values, "rope_theta"), _positive(path, values, "rms_norm_eps")
+    head_size = sizes["width"] // sizes["heads"]
+    return TransformerConfig(**sizes, head_size=head_size, rope_theta=theta, norm_eps=eps)
 
 
 def _read_vit(path: Path, shapes: Shapes) -> VitConfig:

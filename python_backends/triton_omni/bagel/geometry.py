@@ -1,18 +1,9 @@
 """The sizes at which BAGEL sees a source image."""
 
-from typing import NamedTuple
-
+from triton_omni.api.images import Size
 from triton_omni.bagel.config import BagelConfig
 
 _LARGEST_AREA = 1_806_336
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
-
-    def patches(self, stride: int) -> int:
-        return (self.width // stride) * (self.height // stride)
 
 
 def fit_for_vae(size: Size, config: BagelConfig) -> Size:

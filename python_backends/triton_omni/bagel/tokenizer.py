@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import tokenizers
 
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.errors import SetupError
 
 # The system prompts that BAGEL was trained to think with, from ByteDance-Seed/Bagel (Apache-2.0).
 # They are model data: every character counts, the space before each line break too.
@@ -40,7 +40,7 @@ class Markers(NamedTuple):
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
+        path = checkpoint.file("tokenizer.json")
         self._with_markers, self._literal = _load(path), _load(path)
         self._literal.encode_special_tokens = True
         self._added = {id: token.content for id, token in self._literal.get_added_tokens_decoder().items()}
@@ -75,6 +75,8 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> tuple[int, ...]:
 def _load(path: Path) -> tokenizers.Tokenizer:
     try:
         tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise SetupError(f"cannot read {path}: there is none; --base-model can supply it") from None
     except Exception as error:  # the library raises plain Exception
         raise SetupError(f"cannot read {path}: {error}") from None
     if not isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel):

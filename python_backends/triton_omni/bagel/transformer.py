@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers.cache import Attention
 from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.bagel.layers.linear import Linear, Product, scaled
+from triton_omni.bagel.layers.linear import Linear, Product, Rows, scaled
+from triton_omni.bagel.layers.low_rank import Adapter
 from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 
 # The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
 Stream = tuple[Tensor, Product | None]
@@ -23,10 +24,18 @@ class TokenGroup:
 
     expert: "Expert"
     embeddings: Tensor  # [tokens, width]
-    rotation: Rotation
+    rotation: RotaryEmbedding
     attention: Attention
     kv_only: bool = False  # nothing reads the output, so most of the last layer is skipped
     separate_rows: bool = False  # the rows belong to different requests
+    adapter: Adapter | None = None
+    adapter_scale: float = 1.0
+
+    def multiply(self, rows: Rows, projection: Linear, place: tuple[int, str]) -> Product:
+        """`place` is the projection's layer and name."""
+        if self.adapter and (update := self.adapter.get(place)):
+            return update.product(projection, rows, self.adapter_scale)
+        return projection.product(rows, self.separate_rows)
 
 
 class Layer(nn.Module):
@@ -46,31 +55,38 @@ class Layer(nn.Module):
         """Everything before attention: write the keys and values. Return the hidden states and queries."""
         kernels, qkv_proj = group.expert.kernels, self.qkv_proj
         hidden, normed = kernels.add_norm(*stream, self.input_layernorm, qkv_proj.input_format)
-        qkv, norms = qkv_proj.product(normed, group.separate_rows), (self.q_norm, self.k_norm)
+        qkv, norms = group.multiply(normed, qkv_proj, (index, "qkv_proj")), (self.q_norm, self.k_norm)
         return hidden, kernels.rope_write(qkv, self.kv_heads, norms, group.rotation, group.attention, index)
 
-    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> Stream:
+    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int) -> Stream:
         """Everything after attention."""
         most = self.gate_up_proj.most_rows(hidden.device)
         if most is None or len(hidden) <= most:
-            return self._finish_rows(hidden, attended, group)
-        pieces = -(-len(hidden) // most)
-        pairs = zip(hidden.chunk(pieces), attended.chunk(pieces), strict=True)
-        streams = (self._finish_rows(*pair, group) for pair in pairs)
+            return self._finish_rows(hidden, attended, group, index)
+        chunks = -(-len(hidden) // most)
+        pairs = zip(hidden.chunk(chunks), attended.chunk(chunks), strict=True)
+        streams = (self._finish_rows(*pair, group, index) for pair in pairs)
         return torch.cat([states + scaled(update) for states, update in streams]), None
 
-    def _finish_rows(self, hidden: Tensor, attended: Tensor, group: TokenGroup) -> tuple[Tensor, Product]:
+    def _finish_rows(
+        self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int
+    ) -> tuple[Tensor, Product]:
         kernels, separate, into = group.expert.kernels, group.separate_rows, self.o_proj.input_format
-        update = self.o_proj.product(kernels.quantise(attended, into), separate)
+        update = group.multiply(kernels.quantise(attended, into), self.o_proj, (index, "o_proj"))
         hidden, normed = kernels.add_norm(hidden, update, self.post_attention_layernorm, into)
-        gated = kernels.swiglu(self.gate_up_proj.product(normed, separate), into, separate)
-        return hidden, self.down_proj.product(gated, separate)
+        del update  # a pass peaks in the MLP, where nothing stays longer than it must
+        gate_up = group.multiply(normed, self.gate_up_proj, (index, "gate_up_proj"))
+        del normed
+        gated = kernels.swiglu(gate_up, into, separate)
+        del gate_up
+        return hidden, group.multiply(gated, self.down_proj, (index, "down_proj"))
 
 
 class Expert(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.kernels = PLAIN
+        self.adapters: dict[str, Adapter] = {}  # by digest; they act only on a group that names one
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -95,7 +111,10 @@ def run_layers(groups: Sequence[TokenGroup]) -> list[Tensor | None]:
     for index in range(depth):
         layers = [group.expert.layer(index) for group in groups]
         projected = [layers[n].project(streams[n], group, index) for n, group in enumerate(groups)]
+        for group in groups:
+            group.attention.flush(index)
+        streams = [(hidden, None) for hidden, _ in projected]  # frees the last layer's
         for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
             if index < depth - 1 or not group.kv_only:
-                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group)
+                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group, index)
     return [None if g.kv_only else g.expert.output(stream) for g, stream in zip(groups, streams, strict=True)]

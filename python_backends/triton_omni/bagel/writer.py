@@ -29,18 +29,7 @@ def write_checkpoint(folder: Path, text: TextModel, image: ImageModel, dtype: to
         (folder / f"{stem}.safetensors").chmod(0o644)  # the library leaves it readable by its owner alone
     transformer, vit = text.config.transformer, text.config.vit
     configs = {
-        "llm_config.json": {
-            "model_type": "qwen2",
-            "num_hidden_layers": transformer.layers,
-            "hidden_size": transformer.width,
-            "intermediate_size": transformer.mlp_width,
-            "num_attention_heads": transformer.heads,
-            "num_key_value_heads": transformer.kv_heads,
-            "vocab_size": transformer.vocabulary,
-            "max_position_embeddings": transformer.context,
-            "rope_theta": transformer.rope_theta,
-            "rms_norm_eps": transformer.norm_eps,
-        },
+        "llm_config.json": {"model_type": "qwen2", **transformer.as_json()},
         "vit_config.json": {
             "model_type": "siglip_vision_model",
             "num_hidden_layers": vit.layers + 1,  # readers drop the last

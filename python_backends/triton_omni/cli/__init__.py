@@ -1,21 +1,23 @@
 """The `triton-omni` command."""
 
 import logging
+import os
 import sys
 
 import click
 
-from triton_omni import __version__
+from triton_omni.api.errors import RequestError, SetupError
+from triton_omni.api.version import __version__
+from triton_omni.cli.batch.command import batch
 from triton_omni.cli.bench import bench
 from triton_omni.cli.doctor import doctor
 from triton_omni.cli.export import export
 from triton_omni.cli.generate import generate
 from triton_omni.cli.server import health, repository, serve
-from triton_omni.errors import RequestError, SetupError
 
 
 @click.group(
-    commands=[serve, generate, repository, export, health, doctor, bench],
+    commands=[serve, generate, batch, repository, export, health, doctor, bench],
     context_settings={"max_content_width": 110},
 )
 @click.version_option(__version__)
@@ -29,6 +31,7 @@ def main() -> None:
 
 def run(command: click.Command) -> None:
     """Run a command so that every failure that a user can mend is one line."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it also logs each failed handshake
     logging.basicConfig(format="triton-omni: %(message)s")
     logging.getLogger("triton_omni").setLevel(logging.INFO)
     try:

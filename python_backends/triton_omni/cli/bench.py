@@ -9,29 +9,43 @@ from pathlib import Path
 
 import click
 
-from triton_omni import __version__
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
+from triton_omni.api.errors import SetupError
+from triton_omni.api.version import __version__
+from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.cli.connection import connect, connection_flags
 from triton_omni.cli.options import read_settings
+from triton_omni.cli.remote import Remote
 from triton_omni.client import Client
-from triton_omni.demo import scoring
-from triton_omni.errors import SetupError
-from triton_omni.settings import Settings
+from triton_omni.runtime.settings import Settings
+from triton_omni.tools.demo import scoring
 
-# The keys of `bench.measures.MEASURES`, which cannot be imported without torch.
-_MEASURES = ("share", "decode", "overhead", "sharing", "span-cache", "step-cache", "memory", "weights")
-_FOR_QUALITY, _FOR_SPEED = (
-    ("trials", "seed", "step_cache", "url"),
-    ("layers", "only", "repeats", "tokens", "out"),
+# With "overload", which takes minutes, the keys of `bench.measures.MEASURES`, which imports torch.
+_MEASURES = (
+    "share",
+    "decode",
+    "overhead",
+    "sharing",
+    "span-cache",
+    "step-cache",
+    "parallel",
+    "memory",
+    "footprint",
+    "weights",
 )
+_FOR_QUALITY = ("trials", "seed", "step_cache", "url")
+_FOR_SPEED = ("layers", "only", "repeats", "tokens", "out")
 
 
 @click.command()
 @click.option(
     "--layers", type=click.IntRange(1, 28), default=2, show_default=True, help="Of the random model."
 )
-@click.option("--only", type=click.Choice(_MEASURES), multiple=True, help="Repeats. Default: every measure.")
+@click.option(
+    "--only",
+    type=click.Choice([*_MEASURES, "overload"]),
+    multiple=True,
+    help="Repeats. Default: all but overload.",
+)
 @click.option("--repeats", type=click.IntRange(1), default=2, show_default=True, help="The best time counts.")
 @click.option("--tokens", type=click.IntRange(1), default=128, show_default=True, help="In each answer.")
 @click.option("--out", type=Path, default="output", show_default=True, help="For bench.json and bench.png.")
@@ -50,7 +64,7 @@ def bench(
     trials: int,
     seed: int | None,
     step_cache: float,
-    url: str | None,
+    url: Remote | None,
     config: Path | None,
     **values: object,
 ) -> None:
@@ -92,18 +106,18 @@ def _print_speed(
 ) -> None:
     import torch  # which the other commands do without
 
-    from triton_omni.bench import report
-    from triton_omni.bench.measures import MEASURES
-    from triton_omni.bench.models import write_wide_model
-    from triton_omni.bench.subject import Subject
+    from triton_omni.tools.bench import report
+    from triton_omni.tools.bench.measures import MEASURES
+    from triton_omni.tools.bench.models import write_wide_model
+    from triton_omni.tools.bench.target import BenchTarget
 
     with tempfile.TemporaryDirectory() as folder:
         if not (model := settings.model):
             write_wide_model(Path(folder), layers)
             settings = settings.model_copy(update={"model": folder})
-        config = Checkpoint(locate(settings.model, settings.revision)).config
-        subject = Subject(config, settings, lambda own: connect(None, None, dict(own)), repeats, tokens)
-        device = subject.device("dit")
+        config = open_checkpoint(settings).config
+        target = BenchTarget(config, settings, lambda own: connect(None, None, dict(own)), repeats, tokens)
+        device = target.device("dit")
         setup = {
             "version": __version__,
             "model": model or "random weights",
@@ -119,7 +133,7 @@ def _print_speed(
         results = []
         try:
             for name in measures:
-                for result in MEASURES[name](subject):
+                for result in MEASURES[name](target):
                     click.echo(result)
                     results.append(result)
         finally:  # a late failure keeps the earlier figures

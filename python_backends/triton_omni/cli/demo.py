@@ -1,15 +1,15 @@
-"""`python -m triton_omni.demo SHEET.png`: start the server, try all four skills, write a contact sheet."""
+"""`python -m triton_omni.cli.demo SHEET.png`: try all four skills, and write a contact sheet."""
 
 from pathlib import Path
 
 import click
 from PIL import Image
 
+from triton_omni.api.result import Result
 from triton_omni.cli import run
 from triton_omni.cli.connection import connect
 from triton_omni.client import Client
-from triton_omni.demo.sheet import Panel, contact_sheet
-from triton_omni.result import Result
+from triton_omni.tools.demo.sheet import Panel, contact_sheet
 
 
 def _picture(result: Result) -> Image.Image:

@@ -1,14 +1,13 @@
 """`triton-omni doctor`."""
 
-import signal
-import sys
 from pathlib import Path
 
 import click
 
-from triton_omni.cli.options import read_settings, settings_flags
-from triton_omni.doctor.findings import Verdict
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
+from triton_omni.cli.options import read_settings, servers_defaults, settings_flags
+from triton_omni.runtime.sigterm import unwind_on_sigterm
+from triton_omni.tools.doctor.findings import Verdict
 
 
 @click.command()
@@ -16,10 +15,10 @@ from triton_omni.errors import SetupError
 @settings_flags()
 def doctor(config: Path | None, no_requests: bool, **values: object) -> None:
     """Check that serve would work with these flags, down to real requests through each available engine."""
-    settings = read_settings(config, values)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, to stop the server
-    try:
-        from triton_omni.doctor.examination import examine  # imports torch, which other commands do without
+    settings = read_settings(config, values, **servers_defaults())
+    unwind_on_sigterm()
+    try:  # it imports torch, which other commands do without
+        from triton_omni.tools.doctor.examination import examine
     except (ImportError, OSError) as error:
         raise SetupError(f"the installation is broken: {error}") from None
 

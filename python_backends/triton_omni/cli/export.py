@@ -4,16 +4,15 @@ from pathlib import Path
 
 import click
 
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.cli.options import flags, given
-from triton_omni.errors import SetupError
-from triton_omni.settings import Settings, parse_settings
+from triton_omni.runtime.settings import Settings, parse_settings
 
 
 @click.command()
 @click.option("--out", type=Path, required=True, metavar="DIR", help="Where to write.")
-@flags(Settings, ["model", "revision"])
+@flags(Settings, ["model", "revision", "base_model", "merge_lora"])
 @click.option(
     "--dtype",
     metavar="bfloat16|float32",
@@ -23,7 +22,7 @@ def export(out: Path, **values: object) -> None:
     """Write the text expert as a Qwen3 folder, and the VAE and the ViT as ONNX."""
     settings = parse_settings(given(values))
     dtype = settings.dtype if values["dtype"] else None
-    checkpoint = Checkpoint(locate(settings.model, settings.revision))
+    checkpoint = open_checkpoint(settings)
 
     # These import torch, which the other commands start without.
     from triton_omni.export.graphs import write_graphs

@@ -1,87 +1,126 @@
 """`triton-omni generate`."""
 
+import json
 import os
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 import numpy as np
 from tqdm import tqdm
 
-from triton_omni import images
-from triton_omni.cli.connection import PRIVATE_SETTINGS, connect, connection_flags
-from triton_omni.cli.options import flags, given
-from triton_omni.errors import SetupError
-from triton_omni.request import Request, parse_request
-from triton_omni.result import Result, Update
-from triton_omni.sources import read_sources
+from triton_omni.api import images
+from triton_omni.api.errors import SetupError
+from triton_omni.api.request import Request, parse_request
+from triton_omni.api.result import Result, Update
+from triton_omni.api.sources import read_sources
+from triton_omni.cli import metadata
+from triton_omni.cli.connection import connect, connection_flags, take_settings
+from triton_omni.cli.options import Command, flags, given
+from triton_omni.cli.remote import Remote
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def input_flags(command: Command) -> Command:
+    image = click.option(
+        "--image", "sources", type=Path, multiple=True, metavar="FILE", help="A source image. Repeats."
+    )
+    names = [name for name in Request.model_fields if name not in ("text_input", "previews")]
+    return image(flags(Request, names)(command))
+
+
+def read_image_flags(paths: tuple[Path, ...]) -> list[bytes]:
+    return [images.unwrap(data, str(path)) for path, data in zip(paths, read_sources(paths), strict=True)]
+
+
 @click.command()
-@click.argument("text")
-@click.option("--image", "sources", type=Path, multiple=True, metavar="FILE", help="A source image. Repeats.")
+@click.argument("text", required=False)
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Default: bagel-REQUEST_ID.png.")
+@click.option("--like", type=Path, metavar="FILE", help="Take TEXT and the inputs from a picture's metadata.")
+@click.option("--metadata", "with_metadata", is_flag=True, help="Put the inputs in the picture's metadata.")
+@click.option("--json", "as_json", is_flag=True, help="Print `info`, with the text in it, as JSON.")
 @connection_flags
-@flags(Request, [name for name in Request.model_fields if name != "text_input"])
+@input_flags
 def generate(
-    text: str,
+    text: str | None,
     sources: tuple[Path, ...],
     output: Path | None,
-    url: str | None,
+    like: Path | None,
+    with_metadata: bool,
+    as_json: bool,
+    url: Remote | None,
     config: Path | None,
     **values: object,
 ) -> None:
     """Run one request. Text goes to standard output, and a picture to a file."""
-    settings = {name: values.pop(name) for name in PRIVATE_SETTINGS}
-    inputs = given({"output_format": output and _FORMATS.get(output.suffix.lower())}) | given(values)
+    if text is None and like is None:
+        raise click.UsageError("Missing argument 'TEXT'.")
+    settings = take_settings(values)
+    typed = given({"output_format": output and _FORMATS.get(output.suffix.lower()), "text_input": text})
+    typed |= given(values)
     # All that can be refused here is, before a model takes minutes to load.
-    request = parse_request({**inputs, "text_input": text})
-    files = [
-        images.unwrap(data, str(path)) for path, data in zip(sources, read_sources(sources), strict=True)
-    ]
-    if request.modality == "image" and output and output.suffix and "output_format" not in inputs:
+    recipe = metadata.read(like, bool(sources), "messages" in typed) if like else None
+    inputs: dict[str, Any] = (recipe.request if recipe else {}) | typed
+    request = parse_request(inputs)
+    files = read_image_flags(sources)
+    if request.modality == "image" and output and output.suffix and "output_format" not in typed:
         raise SetupError(f"cannot write {output}: end it in {', '.join(_FORMATS)}, or give --output-format")
     if request.modality == "image" or output:
         _check_writable(output or Path("bagel.png"))
 
-    with connect(url, config, settings) as client, _Display() as display:
-        result = client.generate(text, files, on_update=display.show, **inputs)
-    _save(result, request, output)
+    with connect(url, config, settings) as client, closing(_Display(shows_text=not as_json)) as display:
+        result = client.generate(images=files, on_update=display.show, **inputs)
+    picture = metadata.embed(result, request, len(files)) if with_metadata else result.image_bytes
+    _save(picture, result, request, output)
+    if recipe and not recipe.has_the_model_of(result):
+        other = "another model, adapter, precision or version"
+        click.echo(f"{like} was made by {other}, so this may differ", err=True)
+    if as_json:
+        click.echo(json.dumps({**result.info, "text": result.text}))
 
 
 class _Display:
-    def __init__(self) -> None:
+    def __init__(self, shows_text: bool = True) -> None:
+        self._shows_text = shows_text
         self._bar: tqdm[NoReturn] | None = None
         self._line_is_open = False
 
-    def __enter__(self) -> "_Display":
-        return self
-
     def show(self, update: Update) -> None:
-        if update.text:
-            # The model's text must not be able to steer a terminal.
-            sys.stdout.write(
-                _CONTROL_CHARACTERS.sub("\ufffd", update.text) if sys.stdout.isatty() else update.text
-            )
+        if update.text and self._shows_text:
+            sys.stdout.write(printable(update.text) if sys.stdout.isatty() else update.text)
             sys.stdout.flush()
             self._line_is_open = True
         if update.event == "step":
-            if self._bar is None:
-                if self._line_is_open and sys.stdout.isatty():
-                    print(file=sys.stderr)
-                self._bar = tqdm(total=update.steps, desc="denoising", unit="step")
-            self._bar.update()
+            bar = self._open_bar()
+            if bar.total is None:  # the time in the queue is no step's
+                bar.bar_format, bar.desc = None, "denoising"
+                bar.reset(update.steps)
+            bar.update()
+        elif update.position or (update.event == "queued" and self._bar is not None):
+            self._open_bar().set_description_str(f"queued, pictures ahead: {update.position}")
 
-    def __exit__(self, *exception: object) -> None:
+    def _open_bar(self) -> "tqdm[NoReturn]":
+        if self._bar is None:
+            if self._line_is_open and sys.stdout.isatty():
+                print(file=sys.stderr)
+            self._bar = tqdm(bar_format="{desc}", unit="step")
+        return self._bar
+
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
         if self._line_is_open:
             print()
+
+
+def printable(text: str) -> str:
+    """A model's or a file's text must not be able to steer a terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def _check_writable(path: Path) -> None:
@@ -89,12 +128,12 @@ def _check_writable(path: Path) -> None:
         raise SetupError(f"cannot write {path}: give a file in a folder that exists and is writable")
 
 
-def _save(result: Result, request: Request, output: Path | None) -> None:
-    if not result.image_bytes and output is None:
+def _save(picture: bytes, result: Result, request: Request, output: Path | None) -> None:
+    if not picture and output is None:
         return
     path = output or Path(f"bagel-{result.info['request_id']}.{request.output_format}")
     try:
-        path.write_bytes(result.image_bytes or result.text.encode())
+        path.write_bytes(picture or result.text.encode())
         if len(result.latent):
             np.save(f"{path}.npy", result.latent)
     except OSError as error:

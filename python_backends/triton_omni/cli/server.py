@@ -8,13 +8,22 @@ from pathlib import Path
 
 import click
 
-from triton_omni.cli.options import read_settings, settings_flags
-from triton_omni.client import Client
-from triton_omni.errors import SetupError
-from triton_omni.serving import launcher
-from triton_omni.serving.placement import local_replicas
-from triton_omni.serving.repository import render, triton_flags, with_local_model
-from triton_omni.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE, OPENAI_SETTINGS, Settings
+from triton_omni.api.errors import SetupError
+from triton_omni.api.names import DEFAULT_NAME
+from triton_omni.cli.options import given, read_settings, servers_defaults, settings_flags
+from triton_omni.cli.remote import Remote, url_flags
+from triton_omni.runtime.config_file import read_config_file
+from triton_omni.runtime.placement import local_replicas
+from triton_omni.runtime.settings import (
+    API_KEY_VARIABLE,
+    CLUSTER_KEY_VARIABLE,
+    OPENAI,
+    Settings,
+    marked,
+    parse_settings,
+)
+from triton_omni.serving.launcher import supervisor
+from triton_omni.serving.launcher.repository import render, resolve, triton_flags
 
 
 @click.command()
@@ -24,7 +33,7 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     """Run tritonserver in the foreground. SIGTERM or Ctrl-C drains it; a second Ctrl-C ends it at once."""
     if triton_args and not triton_args[0].startswith("-"):
         raise click.UsageError(f"unexpected argument {triton_args[0]!r}; a model is given with --model")
-    settings = launcher.prepare(_with_keys_from_environment(config, values))
+    settings = supervisor.prepare(_with_keys_from_environment(config, values), triton_args)
     stop = threading.Event()
 
     def begin_to_stop(*_: object) -> None:
@@ -33,18 +42,23 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
 
     signal.signal(signal.SIGTERM, begin_to_stop)
     signal.signal(signal.SIGINT, begin_to_stop)
-    launcher.serve(settings, triton_args, stop)
+    supervisor.serve(settings, triton_args, stop)
 
 
 def _with_keys_from_environment(config: Path | None, values: dict[str, object]) -> Settings:
     """A variable overrides the file, and the flag overrides both."""
     key = os.environ.pop(API_KEY_VARIABLE, None)  # Triton's processes have no use for it
-    settings = read_settings(config, values)
+    in_file = servers_defaults() | (read_config_file(config) if config else {})  # once, as it may be a pipe
+    settings = parse_settings(in_file | given(values))
     if settings.openai_port and key is not None and values["api_key"] is None:
         values = {**values, "api_key": key}
     if settings.spans_hosts and values["cluster_key"] is None:
         values = {**values, "cluster_key": os.environ.get(CLUSTER_KEY_VARIABLE)}
-    return read_settings(config, values)
+    settings = parse_settings(in_file | given(values))
+    if settings.openai_port and not settings.api_key and "api_key" in in_file:
+        # A template's variable was unset, or the key begins with #.
+        click.echo(f"triton-omni: api_key in {config} is empty, so OpenAI's routes ask for no key", err=True)
+    return settings
 
 
 @click.command()
@@ -52,7 +66,7 @@ def _with_keys_from_environment(config: Path | None, values: dict[str, object]) 
 @settings_flags()
 def repository(out: Path, config: Path | None, **values: object) -> None:
     """Write a model repository for a plain tritonserver, and print the flags to start it with."""
-    settings = with_local_model(read_settings(config, values))
+    settings = resolve(read_settings(config, values), runs_here=False)
     if local_replicas(settings):
         raise SetupError(
             "only serve runs replicas on this host; give each a --stages dit server and a --dit-url"
@@ -61,16 +75,20 @@ def repository(out: Path, config: Path | None, **values: object) -> None:
         click.echo(
             f"triton-omni: cluster_key is not written; give tritonserver {CLUSTER_KEY_VARIABLE}", err=True
         )
-    if ignored := [name for name in OPENAI_SETTINGS if getattr(settings, name)]:
+    fields = Settings.model_fields
+    if ignored := [name for name in marked(OPENAI) if getattr(settings, name) != fields[name].default]:
         reason = "a plain tritonserver has no OpenAI routes; use serve for those"
         click.echo(f"triton-omni: ignoring {' and '.join(ignored)}: {reason}", err=True)
-    render(settings, out)
+    if render(settings, out):
+        advice = "to serve both, give these another --name"
+        click.echo(f"triton-omni: replaced the models named {settings.name} in {out}; {advice}", err=True)
     click.echo(shlex.join(triton_flags(settings, out)))
 
 
 @click.command()
-@click.option("--url", default="127.0.0.1:8001", metavar="HOST:PORT", help="The server's HTTP or gRPC port.")
-def health(url: str) -> None:
+@url_flags("127.0.0.1:8001")
+@click.option("--name", default=DEFAULT_NAME, metavar="NAME", help="The server's --name.")
+def health(url: Remote, name: str) -> None:
     """Exit 0 only if every stage answers."""
-    Client(url).check_health()
+    url.client(name=name).check_health()
     click.echo("ok")

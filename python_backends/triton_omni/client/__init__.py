@@ -1,37 +1,54 @@
 """Calls a server over whichever of Triton's two protocols its port speaks."""
 
-import base64
-import json
-from collections.abc import Callable, Iterable
-from contextlib import closing
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
-import numpy as np
-
+from triton_omni.api.errors import Overloaded, SetupError, StageFailed, quote
+from triton_omni.api.names import DEFAULT_NAME, checked_name
+from triton_omni.api.request import parse_request
+from triton_omni.api.result import Result, Update
+from triton_omni.api.sources import Source, read_sources
+from triton_omni.client.endpoint import read_endpoint
 from triton_omni.client.over_http import HttpTransport
-from triton_omni.errors import SetupError, StageFailed, quote
-from triton_omni.request import parse_request
-from triton_omni.result import Result, Update, to_update
-from triton_omni.sources import Source, read_sources
+from triton_omni.client.responses import Outputs, ResponseReader
 
 if TYPE_CHECKING:
     from triton_omni.client.over_grpc import GrpcTransport
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
+_jitter = random.SystemRandom()  # seeded or forked callers must not come back in step
 
 
 class Client:
     """A triton-omni server at `HOST:PORT`, its HTTP or its gRPC port. Threads may share a client."""
 
-    def __init__(self, url: str = "127.0.0.1:8001") -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"//{url}")
-            if parts.scheme not in ("", "http", "grpc") or parts.path.strip("/"):
-                raise ValueError
-            if not (parts.hostname and parts.port):
-                raise ValueError
-        except ValueError:
-            raise SetupError(f"url is {quote(url)}: must be HOST:PORT") from None
-        self._address, self._scheme = parts.netloc, parts.scheme
+    def __init__(
+        self,
+        url: str = "127.0.0.1:8001",
+        *,
+        name: str = DEFAULT_NAME,
+        retry_s: float = 0,
+        ca_file: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """For up to `retry_s` seconds, `generate` waits and tries again when the server is `Overloaded`.
+
+        An `https://` or `grpcs://` URL has TLS, and trusts `ca_file` if given. Every call carries `headers`.
+        """
+        if not (isinstance(retry_s, int | float) and 0 <= retry_s < math.inf):
+            raise SetupError(f"retry_s is {quote(retry_s)}: must be a finite number of seconds, 0 or more")
+        self._name, self._retry_s = checked_name(name), retry_s
+        self._endpoint = read_endpoint(url, ca_file, headers)
+        self._address, self._scheme = self._endpoint.address, self._endpoint.protocol
+        self._grpc: GrpcTransport | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_grpc": None}  # a channel cannot be pickled
 
     def generate(
         self,
@@ -43,30 +60,47 @@ class Client:
     ) -> Result:
         """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""
         request = parse_request({**inputs, "text_input": text_input})
-        given = request.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        given = {name: value for name, value in given.items() if value != []}
-        pieces = []
-        with closing(self._transport().stream(given, read_sources(images))) as responses:
-            for response in responses:
-                info = json.loads(response["info"])
-                pieces.append(response["text_output"])
-                if info["event"] == "done":
-                    del info["event"]
-                    latent = np.array(response["latent"], np.float32).reshape(info["latent_shape"])
-                    return Result("".join(pieces), base64.b64decode(response["image"]), latent, info)
-                if on_update:
-                    on_update(to_update(info, pieces[-1]))
-        raise StageFailed(f"the server at {self._address} ended the stream without an answer")
+        files = read_sources(images)
+        give_up_at, pause_s = time.monotonic() + self._retry_s, _FIRST_PAUSE_S
+        while True:
+            reader, may_repeat = ResponseReader(), True
+            try:
+                with closing(self._stream(request.given(), files)) as responses:
+                    for event in map(reader.read, responses):
+                        if isinstance(event, Result):
+                            return event
+                        if on_update:  # which must not get a text or a step twice
+                            only_queued, may_repeat = may_repeat and event.event == "queued", False
+                            on_update(event)  # if it raises `Overloaded`, that is not this server's
+                            may_repeat = only_queued
+                raise StageFailed(f"the server at {self._address} ended the stream without an answer")
+            except Overloaded:
+                left_s = give_up_at - time.monotonic()
+                if not may_repeat or left_s <= 0:
+                    raise
+            time.sleep(min(_jitter.uniform(pause_s / 2, pause_s), left_s))
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def check_health(self, timeout_s: float = 10) -> None:
         """Raise `RequestError` or `ConnectionError` unless the coordinator and every stage answer."""
-        self._transport().check_health(timeout_s)
+        with self._transport() as transport:
+            transport.check_health(f"{self._name}_coordinator", timeout_s)
 
-    def _transport(self) -> "HttpTransport | GrpcTransport":
-        http = HttpTransport(self._address)
-        self._scheme = self._scheme or ("http" if http.is_spoken() else "grpc")
-        if self._scheme == "http":
-            return http
-        from triton_omni.client.over_grpc import GrpcTransport  # keeps gRPC out of Triton's own processes
+    def _stream(self, inputs: dict[str, object], files: list[bytes]) -> Generator[Outputs, None, None]:
+        with self._transport() as transport:
+            yield from transport.stream(f"{self._name}_stream", inputs, files)
 
-        return GrpcTransport(self._address)
+    @contextmanager
+    def _transport(self) -> Iterator["HttpTransport | GrpcTransport"]:
+        try:
+            http = HttpTransport(self._endpoint)
+            self._scheme = self._scheme or ("http" if http.is_spoken() else "grpc")
+            if self._scheme == "grpc" and self._grpc is None:
+                from triton_omni.client.over_grpc import GrpcTransport  # slow to import
+
+                self._grpc = GrpcTransport(self._endpoint)
+            yield self._grpc or http
+        except ConnectionError as error:
+            raise ConnectionError(
+                f"no answer from a triton-omni server at {self._address}: {error}"
+            ) from None

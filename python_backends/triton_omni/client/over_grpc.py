@@ -1,72 +1,118 @@
 """Triton's gRPC service."""
 
-import json
-import queue
-from collections.abc import Generator
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import grpc
 import numpy as np
-import tritonclient.grpc as triton
-from numpy.typing import NDArray
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
-from triton_omni.errors import Overloaded, parse_error
-from triton_omni.serving.wire import HEALTH
+from triton_omni.api.errors import parse_error
+from triton_omni.api.request import HEALTH
+from triton_omni.api.tensors import INPUTS
+from triton_omni.client.endpoint import Endpoint, with_advice
+from triton_omni.client.responses import Outputs
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
+]
 
 
 class GrpcTransport:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    """Threads share its one channel. A call that gets no answer raises `ConnectionError`."""
 
-    def stream(self, inputs: dict[str, Any], sources: list[bytes]) -> Generator[dict[str, Any], None, None]:
-        tensors = to_tensors({**inputs, "images": sources} if sources else inputs)
-        responses: queue.SimpleQueue[tuple[Any, InferenceServerException | None]] = queue.SimpleQueue()
-        with triton.InferenceServerClient(self._address) as client:
-            client.start_stream(lambda result, error: responses.put((result, error)))
-            ended = False
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._metadata = [header for header in self._endpoint.headers.items() if header[0] != "host"]
+        self._stubs: dict[int, Any] = {}  # by process, as a channel does not survive a fork
+
+    def stream(
+        self, model: str, inputs: dict[str, Any], sources: list[bytes]
+    ) -> Generator[Outputs, None, None]:
+        with self._stub(model) as stub:
+            request = infer_request(model, inputs, sources)
+            responses = stub.ModelStreamInfer(iter([request]), metadata=self._metadata)
             try:
-                client.async_stream_infer("bagel_stream", tensors)
-                while True:
-                    result, error = responses.get()
-                    if error:
-                        ended = True
-                        raise error
-                    texts = {
-                        name: result.as_numpy(name)[0].decode() for name in ("text_output", "image", "info")
-                    }
-                    ended = json.loads(texts["info"])["event"] == "done"
-                    yield {**texts, "latent": result.as_numpy("latent")}
-            except InferenceServerException as error:
-                raise self._translated(error) from None
+                for response in responses:
+                    if is_last(response):
+                        with suppress(grpc.RpcError):
+                            next(responses, None)
+                    yield stream_outputs(response)
             finally:
-                # A cancel that races with the last response can leave the request open in Triton for good.
-                client.stop_stream(cancel_requests=not ended)
+                responses.cancel()
 
-    def check_health(self, timeout_s: float) -> None:
-        with triton.InferenceServerClient(self._address) as client:
-            try:
-                client.infer("bagel_coordinator", to_tensors({"message": HEALTH}), client_timeout=timeout_s)
-            except InferenceServerException as error:
-                raise self._translated(error) from None
+    def call(self, model: str, message: bytes, timeout_s: float) -> bytes:
+        with self._stub(model) as stub:
+            request = infer_request(model, {"message": message}, [])
+            response = stub.ModelInfer(request, timeout=timeout_s, metadata=self._metadata)
+        if (reply := InferResult(response).as_numpy("reply")) is None:
+            raise ConnectionError("it is not a triton-omni server")
+        return bytes(reply[0])
 
-    def _translated(self, error: InferenceServerException) -> Exception:
-        message = " ".join(error.message().split())
-        if error.status() in (None, "StatusCode.INTERNAL") or message.startswith(Overloaded.code):
-            return parse_error(message)
-        return ConnectionError(f"no answer from a triton-omni server at {self._address}: {message}")
+    def check_health(self, model: str, timeout_s: float) -> None:
+        self.call(model, HEALTH, timeout_s)
+
+    @contextmanager
+    def _stub(self, model: str) -> Iterator[Any]:
+        if (stub := self._stubs.get(os.getpid())) is None:
+            channel = _open_channel(self._endpoint)
+            stub = self._stubs.setdefault(os.getpid(), service_pb2_grpc.GRPCInferenceServiceStub(channel))
+        try:
+            yield stub
+        except grpc.RpcError as error:
+            text = " ".join((error.details() or "").split())
+            if str(ours := parse_error(text)) == text:
+                raise ours from None
+            self._stubs.pop(os.getpid(), None)  # it would back off from a server that has come back
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise ConnectionError("it has not answered in time") from None
+            if "unknown model" in text:
+                causes = "it has another name, does not run that stage, or is stopping"
+                raise ConnectionError(f"{model} is not loaded: {causes}") from None
+            raise ConnectionError(with_advice(_cause(text), self._endpoint, "grpc")) from None
 
 
-def to_tensors(inputs: dict[str, Any]) -> list[triton.InferInput]:
-    arrays = {name: _to_array(name, value) for name, value in inputs.items()}
-    return [
-        triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-        for name, array in arrays.items()
-    ]
+def _open_channel(endpoint: Endpoint) -> Any:
+    host = endpoint.headers.get("host")
+    options = [*CHANNEL_OPTIONS, ("grpc.default_authority", host)] if host else CHANNEL_OPTIONS
+    if not endpoint.has_tls:
+        return grpc.insecure_channel(endpoint.address, options)
+    roots = endpoint.authorities.encode() if endpoint.authorities else None
+    return grpc.secure_channel(endpoint.address, grpc.ssl_channel_credentials(roots), options)
 
 
-def _to_array(name: str, value: Any) -> NDArray[Any]:
-    items = value if isinstance(value, list) else [value]
-    if isinstance(items[0], str | bytes):
-        return np.array([item.encode() if isinstance(item, str) else item for item in items], object)
-    types = {bool: np.bool_, int: np.int64 if name == "seed" else np.int32, float: np.float32}
-    return np.array(items, types[type(items[0])])
+def _cause(text: str) -> str:
+    """Without gRPC's codes, and the address that it repeats."""
+    _, failed, last = text.partition("; last error: ")
+    return f"no connection ({last.split(': ', 2)[-1].removesuffix(': OK')})" if failed else text
+
+
+def infer_request(model: str, inputs: dict[str, Any], sources: list[bytes]) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, value in ({**inputs, "images": sources} if sources else inputs).items():
+        datatype = INPUTS[name].datatype if name in INPUTS else "BYTES"
+        array = np.array(value if isinstance(value, list) else [value], triton_to_np_dtype(datatype))
+        request.inputs.add(name=name, datatype=datatype, shape=array.shape)
+        data = serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
+        request.raw_input_contents.append(data)
+    return request
+
+
+def is_last(response: Any) -> bool:
+    """Then await the stream's end: a cancel that races with it can leave the request in Triton for good."""
+    final = response.infer_response.parameters["triton_final_response"]
+    return bool(response.error_message or final.bool_param)
+
+
+def stream_outputs(response: Any) -> Outputs:
+    if response.error_message:
+        raise parse_error(" ".join(response.error_message.split()))
+    result = InferResult(response.infer_response)
+    texts = {name: result.as_numpy(name)[0].decode() for name in ("text_output", "image", "info")}
+    return {**texts, "latent": result.as_numpy("latent")}

@@ -3,20 +3,25 @@
 import base64
 import http.client
 import json
+import ssl
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from triton_omni import images
-from triton_omni.errors import parse_error
-from triton_omni.serving.wire import HEALTH
+from triton_omni.api import images
+from triton_omni.api.errors import parse_error, quote
+from triton_omni.api.request import HEALTH
+from triton_omni.client.endpoint import Endpoint, with_advice
 
 _CONNECT_TIMEOUT_S = 5
+_PAGE_BYTES = 1 << 16
+_TRITONS_STATUSES = (400, 404, 500, 501, 503)  # any other is a proxy's, or a refusal of the caller
+_ANOTHER_SERVER = "it is not a triton-omni server, or a proxy answered in its place"
 
 
 class HttpTransport:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
 
     def is_spoken(self) -> bool:
         """A gRPC port answers HTTP/1 with bytes that are no status line, or hangs up."""
@@ -28,40 +33,70 @@ class HttpTransport:
                 return False
         return True
 
-    def stream(self, inputs: dict[str, Any], sources: list[bytes]) -> Generator[dict[str, Any], None, None]:
+    def stream(
+        self, model: str, inputs: dict[str, Any], sources: list[bytes]
+    ) -> Generator[dict[str, Any], None, None]:
         if files := [images.unwrap(source, f"images[{index}]") for index, source in enumerate(sources)]:
             inputs = {**inputs, "images": [base64.b64encode(file).decode() for file in files]}
         # No timeout here: the server ends the request at its deadline.
-        with self._post("bagel_stream/generate_stream", inputs, None) as response:
+        with self._post(f"{model}/generate_stream", inputs, None) as response:
+            if response.headers.get_content_type() != "text/event-stream":
+                raise ConnectionError(_ANOTHER_SERVER)
             for line in response:
                 if line.startswith(b"data:"):
                     yield _checked(line.removeprefix(b"data:"))
 
-    def check_health(self, timeout_s: float) -> None:
-        with self._post("bagel_coordinator/generate", {"message": HEALTH.decode()}, timeout_s):
-            pass
+    def check_health(self, model: str, timeout_s: float) -> None:
+        with self._post(f"{model}/generate", {"message": HEALTH.decode()}, timeout_s) as response:
+            if "reply" not in _as_object(response.read(_PAGE_BYTES)):
+                raise ConnectionError(_ANOTHER_SERVER)
 
     @contextmanager
     def _post(self, route: str, body: object, timeout_s: float | None) -> Iterator[http.client.HTTPResponse]:
+        path = f"{self._endpoint.path}/v2/models/{route}"
+        headers = {**self._endpoint.headers, "content-type": "application/json"}
         with self._connection(timeout_s) as connection:
-            connection.request("POST", f"/v2/models/{route}", json.dumps(body).encode())
+            # A proxy that refuses a large body hangs up before its end, and has said why.
+            with suppress(ConnectionError, ssl.SSLEOFError):
+                connection.request("POST", path, json.dumps(body).encode(), headers)
             with connection.getresponse() as response:
                 if response.status != 200:
-                    _checked(response.read().strip().removeprefix(b"data:"))
-                    raise http.client.HTTPException(f"status {response.status}")
+                    raise _failure(response)
                 yield response
 
     @contextmanager
     def _connection(self, timeout_s: float | None) -> Iterator[http.client.HTTPConnection]:
         try:
-            with closing(http.client.HTTPConnection(self._address, timeout=_CONNECT_TIMEOUT_S)) as connection:
+            with closing(_new_connection(self._endpoint)) as connection:
                 connection.connect()
                 connection.sock.settimeout(timeout_s)
                 yield connection
         except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
-            raise ConnectionError(
-                f"no answer from a triton-omni server at {self._address}: {error}"
-            ) from None
+            raise ConnectionError(with_advice(str(error), self._endpoint, "http")) from None
+
+
+def _new_connection(endpoint: Endpoint) -> http.client.HTTPConnection:
+    if not endpoint.has_tls:
+        return http.client.HTTPConnection(endpoint.address, timeout=_CONNECT_TIMEOUT_S)
+    context = ssl.create_default_context(cadata=endpoint.authorities)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in gRPC, the file need not hold a root
+    context.set_alpn_protocols(["http/1.1"])
+    return http.client.HTTPSConnection(endpoint.address, timeout=_CONNECT_TIMEOUT_S, context=context)
+
+
+def _failure(response: http.client.HTTPResponse) -> Exception:
+    error = _as_object(response.read(_PAGE_BYTES).strip().removeprefix(b"data:")).get("error")
+    if isinstance(error, str) and response.status in _TRITONS_STATUSES:
+        return parse_error(error)
+    status = f"status {response.status} {http.client.responses.get(response.status, '')}".strip()
+    return ConnectionError(f"{status}: {quote(error, 200)}" if isinstance(error, str) else status)
+
+
+def _as_object(body: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(body), dict):
+            return value
+    return {}
 
 
 def _checked(body: bytes) -> dict[str, Any]:

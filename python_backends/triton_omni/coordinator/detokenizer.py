@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from triton_omni.bagel.tokenizer import THOUGHT_CLOSING, THOUGHT_OPENING, Tokenizer
 
 
-class Transcript:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], thinks: bool = False) -> None:
         """With `thinks`, stop strings apply to the answer, and not to a thought in tags before it."""
         self.ids: list[int] = []

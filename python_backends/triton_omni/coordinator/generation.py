@@ -3,27 +3,36 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from triton_omni.coordinator.errand import Errand
+from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.coordinator.detokenizer import Detokenizer
 from triton_omni.coordinator.join import Join
-from triton_omni.coordinator.narrator import Narrator
-from triton_omni.coordinator.reuse import Loan
+from triton_omni.coordinator.plan import (
+    Drawing,
+    ImageSpan,
+    Planner,
+    RequestPlan,
+    TextSpan,
+    Thought,
+    ThoughtEnd,
+)
+from triton_omni.coordinator.progress import ProgressReporter
+from triton_omni.coordinator.request_context import RequestContext
+from triton_omni.coordinator.shared_cache import CacheHandle
 from triton_omni.coordinator.source_images import SourceImages
-from triton_omni.coordinator.transcript import Transcript
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import (
-    Decoding,
+from triton_omni.kv.store import Store
+from triton_omni.runtime.jobs import (
     DenoiseJob,
     Event,
     Finished,
     ImageSpanJob,
+    Picture,
+    SamplingParams,
     Stepped,
     TextJob,
     Tokens,
     Worker,
 )
-from triton_omni.kv.store import Store
-from triton_omni.kv.ticket import Blob, Prefix, Ticket, next_position, slot_count
-from triton_omni.plan import Drawing, ImageSpan, Plan, Planner, TextSpan, Thought, ThoughtEnd
+from triton_omni.runtime.ticket import Blob, Prefix, Ticket, next_position, slot_count
 
 
 @dataclass(frozen=True)
@@ -31,26 +40,27 @@ class Stages:
     ar: Worker[TextJob]
     dit: Worker[ImageSpanJob | DenoiseJob]
     store: Store
+    dit_replicas: Callable[[], int] = lambda: 1  # that take work now
 
 
 class Generation:
     def __init__(
         self,
-        plan: Plan,
+        plan: RequestPlan,
         sources: SourceImages,
         planner: Planner,
         stages: Stages,
-        errand: Errand,
-        loan: Loan,
-        narrator: Narrator,
+        context: RequestContext,
+        cache: CacheHandle,
+        progress: ProgressReporter,
     ) -> None:
         self._plan, self._request, self._sources = plan, plan.request, sources
         self._planner, self._markers = planner, planner.tokenizer.markers
-        self._stages, self._errand, self._loan, self._narrator = stages, errand, loan, narrator
-        self._join = Join(plan.parents, plan.branches, loan.hits)
+        self._stages, self._context, self._cache, self._progress = stages, context, cache, progress
+        self._join = Join(plan.parents, plan.branches, cache.hits)
         self._thought_end: tuple[int, ...] = ()
         self._after_trigger: Prefix | None = None  # where decoding can go on from
-        self.transcript = Transcript(
+        self.detokenizer = Detokenizer(
             planner.tokenizer, () if plan.drawing else plan.request.stop, plan.request.think
         )
         self.finish_reason = "stop"
@@ -58,7 +68,7 @@ class Generation:
         self.branch_sizes: dict[str, dict[str, int]] = {}
 
     def run(self) -> None:
-        self._errand.wait(self._advance_spans)
+        self._context.wait(self._advance_spans)
         branches = self._join.branches()
         assert branches is not None
         extra = len(self._plan.question)
@@ -72,8 +82,8 @@ class Generation:
             self._denoise(self._plan.drawing, branches)
             if self._request.think and not self._request.stop_after_transfer:
                 self._decode_beside_denoising(branches["gen"])
-        self._errand.wait_for_all()
-        self._narrator.finish(self.transcript.finish())
+        self._context.wait_for_all()
+        self._progress.finish(self.detokenizer.finish())
 
     # Spans
 
@@ -83,37 +93,38 @@ class Generation:
         return self._join.branches() is not None
 
     def _start_span(self, index: int) -> None:
-        span, prefix, key = self._plan.spans[index], self._join.prefix_of(index), self._errand.open_slot()
+        span, prefix, key = self._plan.spans[index], self._join.prefix_of(index), self._context.open_key()
 
         def publish(event: Event) -> None:
             ticket = _ticket(event)
             if isinstance(span, Thought):
                 self._join.publish(index, self._end_thought(prefix, ticket))
             else:
-                self._join.publish(index, self._loan.offer(index, ticket))
+                self._join.publish(index, self._cache.offer(index, ticket))
 
         match span:
             case Thought():
                 self._decode(prefix, (self._markers.text_start,), key, publish)
             case TextSpan() | ThoughtEnd():
                 ids = span.ids if isinstance(span, TextSpan) else self._thought_end
-                text_job = TextJob(**self._errand.header(), prefix=prefix, ids=ids, publish_key=key)
-                self._errand.start("ar", self._stages.ar, text_job, publish)
+                text_job = TextJob(**self._context.header(), prefix=prefix, ids=ids, publish_key=key)
+                self._context.start("ar", self._stages.ar, text_job, publish)
             case ImageSpan():
                 pixels = self._sources.pixels(span.source, span.size)
                 image_job = ImageSpanJob(
-                    **self._errand.header(),
+                    **self._context.header(),
                     prefix=prefix,
-                    pixels=self._stages.store.put(self._errand.open_slot(), pixels),
+                    pixels=self._stages.store.put(self._context.open_key(), pixels),
                     size=span.size,
                     noise=span.noise,
+                    lora=self._plan.lora_of(span),
                     publish_key=key,
                 )
-                self._errand.start("dit", self._stages.dit, image_job, publish)
+                self._context.start("dit", self._stages.dit, image_job, publish)
 
     def _end_thought(self, prefix: Prefix, ticket: Ticket) -> Ticket:
         """BAGEL is conditioned on the thought's text, tokenised again. Keep the KV that agrees with that."""
-        tokenizer, decoded = self._planner.tokenizer, self.transcript.ids
+        tokenizer, decoded = self._planner.tokenizer, self.detokenizer.ids
         if decoded[-1:] == [self._plan.trigger] and self._has_trigger:
             self._after_trigger = (*prefix, ticket)
         again = tokenizer.encode_with_markers(tokenizer.decode(decoded))
@@ -140,38 +151,39 @@ class Generation:
         then: Callable[[Finished], None] | None = None,
     ) -> None:
         """Add to the transcript. With `thought_key`, stop at the trigger too and publish the KV."""
-        request, so_far = self._request, len(self.transcript.ids)
+        request, so_far = self._request, len(self.detokenizer.ids)
         natural_end = () if request.ignore_eos else (self._markers.text_end,)
-        decoding = Decoding(
+        decoding = SamplingParams(
             max_tokens=self._plan.max_tokens - so_far,
             stop_ids=(*natural_end, self._plan.trigger) if thought_key and self._has_trigger else natural_end,
             temperature=request.temperature,
             top_p=request.top_p,
+            top_k=request.top_k,
             seed=self._plan.seed,
             first_draw=so_far,
         )
         job = TextJob(
-            **self._errand.header(), prefix=prefix, ids=ids, decoding=decoding, publish_key=thought_key
+            **self._context.header(), prefix=prefix, ids=ids, decoding=decoding, publish_key=thought_key
         )
 
         def listen(event: Event) -> None:
             if isinstance(event, Tokens):
-                self._narrator.say(
-                    "".join(self.transcript.add(token) for token in event.ids if token not in natural_end)
+                self._progress.text(
+                    "".join(self.detokenizer.add(token) for token in event.ids if token not in natural_end)
                 )
-                stopped = self.transcript.stopped or event.ids[-1] in decoding.stop_ids
+                stopped = self.detokenizer.stopped or event.ids[-1] in decoding.stop_ids
                 self.finish_reason = "stop" if stopped else "length"
-                if self.transcript.stopped:
-                    self._errand.stop(job.id)
+                if self.detokenizer.stopped:
+                    self._context.stop(job.id)
             elif isinstance(event, Finished) and then:
                 then(event)
 
-        self._errand.start("ar", self._stages.ar, job, listen)
+        self._context.start("ar", self._stages.ar, job, listen)
 
     def _decode_beside_denoising(self, gen: Prefix) -> None:
         if self._request.kv_transfer_criteria == "prefill_finished":
             self._decode(gen, (self._markers.text_start,))
-        elif self._after_trigger and len(self.transcript.ids) < self._plan.max_tokens:
+        elif self._after_trigger and len(self.detokenizer.ids) < self._plan.max_tokens:
             self._decode(self._after_trigger, (self._plan.trigger,))
         elif self._after_trigger:
             self.finish_reason = "length"
@@ -180,7 +192,7 @@ class Generation:
 
     def _denoise(self, drawing: Drawing, branches: dict[str, Prefix]) -> None:
         job = DenoiseJob(
-            **self._errand.header(),
+            **self._context.header(),
             branches=branches,
             size=drawing.size,
             noise=drawing.noise,
@@ -188,21 +200,28 @@ class Generation:
             timestep_shift=self._request.timestep_shift,
             guidance=drawing.guidance,
             step_cache=self._request.step_cache,
-            publish_key=self._errand.open_slot(),
+            previews=self._request.previews,
+            priority=self._request.priority,
+            call=self._context.call.id,
+            lora=self._plan.lora,
+            publish_key=self._context.open_key(),
         )
 
         def listen(event: Event) -> None:
             if isinstance(event, Stepped):
-                self._narrator.step(event.step, event.steps)
+                self._progress.step(event.step, event.steps)
+                if event.preview:
+                    picture = Picture(drawing.size, event.preview, self._request.output_format)
+                    self._progress.preview(event.step, event.steps, picture)
             elif isinstance(event, Finished) and event.picture:
                 self.picture = event.picture
             else:
                 raise StageFailed("dit: denoising ended without a picture")
 
-        self._errand.start("dit", self._stages.dit, job, listen)
+        self._context.start("dit", self._stages.dit, job, listen)
 
 
 def _ticket(event: Event) -> Ticket:
     if not isinstance(event, Finished) or event.ticket is None:
-        raise StageFailed("missing KV: a span's job ended without a ticket")
+        raise StageFailed("missing KV: a span's job ended without a ticket", Reason.KV_LOST)
     return event.ticket

@@ -2,15 +2,18 @@
 
 import itertools
 import secrets
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 
+from triton_omni.api.errors import InvalidArgument, quote
+from triton_omni.api.images import Size
+from triton_omni.api.request import Request
 from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.geometry import Size, fit_for_vae, fit_for_vit
+from triton_omni.bagel.geometry import fit_for_vae, fit_for_vit
 from triton_omni.bagel.tokenizer import THINK_PROMPTS, Tokenizer
-from triton_omni.errors import InvalidArgument, quote
-from triton_omni.jobs import Guidance, Noise
-from triton_omni.request import Request
+from triton_omni.runtime.costs import Work, count_passes
+from triton_omni.runtime.jobs import Guidance, Lora, Noise
 
 _SPAN_GROWTH = 4  # a span of earlier turns is complete at a quarter of the tokens before it
 
@@ -54,10 +57,11 @@ class Drawing:
     size: Size
     noise: Noise
     guidance: Guidance
+    work: Work
 
 
 @dataclass(frozen=True)
-class Plan:
+class RequestPlan:
     request: Request  # with every default filled in
     seed: int
     spans: tuple[Span, ...]
@@ -68,6 +72,11 @@ class Plan:
     max_tokens: int  # as far as the context allows; 0 if nothing is decoded
     trigger: int
     drawing: Drawing | None
+    lora: Lora | None = None
+
+    def lora_of(self, span: ImageSpan) -> Lora | None:
+        """Only a VAE span goes through the image expert."""
+        return self.lora if span.noise else None
 
     def outline(self, thought_tokens: int, cached: Container[int]) -> list[dict[str, object]]:
         """The tree as `info` shows it. `thought_tokens` is the length that the thought's span came to."""
@@ -101,8 +110,9 @@ class Planner:
     longest_branch: int
     longest_branch_reason: str
     size_advice: str = ""
+    adapters: Mapping[str, str] = dataclass_field(default_factory=dict)  # their digests, by name
 
-    def plan(self, request: Request, context: Sequence[str | Size]) -> Plan:
+    def plan(self, request: Request, context: Sequence[str | Size]) -> RequestPlan:
         """`context` is what comes before the prompt: texts, and the sizes of upright source images."""
         fitted = [fit_for_vae(item, self.config) for item in context if isinstance(item, Size)]
         seed = secrets.randbits(32) if request.seed is None else request.seed
@@ -136,7 +146,11 @@ class Planner:
 
         nodes: dict[tuple[int | None, Span], int] = {}
         paths = {name: _add_path(nodes, spans) for name, spans in branches.items()}
-        return Plan(
+        steps, patches = request.num_inference_steps - 1, size.patches(self.config.latent_stride)
+        distinct = len(set(paths.values()))
+        passes = count_passes(steps, request.timestep_shift, request.step_cache, guidance, distinct)
+        work = Work(patches, prompt_tokens, steps, passes)
+        return RequestPlan(
             request=request,
             seed=seed,
             spans=tuple(span for _, span in nodes),
@@ -146,8 +160,19 @@ class Planner:
             prompt_tokens=prompt_tokens,
             max_tokens=max_tokens,
             trigger=self._trigger(request.kv_transfer_token),
-            drawing=Drawing(size, self._noise(seed, earlier, size), guidance) if draws else None,
+            drawing=Drawing(size, self._noise(seed, earlier, size), guidance, work) if draws else None,
+            lora=self.lora(request),
         )
+
+    def lora(self, request: Request) -> Lora | None:
+        if not request.lora:
+            if request.lora_scale != 1:
+                raise InvalidArgument(f"lora_scale is {request.lora_scale}: it needs lora, an adapter's name")
+            return None
+        if request.lora not in self.adapters:
+            known = ", ".join(self.adapters) or "no adapters; start it with --lora NAME=PATH"
+            raise InvalidArgument(f"lora is {quote(request.lora)}: this server has {known}")
+        return Lora(self.adapters[request.lora], request.lora_scale) if request.lora_scale else None
 
     def _output_size(self, request: Request, fitted: Sequence[Size]) -> Size:
         largest, stride = self.config.largest_side, self.config.latent_stride

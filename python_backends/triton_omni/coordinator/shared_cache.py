@@ -1,21 +1,18 @@
 """Carries out the span cache's decisions on the store, for the threads of many requests."""
 
 import logging
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from triton_omni.coordinator.errand import Errand
+from triton_omni.api.errors import Reason, SetupError, StageFailed
+from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_cache import SpanCache
-from triton_omni.errors import SetupError, StageFailed
-from triton_omni.kv.store import FULL_ADVICE, Store
-from triton_omni.kv.ticket import Ticket
-from triton_omni.metrics import Metric, Metrics
+from triton_omni.kv.store import Store
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.ticket import Ticket
 
 _log = logging.getLogger(__name__)
-
-_LOST_KV = re.compile(r"\b(missing|short|corrupt) KV")
 
 
 class SharedCache:
@@ -34,7 +31,7 @@ class SharedCache:
 
     @contextmanager
     def changing(self) -> Iterator[SpanCache]:
-        """Slots are released under the lock, so that nobody counts on room that is not yet there."""
+        """Keys are released under the lock, so that nobody counts on room that is not yet there."""
         with self._lock:
             yield self._cache
             for key in self._cache.take_freed():
@@ -42,22 +39,22 @@ class SharedCache:
             self._metrics.record(Metric.SPAN_CACHE_BYTES, self._cache.held_bytes)
 
     @contextmanager
-    def lend(
-        self, errand: Errand, lease: int, keys: Sequence[bytes | None], parents: Sequence[int | None]
-    ) -> Iterator["Loan"]:
+    def acquire(
+        self, context: RequestContext, lease: int, keys: Sequence[bytes | None], parents: Sequence[int | None]
+    ) -> Iterator["CacheHandle"]:
         """For a request that has been granted `lease` and has not yet written to the store."""
         if not (self.is_on and lease):
-            yield Loan(None, errand, keys, parents, {})
+            yield CacheHandle(None, context, keys, parents, {})
             return
         try:
             with self.changing() as cache:
-                found = cache.enter(errand.id, lease, filter(None, keys))
+                found = cache.enter(context.id, lease, filter(None, keys))
             self._metrics.record(Metric.CACHE_HITS_TOTAL, len(found))
             hits = {span: found[key] for span, key in enumerate(keys) if key in found}
-            yield Loan(self, errand, keys, parents, hits)
+            yield CacheHandle(self, context, keys, parents, hits)
         finally:
             with self.changing() as cache:
-                cache.leave(errand.id)
+                cache.leave(context.id)
 
     def close(self) -> None:
         """After the last request."""
@@ -65,18 +62,18 @@ class SharedCache:
             cache.evict_idle()
 
 
-class Loan:
+class CacheHandle:
     """One request's dealings with the cache. Spans go by their index in the plan."""
 
     def __init__(
         self,
         shared: SharedCache | None,
-        errand: Errand,
+        context: RequestContext,
         keys: Sequence[bytes | None],
         parents: Sequence[int | None],
         hits: dict[int, Ticket],
     ) -> None:
-        self._shared, self._errand, self._keys, self._parents = shared, errand, keys, parents
+        self._shared, self._context, self._keys, self._parents = shared, context, keys, parents
         self.hits = hits
         self._borrowed = bool(hits)
 
@@ -86,22 +83,22 @@ class Loan:
         if self._shared is None or key is None:
             return ticket
         with self._shared.changing() as cache:
-            kept = cache.offer(self._errand.id, key, None if parent is None else self._keys[parent], ticket)
+            kept = cache.offer(self._context.id, key, None if parent is None else self._keys[parent], ticket)
             if kept is None:
                 return ticket
-            self._errand.hand_over(ticket.blob.key)
+            self._context.hand_over(ticket.blob.key)
         self._borrowed |= kept != ticket
         return kept
 
     def withdraw_after(self, error: StageFailed) -> bool:
         """Return whether the cache may be to blame. If so, the request should run again, and without it."""
-        lost, full = _LOST_KV.search(error.detail), FULL_ADVICE in error.detail
+        lost, full = error.reason is Reason.KV_LOST, error.reason is Reason.STORE_FULL
         if self._shared is None or not (lost or full):
             return False
         with self._shared.changing() as cache:
             to_blame = self._borrowed if lost else cache.evict_idle()
-            cache.drop_pinned(self._errand.id)
+            cache.drop_pinned(self._context.id)
         self._shared, self.hits = None, {}
         if to_blame:
-            _log.warning("request %s runs again without the span cache: %s", self._errand.request_id, error)
+            _log.warning("request %s runs again without the span cache: %s", self._context.request_id, error)
         return to_blame

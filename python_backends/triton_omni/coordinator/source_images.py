@@ -1,59 +1,27 @@
 """A request's image files, each decoded only if its size is unknown or one of its spans must be computed."""
 
 import hashlib
-import math
-import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from PIL import Image
 
-from triton_omni import images
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.geometry import Size, fit_for_vae
-from triton_omni.coordinator.errand import Errand
+from triton_omni.api import images
+from triton_omni.api.images import Size
+from triton_omni.coordinator.image_decoder import ImageDecoder
+from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_keys import digest
-from triton_omni.intake import ImageFile
-
-_LARGE_IMAGE_PIXELS = 4_000_000
-_REMEMBERED_FILES = 4096
-
-
-class Decoder:
-    """Shared by all requests. It remembers which files were sound, and their sizes when upright."""
-
-    def __init__(self, config: BagelConfig, remembers: bool) -> None:
-        self._config, self._most = config, _REMEMBERED_FILES if remembers else 0
-        self._large_decodes = threading.Semaphore(2)  # one can take half a gigabyte
-        self._lock = threading.Lock()
-        self._sizes: dict[bytes, Size] = {}  # least recently used first
-
-    def known_size(self, file_digest: bytes) -> Size | None:
-        with self._lock:
-            if size := self._sizes.pop(file_digest, None):
-                self._sizes[file_digest] = size
-            return size
-
-    def decode(self, errand: Errand, file: ImageFile, file_digest: bytes) -> tuple[Size, Image.Image]:
-        """Return the upright size, and the image at the size from which its spans are made."""
-        with self._large_decodes if math.prod(file.stored_size) > _LARGE_IMAGE_PIXELS else nullcontext():
-            errand.check()
-            image = images.decode(file.data, file.field)
-            size = Size(*image.size)
-            fitted = images.resize(image, fit_for_vae(size, self._config))
-        with self._lock:
-            self._sizes[file_digest] = size
-            if len(self._sizes) > self._most:
-                del self._sizes[next(iter(self._sizes))]
-        return size, fitted
+from triton_omni.runtime.intake import ImageFile, check_limit
 
 
 class SourceImages:
-    def __init__(self, files: Sequence[ImageFile], salt: str, decoder: Decoder, errand: Errand) -> None:
-        self._files, self._decoder, self._errand = files, decoder, errand
+    def __init__(
+        self, files: Sequence[ImageFile], salt: str, decoder: ImageDecoder, context: RequestContext
+    ) -> None:
+        self._decoder, self._context = decoder, context
+        self._files = list(map(self._unwrap, files))
         self._fitted: dict[int, Image.Image] = {}
         # Salted, or the time to decode would tell whether another tenant had sent the file.
-        self.digests = [digest(salt, hashlib.sha256(file.data).digest()) for file in files]
+        self.digests = [digest(salt, hashlib.sha256(file.data).digest()) for file in self._files]
 
     def upright_sizes(self) -> list[Size]:
         """Raise if a file is damaged."""
@@ -70,7 +38,13 @@ class SourceImages:
             self._decode(source)
         return images.resize(self._fitted[source], size).tobytes()
 
+    def _unwrap(self, file: ImageFile) -> ImageFile:
+        self._context.check(f"reading {file.field}")
+        data = images.unwrap(file.data, file.field)
+        check_limit(file.field, len(data), "bytes long", self._decoder.settings, "max_image_bytes")
+        return ImageFile(file.field, data)
+
     def _decode(self, source: int) -> Size:
         file, file_digest = self._files[source], self.digests[source]
-        size, self._fitted[source] = self._decoder.decode(self._errand, file, file_digest)
+        size, self._fitted[source] = self._decoder.decode(self._context, file, file_digest)
         return size

@@ -7,7 +7,7 @@ live in the room that no lease takes, and are evicted when one does. So admissio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from triton_omni.kv.ticket import Ticket
+from triton_omni.runtime.ticket import Ticket
 
 MOST_ENTRIES = 16_384  # the budget alone would allow millions of a small model's spans
 
@@ -41,7 +41,7 @@ class SpanCache:
         self.held_bytes = 0
 
     def take_freed(self) -> list[str]:
-        """The slots to release, before anybody writes to the store on the strength of the last call."""
+        """The keys to release, before anybody writes to the store on the strength of the last call."""
         freed, self._freed = self._freed, []
         return freed
 
@@ -60,7 +60,7 @@ class SpanCache:
         """Take over a span that has just been computed, and return the ticket to go on with.
 
         That is another request's if it finished the same span first: two computations may differ, and
-        only one can have cached children. None means that the slot stays with the request.
+        only one can have cached children. None means that the key stays with the request.
         """
         holder, parent = self._holders[name], None
         if parent_key is not None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from triton_omni.plan import ImageSpan, Plan, Span, TextSpan
+from triton_omni.coordinator.plan import ImageSpan, RequestPlan, Span, TextSpan
 
 
 def digest(*parts: object) -> bytes:
@@ -13,7 +13,7 @@ def digest(*parts: object) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
-def span_keys(plan: Plan, source_digests: Sequence[bytes], seed_was_given: bool) -> list[bytes | None]:
+def span_keys(plan: RequestPlan, source_digests: Sequence[bytes], seed_was_given: bool) -> list[bytes | None]:
     """None for a span that no later request would ask for, and for all that come after it."""
 
     def content(span: Span) -> object:
@@ -21,7 +21,7 @@ def span_keys(plan: Plan, source_digests: Sequence[bytes], seed_was_given: bool)
             case TextSpan():
                 return "text", span.ids
             case ImageSpan() if span.noise is None or seed_was_given:
-                return "image", source_digests[span.source], tuple(span.size), span.noise
+                return "image", source_digests[span.source], tuple(span.size), span.noise, plan.lora_of(span)
         return None
 
     root = digest(plan.request.cache_salt)

@@ -6,19 +6,26 @@ from itertools import chain, pairwise
 from torch import Tensor
 
 from triton_omni.bagel.models import ImageModel
-from triton_omni.dit.context import Context, SpanPass
 from triton_omni.dit.guidance import branches_at, combine, draw_noise, schedule
+from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass
 from triton_omni.dit.step_cache import Forecast, computed_steps
-from triton_omni.jobs import DenoiseJob
 from triton_omni.kv.copies import upload
+from triton_omni.runtime.jobs import DenoiseJob
 
 
 class Denoiser:
     """`advance` only queues work: it reads nothing back from the device."""
 
-    def __init__(self, job: DenoiseJob, model: ImageModel, contexts: Mapping[str, Context]) -> None:
+    def __init__(
+        self,
+        job: DenoiseJob,
+        model: ImageModel,
+        contexts: Mapping[str, BranchKv],
+        make_pass: MakePass = SpanPass,
+    ) -> None:
         device, config = model.markers.device, model.config
         self._model, self._guidance, self._contexts = model, job.guidance, contexts
+        self._lora = job.lora
         self.latent = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
 
         self.steps, self._step_cache = job.time_points - 1, job.step_cache
@@ -26,8 +33,10 @@ class Denoiser:
         self._times_on_device = upload(self._times, device)
         rows, columns = (side // config.latent_stride for side in reversed(job.size))
         self._places = model.latent_positions(rows, columns)
-        self._passes: dict[tuple[Context, ...], SpanPass] = {}
+        self._passes: dict[tuple[BranchKv, ...], SpanPass] = {}
+        self._make_pass = make_pass
         self._forecast = Forecast()
+        self._heading = self.latent, 0.0
 
     def turns(self) -> Iterator[range]:
         """Each computed step, counted from 0, with the forecast ones that follow it."""
@@ -43,7 +52,14 @@ class Denoiser:
                     self._forecast.record(float(now), velocities)
             else:
                 velocities = self._forecast.predict(float(now), self._branches(step))
-            self.latent = self.latent - combine(velocities, self._guidance) * float(now - then)
+            velocity = combine(velocities, self._guidance)
+            self.latent = self.latent - velocity * float(now - then)
+            self._heading = velocity, float(then)
+
+    def estimate(self) -> Tensor:
+        """The latent at time 0, if the last velocity held all the way."""
+        velocity, time_left = self._heading
+        return self.latent - velocity * time_left
 
     def _branches(self, step: int) -> Sequence[str]:
         return branches_at(self._times[step], self._guidance)
@@ -52,8 +68,9 @@ class Denoiser:
         model, contexts = self._model, {name: self._contexts[name] for name in self._branches(step)}
         distinct = tuple(dict.fromkeys(contexts.values()))
         if distinct not in self._passes:
-            self._passes[distinct] = SpanPass(model, distinct)
+            self._passes[distinct] = self._make_pass(model, distinct)
         patches = model.embed_patches(self.latent, self._times_on_device[step : step + 1], self._places)
-        hidden = self._passes[distinct].run(model.image_expert, patches, kv_only=False)
-        velocities = model.llm2vae(hidden).float()
+        result = self._passes[distinct].run(model.image_expert, patches, kv_only=False, lora=self._lora)
+        assert result is not None
+        velocities = result.float()
         return {name: velocities[distinct.index(context)] for name, context in contexts.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.ticket import Blob, Layout, Prefix, Ticket
+from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket
 
 
 class ResidentSpans:

@@ -1,25 +1,28 @@
 """An image span's pass through the transformer, after one or several contexts at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from triton_omni.api.errors import StageFailed, quote
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert, TokenGroup, run_layers
 from triton_omni.kv.copies import upload
+from triton_omni.runtime.jobs import Lora
 
 _ROUND_SLOTS = 1024  # a cache's size is in its strides, and cuDNN makes a plan for each new stride
 
 
 @dataclass(frozen=True, eq=False)
-class Context:
+class BranchKv:
     """A prefix's KV with room for one image span behind it, so that no pass copies the prefix."""
 
     cache: Tensor  # shared with the job's other contexts, so that one kernel writes to them all
@@ -28,13 +31,17 @@ class Context:
     position: int
 
     @property
+    def patches(self) -> int:
+        return len(self.span) - 2
+
+    @property
     def span_kv(self) -> Tensor:
         return self.cache[:, :, :, self.span.start : self.span.stop]
 
 
-def make_contexts(
+def make_branch_kvs(
     model: ImageModel, prefixes: Sequence[tuple[Sequence[Tensor], int]], patches: int
-) -> list[Context]:
+) -> list[BranchKv]:
     """One for each prefix, which is the KV of its spans and its next position."""
     lengths = [sum(span.shape[3] for span in spans) + patches + 2 for spans, _ in prefixes]
     *starts, total = accumulate((blocks_for(length) * BLOCK_TOKENS for length in lengths), initial=0)
@@ -45,14 +52,14 @@ def make_contexts(
         for span in spans:
             cache[:, :, :, slot : slot + span.shape[3]] = span
             slot += span.shape[3]
-        contexts.append(Context(cache, range(start, start + length), range(slot, start + length), position))
+        contexts.append(BranchKv(cache, range(start, start + length), range(slot, start + length), position))
     return contexts
 
 
-class _Patches(CachedAttention):
+class PatchAttention(CachedAttention):
     """They see the whole context, the span included, so there is no mask."""
 
-    def __init__(self, contexts: Sequence[Context], kernels: Kernels) -> None:
+    def __init__(self, contexts: Sequence[BranchKv], kernels: Kernels) -> None:
         self._kernels, cache = kernels, contexts[0].cache
         written = torch.cat([torch.arange(each.span.start + 1, each.span.stop - 1) for each in contexts])
         super().__init__(cache.unbind(), upload(written, cache.device))
@@ -62,7 +69,7 @@ class _Patches(CachedAttention):
         return self._kernels.span_attention(queries, [(k[layer], v[layer]) for k, v in self._seen])
 
 
-def _marker_attention(contexts: Sequence[Context], kernels: Kernels) -> PagedRows:
+def _marker_attention(contexts: Sequence[BranchKv], kernels: Kernels) -> PagedRows:
     """They see the same. So few tokens over a long context are the work of a decoding step."""
     cache, longest = contexts[0].cache, max(len(each.slots) for each in contexts)
     rows = [(end, len(c.slots), c.slots.start) for c in contexts for end in (c.span[0], c.span[-1])]
@@ -72,29 +79,50 @@ def _marker_attention(contexts: Sequence[Context], kernels: Kernels) -> PagedRow
     return PagedRows(cache.unbind(), written, PageTable(blocks, lengths), kernels.paged_attention)
 
 
+def require_adapter(expert: Expert, lora: Lora | None) -> None:
+    if lora and lora.digest not in expert.adapters:
+        raise StageFailed(f"dit: it has no adapter {quote(lora.digest)}; did the file change at start?")
+
+
 class SpanPass:
     """The way of one image span through several of a job's contexts. It can be run any number of times."""
 
-    def __init__(self, model: ImageModel, contexts: Sequence[Context], *, once: bool = False) -> None:
+    def __init__(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> None:
         """A pass that runs only `once` would not repay the plan that fused attention makes for its shape."""
-        self.contexts = contexts
+        self._model, self.contexts = model, contexts
         positions = upload(torch.tensor([[context.position] for context in contexts]), model.markers.device)
 
-        def rotation(tokens: int) -> Rotation:
-            return Rotation(positions.expand(-1, tokens).flatten(), model.config.transformer)
+        def rotation(tokens: int) -> RotaryEmbedding:
+            return RotaryEmbedding(positions.expand(-1, tokens).flatten(), model.config.transformer)
 
         markers = model.markers.repeat(len(contexts), 1)
         ends = _marker_attention(contexts, model.text_expert.kernels)
         self._markers = TokenGroup(model.text_expert, markers, rotation(2), ends, kv_only=True)
-        self._rotation = rotation(len(contexts[0].span) - 2)
-        self._middle = _Patches(contexts, PLAIN if once else model.image_expert.kernels)
+        self._middle = self._patch_attention(PLAIN if once else model.image_expert.kernels)
+        self._rotation = rotation(len(self._middle.written) // len(contexts))
 
-    def run(self, expert: Expert, patches: Tensor, *, kv_only: bool) -> Tensor | None:
+    def _patch_attention(self, kernels: Kernels) -> PatchAttention:
+        return PatchAttention(self.contexts, kernels)
+
+    def run(
+        self, expert: Expert, patches: Tensor, *, kv_only: bool, lora: Lora | None = None
+    ) -> Tensor | None:
         """Run `[1, patches, width]` through `expert`, between the markers, and fill each `span_kv`.
 
-        Return the patches' final states, `[contexts, patches, width]`, unless `kv_only`.
+        Return the patches' velocities, `[contexts, patches, latent size]`, unless `kv_only`.
         """
         alike = patches.expand(len(self.contexts), -1, -1)
         group = TokenGroup(expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=kv_only)
+        if lora:
+            require_adapter(expert, lora)
+            group = replace(group, adapter=expert.adapters[lora.digest], adapter_scale=lora.scale)
         hidden = run_layers([self._markers, group])[1]
-        return None if hidden is None else hidden.view(alike.shape)
+        return None if hidden is None else self._model.llm2vae(hidden.view(alike.shape))
+
+
+class MakePass(Protocol):
+    """`SpanPass` itself, or a group of ranks that makes one."""
+
+    def __call__(
+        self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False
+    ) -> SpanPass: ...

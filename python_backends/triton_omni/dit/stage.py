@@ -1,51 +1,43 @@
-"""Shares the device one step at a time, image spans first, so that a long picture blocks nobody.
+"""Carries out the scheduler's decisions, one step at a time, so that a long picture blocks nobody.
 
 One thread decides, and owns the tasks. Another computes, and every load and save has one of its own.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from triton_omni.bagel.geometry import Size
+from triton_omni.api.errors import Cancelled, RequestError, StageFailed, blame
+from triton_omni.api.images import Size
 from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.models import ImageModel
-from triton_omni.dit.context import SpanPass, make_contexts
+from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.resident import ResidentSpans
+from triton_omni.dit.scheduler import RESIDENT_TOKENS, DitScheduler, Fail, Phase, Start
+from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.work import DenoiseWork, ImageSpanWork, Turn
-from triton_omni.errors import Cancelled, RequestError, Timeout, blame
-from triton_omni.inbox import Inbox
-from triton_omni.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob
-from triton_omni.kv.copies import Mark, report_if_broken
+from triton_omni.kv.copies import DeviceEvent, report_if_broken
+from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.ticket import slot_count
-from triton_omni.metrics import Metric, Metrics
-from triton_omni.settings import Settings
-
-_log = logging.getLogger(__name__)
-
-# Started pictures hold KV on the device: together at most this many tokens, 7.5 GB for BAGEL-7B.
-HELD_TOKENS = 1 << 17
-# The stage's own spans stay there too: 1.9 GB, which is three 1024² sources.
-RESIDENT_TOKENS = 1 << 15
-# A started image span holds its prefix, and then itself until it is saved.
-STARTED_SPANS = 4
+from triton_omni.runtime.costs import Work, count_passes
+from triton_omni.runtime.inbox import Inbox
+from triton_omni.runtime.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Lora
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.threads import spawn, spawn_copy
+from triton_omni.runtime.ticket import slot_count
 
 _LONGEST_WAIT_S = 60
+_start_copy = partial(spawn_copy, "dit-transfer")
 
 _Outcome = Iterator[Turn] | Turn | Finished | Failed  # of a load, a turn, a save, or any of them
-
-
-def resident_tokens(settings: Settings) -> int:
-    """Whoever shrinks the AR pool is short of memory."""
-    return min(RESIDENT_TOKENS, settings.kv_cache_tokens or RESIDENT_TOKENS)
 
 
 @dataclass(eq=False)
@@ -54,43 +46,58 @@ class _Task:
     emit: Emit
     load: Callable[[], Iterator[Turn]]
     watch: Stopwatch
-    tokens: int  # a picture's, held from its load to its last turn
-    deadline: float
     waiting_since: float
     turns: Iterator[Turn] | None = None  # once it is loaded
-    busy: bool = False  # on another thread
-    ended: bool = False
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+class _Lap(NamedTuple):
+    """A turn's time on the device."""
+
+    for_span: bool
+    start: DeviceEvent
+    end: DeviceEvent
 
 
 class DitStage:
     def __init__(
-        self, model: ImageModel, spans: SpanStore, metrics: Metrics, budget_tokens: int = RESIDENT_TOKENS
+        self,
+        model: ImageModel,
+        spans: SpanStore,
+        metrics: Metrics,
+        budget_tokens: int = RESIDENT_TOKENS,
+        group: RankGroup | None = None,
+        held_tokens: int | None = None,
     ) -> None:
+        """With a `group`, which has started, every pass is split over its ranks. The stage closes it."""
         self._model, self._metrics, self._device = model, metrics, model.markers.device
         self._spans = ResidentSpans(spans, self._device, budget_tokens)
         self._stream = StageStream(self._device)
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
-            trial = SpanPass(model, make_contexts(model, [([], 0)], 2))
-            trial.run(model.image_expert, model.markers[None], kv_only=False)
-        self._last_turn = Mark(self._device)
-        self._last_turn.wait()
-        self._tasks: list[_Task] = []  # in order of arrival
-        self._computing: _Task | None = None
-        self._record_waiting()
-        self._inbox: Inbox[_Task | tuple[_Task, _Outcome] | str | None] = Inbox()
+            trial = SpanPass(model, make_branch_kvs(model, [([], 0)], 2))
+            for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
+                trial.run(model.image_expert, model.markers[None], kv_only=False, lora=lora)
+        (warm := DeviceEvent(self._device)).wait()
+        self._last_lap = _Lap(False, warm, warm)
+        self._scheduler = DitScheduler(held_tokens)
+        self._tasks: dict[str, _Task] = {}  # as long as the scheduler knows them
+        metrics.record(Metric.REQUESTS_WAITING, 0, stage="dit")
+        self._inbox: Inbox[_Task | tuple[_Task, _Outcome] | _Lap | StageFailed | str | None] = Inbox()
+        self._group = group
+        self._make_pass: MakePass = group.make_pass if group else SpanPass
+        if group:
+            group.on_loss = self._inbox.put
         self._runner = ThreadPoolExecutor(1, "dit-runner")
-        self._thread = threading.Thread(target=self._loop, name="dit-scheduler", daemon=True)
-        self._thread.start()
+        self._runner.submit(self._stream.adopt)  # starts its thread
+        self._thread = spawn("dit-scheduler", self._loop)
 
     def submit(self, job: ImageSpanJob | DenoiseJob, emit: Emit) -> None:
-        watch, now = Stopwatch(self._device), time.monotonic()
+        watch = Stopwatch(self._device)
         if isinstance(job, ImageSpanJob):
-            load, tokens = ImageSpanWork(job, self._model, self._spans, watch).load, 0
+            load = ImageSpanWork(job, self._model, self._spans, watch, self._make_pass).load
         else:
-            patches = Size(*job.size).patches(self._model.config.latent_stride)
-            load = DenoiseWork(job, self._model, self._spans, watch).load
-            tokens = sum(slot_count(prefix) + patches for prefix in set(job.branches.values()))
-        self._inbox.put(_Task(job, emit, load, watch, tokens, now + job.timeout_s, now))
+            load = DenoiseWork(job, self._model, self._spans, watch, self._make_pass).load
+        self._inbox.put(_Task(job, emit, load, watch, time.monotonic()))
 
     def abort(self, job_id: str) -> None:
         self._inbox.put(job_id)
@@ -100,120 +107,122 @@ class DitStage:
         self._inbox.put(None)
         self._thread.join()
         self._runner.shutdown()
+        if self._group:
+            self._group.close()
 
     # The scheduler's thread
 
     def _loop(self) -> None:
         while self._read_inbox():
-            self._expire()
-            # An ended job keeps its room until its copy or turn lets go of the memory.
-            self._tasks = [task for task in self._tasks if task.busy or not task.ended]
-            self._record_waiting()
-            self._start_loads()
-            self._start_turn()
-        for task in self._tasks:
-            self._fail(task, Cancelled("the DiT stage was closed"))
-
-    def _record_waiting(self) -> None:
-        jobs = sum(not task.ended for task in self._tasks)
-        # All but one would run sooner with more replicas.
-        self._metrics.record(Metric.REQUESTS_WAITING, max(jobs - 1, 0), stage="dit")
+            decisions = self._scheduler.advance(time.monotonic())
+            # All but one would run sooner with more replicas.
+            self._metrics.record(Metric.REQUESTS_WAITING, max(self._scheduler.open_jobs - 1, 0), stage="dit")
+            for decision in decisions:
+                self._carry_out(decision)
+            self._tasks = {job_id: task for job_id, task in self._tasks.items() if job_id in self._scheduler}
+        for task in self._tasks.values():
+            self._end(task, Failed.of(task.job.id, Cancelled("the DiT stage was closed")))
 
     def _read_inbox(self) -> bool:
-        now = time.monotonic()
-        wait_s = min([_LONGEST_WAIT_S, *(task.deadline - now for task in self._tasks if not task.ended)])
-        items = self._inbox.take_all(wait_s)
+        items = self._inbox.take_all(min(_LONGEST_WAIT_S, self._scheduler.next_deadline - time.monotonic()))
         for item in items:
             if isinstance(item, _Task):
-                self._tasks.append(item)
+                self._add(item)
+            elif isinstance(item, _Lap):
+                self._scheduler.charge(item.end.seconds_since(item.start), for_span=item.for_span)
             elif isinstance(item, tuple):
                 self._hear(*item)
-            else:
-                for task in self._tasks:
-                    if task.job.id == item:
-                        self._fail(task, Cancelled("the job was aborted"))
+            elif isinstance(item, StageFailed):  # a rank is lost, and with it any turn that is on the device
+                for job_id in self._tasks:
+                    self._abort(job_id, blame("dit", item))
+            elif item:
+                self._abort(item, Cancelled("the job was aborted"))
         return None not in items
 
-    def _hear(self, task: _Task, outcome: _Outcome) -> None:
-        task.busy, task.waiting_since = False, time.monotonic()
-        if task is self._computing:
-            self._computing = None
-        if task.ended:
+    def _abort(self, job_id: str, error: RequestError) -> None:
+        if job_id in self._scheduler:
+            self._scheduler.abort(job_id)
+            self._end(self._tasks[job_id], Failed.of(job_id, error))
+
+    def _add(self, task: _Task) -> None:
+        job, deadline = task.job, task.waiting_since + task.job.timeout_s
+        if outage := self._group and self._group.outage:
+            self._end(task, Failed.of(job.id, blame("dit", outage)))
             return
-        if isinstance(outcome, Finished | Failed):
+        self._tasks[job.id] = task
+        if isinstance(job, ImageSpanJob):
+            self._scheduler.add_span(job.id, deadline)
+            return
+        patches, steps = Size(*job.size).patches(self._model.config.latent_stride), job.time_points - 1
+        contexts = [slot_count(prefix) for prefix in set(job.branches.values())]
+        passes = count_passes(steps, job.timestep_shift, job.step_cache, job.guidance, len(contexts))
+        work, tokens = Work(patches, max(contexts), steps, passes), sum(contexts) + patches * len(contexts)
+        self._scheduler.add_picture(job.id, deadline, work, tokens, job.priority, job.call)
+
+    def _hear(self, task: _Task, outcome: _Outcome) -> None:
+        job_id, task.waiting_since = task.job.id, time.monotonic()
+        if task.ended.is_set():
+            self._scheduler.released(job_id)
+        elif isinstance(outcome, Failed):
+            self._scheduler.released(job_id)
+            self._end(task, outcome)
+        elif isinstance(outcome, Finished):
+            self._scheduler.finished(job_id, outcome.seconds)
             self._end(task, outcome)
         elif isinstance(outcome, list):
+            self._scheduler.ready(job_id, outcome[-1].step)
             for event in outcome:
                 task.emit(event)
         elif isinstance(outcome, Iterator):
+            self._scheduler.ready(job_id)
             task.turns = outcome
         else:
-            task.turns, task.tokens = None, 0
-            self._start_copy(task, outcome)
+            self._scheduler.saving(job_id)
+            task.turns = None
+            self._hand_over(task, outcome, _start_copy)
 
-    def _expire(self) -> None:
-        now = time.monotonic()
-        for task in self._tasks:
-            if task.deadline <= now:
-                self._fail(task, Timeout("dit: the deadline passed"))
+    def _carry_out(self, decision: Start | Fail) -> None:
+        task = self._tasks[decision.job_id]
+        if isinstance(decision, Fail):
+            self._end(task, Failed.of(*decision))
+        elif decision.phase is Phase.LOADING:
+            self._hand_over(task, task.load, _start_copy)
+        else:
+            self._hand_over(task, lambda: self._step(task), self._runner.submit)
 
-    def _start_loads(self) -> None:
-        """For the oldest image spans, and the oldest pictures that fit the device."""
-        spans = held = 0
-        for task in self._tasks:
-            if isinstance(task.job, ImageSpanJob):
-                spans += 1
-                fits = spans <= STARTED_SPANS
-            else:
-                fits = not held or held + task.tokens <= HELD_TOKENS
-                held += task.tokens
-            if fits and task.turns is None and not task.busy:
-                self._start_copy(task, task.load)
-
-    def _start_turn(self) -> None:
-        """Of the loaded tasks, the oldest image span; else the picture that has waited longest."""
-        loaded = [task for task in self._tasks if task.turns is not None]
-        if self._computing or not loaded:
-            return
-        spans = (task for task in loaded if isinstance(task.job, ImageSpanJob))
-        task = self._computing = next(spans, None) or min(loaded, key=lambda task: task.waiting_since)
-        self._runner.submit(self._hand_over(task, lambda: self._step(task)))
-
-    def _start_copy(self, task: _Task, copy: Callable[[], _Outcome]) -> None:
-        """A thread each, so that a copy that is stuck delays no other."""
-        threading.Thread(target=self._hand_over(task, copy), name="dit-transfer", daemon=True).start()
-
-    def _hand_over(self, task: _Task, work: Callable[[], _Outcome]) -> Callable[[], None]:
-        """Return what another thread must run. The task is busy until that has reported."""
-        task.busy = True
+    def _hand_over(
+        self, task: _Task, work: Callable[[], _Outcome], start: Callable[[Callable[[], None]], object]
+    ) -> None:
         task.watch.queued_s += time.monotonic() - task.waiting_since
-        return lambda: self._inbox.put((task, self._attempt(task, work)))
-
-    def _fail(self, task: _Task, error: RequestError) -> None:
-        if not task.ended:
-            self._end(task, Failed(task.job.id, str(error)))
+        try:
+            start(lambda: self._inbox.put((task, self._attempt(task, work))))
+        except RuntimeError as error:  # the host has no thread to spare
+            self._inbox.put((task, Failed.of(task.job.id, blame("dit", error, task.job.request_id))))
 
     def _end(self, task: _Task, ending: Finished | Failed) -> None:
-        task.ended = True
-        task.emit(ending)
+        if not task.ended.is_set():
+            task.ended.set()
+            task.emit(ending)
 
     # The other threads
 
     def _attempt(self, task: _Task, work: Callable[[], _Outcome]) -> _Outcome:
         try:
             self._stream.adopt()
+            ABANDONED.set(task.ended)
             return work()
         except Exception as error:
             if not isinstance(error, RequestError):
-                _log.exception("request %s failed in the DiT stage", task.job.request_id)
                 report_if_broken(self._device)
-            return Failed(task.job.id, str(blame("dit", error)))
+            return Failed.of(task.job.id, blame("dit", error, task.job.request_id))
 
     @torch.no_grad()
     def _step(self, task: _Task) -> Turn:
         assert task.turns is not None
-        turn = next(task.turns)
+        start, turn = DeviceEvent(self._device), next(task.turns)
+        lap = _Lap(isinstance(task.job, ImageSpanJob), start, DeviceEvent(self._device))
         # One turn stays queued, so that a GPU never idles; more would delay aborts and newcomers.
-        earlier, self._last_turn = self._last_turn, Mark(self._device)
-        earlier.wait()
+        earlier, self._last_lap = self._last_lap, lap
+        earlier.end.wait()
+        self._inbox.put(earlier)
         return turn

@@ -3,15 +3,13 @@
 The choice reads no tensor, so it costs no wait for the device and a request's work is known in advance.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-_MOST_SKIPPED = 5  # steps between two computed ones, at a `step_cache` of 1
-_FEWEST_COMPUTED = 4
+from triton_omni.runtime.costs import computed_gaps
 
 
 def computed_steps(
@@ -21,8 +19,7 @@ def computed_steps(
 
     The last is never forecast, as the velocity bends most where the noise runs out.
     """
-    last = steps - 1
-    gaps = max(math.ceil(last / (1 + _MOST_SKIPPED * step_cache)), min(last, _FEWEST_COMPUTED - 1), 1)
+    last, gaps = steps - 1, computed_gaps(steps, step_cache)
     spread = (round(last * index / gaps) for index in range(gaps + 1))
     due = next(spread)
     for step in range(steps):

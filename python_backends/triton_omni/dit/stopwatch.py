@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from triton_omni.kv.copies import Mark
+from triton_omni.kv.copies import DeviceEvent
 
 _OPEN_LAPS = 8  # more than two turns have, so the device has finished the older ones
 
@@ -17,14 +17,14 @@ class Stopwatch:
         self.queued_s = 0.0
         self._device = device
         self._seconds: dict[str, float] = defaultdict(float)
-        self._laps: deque[tuple[str, Mark, Mark]] = deque()
+        self._laps: deque[tuple[str, DeviceEvent, DeviceEvent]] = deque()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         """For work that is queued on the device, by the device's own clock."""
-        start = Mark(self._device)
+        start = DeviceEvent(self._device)
         yield
-        self._laps.append((activity, start, Mark(self._device)))
+        self._laps.append((activity, start, DeviceEvent(self._device)))
         self._add_up(leaving=_OPEN_LAPS)
 
     @contextmanager

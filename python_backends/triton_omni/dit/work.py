@@ -5,35 +5,40 @@ Only the turns run on the thread that computes. Each part hands on the next.
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from triton_omni.api.errors import StageFailed
+from triton_omni.api.images import Size
 from triton_omni.bagel.config import LATENT_PATCH
-from triton_omni.bagel.geometry import Size
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.patches import patchify, unpatchify
-from triton_omni.dit.context import SpanPass, make_contexts
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.resident import ResidentSpans
+from triton_omni.dit.span_pass import MakePass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import DenoiseJob, Finished, ImageSpanJob, Stepped
-from triton_omni.kv.copies import Download, Mark, side_stream, upload
-from triton_omni.kv.ticket import Prefix, next_position
+from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload
+from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Stepped
+from triton_omni.runtime.ticket import Prefix, next_position
 
+_Job = TypeVar("_Job")
 Save = Callable[[], Finished]
 Turn = list[Stepped] | Save  # what comes of at most one pass through the transformer; the last gives the save
 
 
 @dataclass(frozen=True)
-class ImageSpanWork:
-    job: ImageSpanJob
+class _Work(Generic[_Job]):
+    job: _Job
     model: ImageModel
     spans: ResidentSpans
     watch: Stopwatch
+    make_pass: MakePass
 
+
+class ImageSpanWork(_Work[ImageSpanJob]):
     def load(self) -> Iterator[Turn]:
         with self.watch.timing_host("transfer"):
             (prefix,) = self.spans.load([self.job.prefix])
@@ -45,7 +50,7 @@ class ImageSpanWork:
         size, device = Size(*job.size), model.markers.device
         stride = model.config.vit.patch if job.noise is None else model.config.latent_stride
         with watch.timing("transfer"):
-            (context,) = make_contexts(model, [(prefix, next_position(job.prefix))], size.patches(stride))
+            (context,) = make_branch_kvs(model, [(prefix, next_position(job.prefix))], size.patches(stride))
             del prefix
             rgb = upload(rgb, device)
         pixels = (rgb.view(1, size.height, size.width, 3).permute(0, 3, 1, 2) / 255 - 0.5) / 0.5
@@ -59,10 +64,10 @@ class ImageSpanWork:
             else:
                 clean = torch.zeros(1, device=device)
                 expert, patches = model.image_expert, model.embed_latent(latent, clean, size.height // stride)
-            SpanPass(model, [context], once=True).run(expert, patches, kv_only=True)
+            self.make_pass(model, [context], once=True).run(expert, patches, kv_only=True, lora=job.lora)
         with watch.timing("transfer"):
             kv = context.span_kv.clone(memory_format=torch.contiguous_format)  # a view would keep the prefix
-        computed = Mark(device)
+        computed = DeviceEvent(device)
 
         def save() -> Finished:
             computed.wait()
@@ -74,13 +79,7 @@ class ImageSpanWork:
         yield save
 
 
-@dataclass(frozen=True)
-class DenoiseWork:
-    job: DenoiseJob
-    model: ImageModel
-    spans: ResidentSpans
-    watch: Stopwatch
-
+class DenoiseWork(_Work[DenoiseJob]):
     def load(self) -> Iterator[Turn]:
         distinct = list(dict.fromkeys(self.job.branches.values()))
         with self.watch.timing_host("transfer"):
@@ -91,10 +90,8 @@ class DenoiseWork:
         job, model, watch = self.job, self.model, self.watch
         latent = yield from updates  # its contexts are freed before the VAE runs
         with watch.timing("vae"):
-            rows = Size(*job.size).height // model.config.latent_stride
-            pixels = model.vae.decode(unpatchify(latent, LATENT_PATCH, rows))[0]
-            rgb = ((pixels * 0.5 + 0.5).clamp(0, 1) * 255).to(torch.uint8).permute(1, 2, 0)
-            finite, *parts = map(Download, (pixels.isfinite().all(), rgb, latent))
+            pixels = self._decode(latent)
+            finite, *parts = map(Download, (pixels.isfinite().all(), _to_rgb(pixels), latent))
 
         def save() -> Finished:
             if not finite.wait():
@@ -111,14 +108,31 @@ class DenoiseWork:
         job, model, watch = self.job, self.model, self.watch
         patches = Size(*job.size).patches(model.config.latent_stride)
         with watch.timing("transfer"):
-            made = make_contexts(model, [(kv, next_position(path)) for path, kv in loaded.items()], patches)
+            made = make_branch_kvs(model, [(kv, next_position(path)) for path, kv in loaded.items()], patches)
         contexts = dict(zip(loaded, made, strict=True))
         del loaded
         with watch.timing("denoise"):
-            denoiser = Denoiser(job, model, {name: contexts[path] for name, path in job.branches.items()})
+            branches = {name: contexts[path] for name, path in job.branches.items()}
+            denoiser = Denoiser(job, model, branches, self.make_pass)
+        preview_after = [denoiser.steps * k // (job.previews + 1) for k in range(1, job.previews + 1)]
         # A forecast step costs next to nothing, so it waits for no turn of its own.
         for steps in denoiser.turns():
             with watch.timing("denoise"):
                 denoiser.advance(steps)
             yield [Stepped(job.id, step + 1, denoiser.steps) for step in steps]
+            if steps.stop < denoiser.steps and any(count - 1 in steps for count in preview_after):
+                yield [Stepped(job.id, steps.stop, denoiser.steps, self._preview(denoiser))]
         return denoiser.latent
+
+    def _preview(self, denoiser: Denoiser) -> bytes:
+        with self.watch.timing("preview"):
+            rgb = Download(_to_rgb(self._decode(denoiser.estimate())))
+        return rgb.wait().numpy().tobytes()
+
+    def _decode(self, latent: Tensor) -> Tensor:
+        rows = Size(*self.job.size).height // self.model.config.latent_stride
+        return self.model.vae.decode(unpatchify(latent, LATENT_PATCH, rows))[0]
+
+
+def _to_rgb(pixels: Tensor) -> Tensor:
+    return ((pixels * 0.5 + 0.5).clamp(0, 1) * 255).to(torch.uint8).permute(1, 2, 0)

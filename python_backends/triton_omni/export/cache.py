@@ -5,17 +5,17 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import xxhash
 
-from triton_omni.bagel.cache_folder import cache_folder
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import read_json
-from triton_omni.errors import SetupError
 from triton_omni.export.staging import staged
 from triton_omni.export.text_model import MANIFEST, describe, write_text_model
+from triton_omni.runtime.files import cache_folder
 
 _log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ _LOCK_WAIT_S = 3600
 
 
 def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
-    """Fine-tunes can share a fingerprint, so each folder has its own entry, replaced when it changes."""
-    source = xxhash.xxh3_64_hexdigest(os.fsencode(checkpoint.folder.resolve()))
+    """Fine-tunes can share a fingerprint, so each path has its own entry, replaced when it changes."""
+    source = xxhash.xxh3_64_hexdigest(os.fsencode(checkpoint.path.resolve()))
     entry = cache_folder() / "text-models" / f"{checkpoint.fingerprint}-{dtype}-{source}"
     manifest = describe(checkpoint, dtype)
     if not _is_current(entry, manifest):  # asked first, so that a filled cache may be read-only
@@ -53,18 +53,13 @@ def _locked(root: Path) -> Iterator[None]:
             root.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context((root / ".lock").open("ab"))
             deadline = time.monotonic() + _LOCK_WAIT_S
-            while not _try_lock(file.fileno()):
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
                 if time.monotonic() > deadline:
                     raise SetupError(f"another process has been exporting to {root} for {_LOCK_WAIT_S} s")
                 time.sleep(0.1)
         except OSError as error:
             raise SetupError(f"cannot export to {root}: {error.strerror}; set XDG_CACHE_HOME") from None
         yield
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

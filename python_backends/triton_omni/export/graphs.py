@@ -7,16 +7,15 @@ import onnx
 import torch
 from google.protobuf.message import DecodeError
 
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.loader import load_part
 from triton_omni.bagel.parts import Part, parts
-from triton_omni.errors import SetupError
 from triton_omni.export.onnx_layers import emit
-from triton_omni.export.onnx_writer import INPUT, GraphWriter
+from triton_omni.export.onnx_writer import INPUT, GraphWriter, Shape
 
 
-class Marks(msgspec.Struct, frozen=True):
+class GraphMetadata(msgspec.Struct, frozen=True):
     """What a graph's metadata says of it."""
 
     fingerprint: str
@@ -27,35 +26,29 @@ class Marks(msgspec.Struct, frozen=True):
 def write_graphs(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     """Write NAME.onnx and NAME.onnx.data for each part. Inputs and outputs are float32 in either `dtype`."""
     folder.mkdir(parents=True, exist_ok=True)
-    for part in parts(checkpoint.config):
-        path = folder / f"{part.name}.onnx"
-        module = load_part(checkpoint, part.module, getattr(torch, dtype))
-        with path.with_suffix(".onnx.data").open("wb") as weights:
-            graph = GraphWriter(weights, getattr(torch, dtype))
-            result = graph.widen(emit(module, graph, graph.narrow(INPUT)))
-        marks = {
-            "fingerprint": checkpoint.fingerprint,
-            "dtype": dtype,
-            "part": msgspec.json.encode(part).decode(),
-        }
-        input_shape: list[int | str] = [1, part.channels, "height", "width"]
-        graph.save(path, result, input_shape, _output_shape(part, checkpoint.config), marks)
-
-
-def read_marks(path: Path) -> Marks:
-    try:
-        marks = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
-        return Marks(marks["fingerprint"], marks["dtype"], msgspec.json.decode(marks["part"], type=Part))
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except (DecodeError, KeyError, msgspec.DecodeError):
-        raise SetupError(f"{path} is not a graph that `triton-omni export` wrote") from None
-
-
-def _output_shape(part: Part, config: BagelConfig) -> list[int | str]:
-    shapes: dict[str, list[int | str]] = {
+    config = checkpoint.config
+    output_shapes: dict[str, Shape] = {
         "vae_encoder": [1, 2 * config.vae.channels, "latent_height", "latent_width"],  # mean, log variance
         "vae_decoder": [1, 3, "picture_height", "picture_width"],
         "vit": [1, "patches", config.transformer.width],
     }
-    return shapes[part.name]
+    for part in parts(config):
+        path = folder / f"{part.name}.onnx"
+        module = load_part(checkpoint, part.module, getattr(torch, dtype))
+        metadata = {"fingerprint": checkpoint.fingerprint, "dtype": dtype}
+        metadata["part"] = msgspec.json.encode(part).decode()
+        with path.with_suffix(".onnx.data").open("wb") as weights:
+            graph = GraphWriter(weights, getattr(torch, dtype), metadata)
+            result = graph.widen(emit(module, graph, graph.narrow(INPUT)))
+        graph.save(path, result, [1, part.channels, "height", "width"], output_shapes[part.name])
+
+
+def read_metadata(path: Path) -> GraphMetadata:
+    try:
+        props = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
+        part = msgspec.json.decode(props["part"], type=Part)
+        return GraphMetadata(props["fingerprint"], props["dtype"], part)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except (DecodeError, KeyError, msgspec.DecodeError):
+        raise SetupError(f"{path} is not a graph that `triton-omni export` wrote") from None

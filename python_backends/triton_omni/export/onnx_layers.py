@@ -37,9 +37,8 @@ def _silu(module: nn.SiLU, graph: GraphWriter, x: str) -> str:
 
 @emit.register
 def _linear(module: nn.Linear, graph: GraphWriter, x: str) -> str:
-    return graph.node(
-        "Add", graph.node("MatMul", x, graph.weight(module.weight.T)), graph.weight(module.bias)
-    )
+    product = graph.node("MatMul", x, graph.weight(module.weight.T))
+    return graph.node("Add", product, graph.weight(module.bias))
 
 
 @emit.register
@@ -111,9 +110,8 @@ def _vit_layer(module: vit._Layer, graph: GraphWriter, x: str) -> str:
     size = width // module.heads
 
     def heads(project: nn.Module, *order: int) -> str:
-        return _transpose(
-            graph, graph.reshape(emit(project, graph, normed), 1, -1, module.heads, size), *order
-        )
+        split = graph.reshape(emit(project, graph, normed), 1, -1, module.heads, size)
+        return _transpose(graph, split, *order)
 
     queries = graph.node("Mul", heads(module.q_proj, 0, 2, 1, 3), graph.narrow(graph.floats(size**-0.5)))
     attended = _attend(graph, queries, heads(module.k_proj, 0, 2, 3, 1), heads(module.v_proj, 0, 2, 1, 3))

@@ -1,6 +1,6 @@
 """Collects the nodes of one ONNX graph, and streams its weights to a file beside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,20 +9,21 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
-from triton_omni import __version__
+from triton_omni.api.version import __version__
 
 _OPSET, _IR_VERSION = 22, 10  # the first in which convolutions may be bfloat16
 _TYPES = {torch.float32: TensorProto.FLOAT, torch.bfloat16: TensorProto.BFLOAT16}
 _ALIGNMENT = 64
 
 INPUT, OUTPUT = "input", "output"
+Shape = Sequence[int | str]  # a name stands for a dynamic size
 
 
 class GraphWriter:
     """Every method that adds a value returns the value's name."""
 
-    def __init__(self, weights: BinaryIO, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, weights: BinaryIO, dtype: torch.dtype, metadata: dict[str, str]) -> None:
+        self.dtype, self._metadata = dtype, metadata
         self._weights = weights  # apart from the graph, as protobuf stops at 2 GB
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[TensorProto] = []
@@ -35,17 +36,13 @@ class GraphWriter:
     def weight(self, tensor: Tensor) -> str:
         data = tensor.contiguous().flatten().view(torch.uint8).numpy()
         self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
-        place = {
-            "location": Path(self._weights.name).name,
-            "offset": self._weights.tell(),
-            "length": data.nbytes,
-        }
-        self._weights.write(data.data)
         constant = TensorProto(
             data_type=_TYPES[tensor.dtype], dims=tensor.shape, data_location=TensorProto.EXTERNAL
         )
-        for key, value in place.items():
+        file, offset = Path(self._weights.name).name, self._weights.tell()
+        for key, value in {"location": file, "offset": offset, "length": data.nbytes}.items():
             constant.external_data.add(key=key, value=str(value))
+        self._weights.write(data.data)
         return self._constant(constant)
 
     def integers(self, *values: int) -> str:
@@ -65,14 +62,7 @@ class GraphWriter:
         """From float32 to the graph's dtype."""
         return x if self.dtype == torch.float32 else self.node("Cast", x, to=_TYPES[self.dtype])
 
-    def save(
-        self,
-        path: Path,
-        result: str,
-        input_shape: Sequence[int | str],
-        output_shape: Sequence[int | str],
-        marks: Mapping[str, str],
-    ) -> None:
+    def save(self, path: Path, result: str, input_shape: Shape, output_shape: Shape) -> None:
         graph = helper.make_graph(
             [*self._nodes, helper.make_node("Identity", [result], [OUTPUT], OUTPUT)],
             path.stem,
@@ -87,7 +77,7 @@ class GraphWriter:
             producer_name="triton-omni",
             producer_version=__version__,
         )
-        helper.set_model_props(model, dict(marks))
+        helper.set_model_props(model, self._metadata)
         path.write_bytes(model.SerializeToString())
 
     def _constant(self, constant: TensorProto) -> str:

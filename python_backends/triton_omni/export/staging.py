@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
 
 _DRAFT = ".unfinished-export-"
 

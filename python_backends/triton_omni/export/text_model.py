@@ -25,7 +25,7 @@ _SOURCE_PREFIX = "language_model."
 
 
 def stored_dtype(checkpoint: Checkpoint) -> str:
-    """The dtype that rounds nothing."""
+    """The dtype that rounds nothing that is stored."""
     embeddings = checkpoint.tensors.get(EMBEDDINGS)
     return "bfloat16" if embeddings and embeddings.dtype == "BF16" else "float32"
 
@@ -43,8 +43,8 @@ def write_text_model(
     """Write a new `folder`, holding one shard in memory at a time. `staging` makes that atomic."""
     manifest = describe(checkpoint, dtype)  # first, so that a change during the export shows later
     precision: torch.dtype = getattr(torch, dtype)
-    load(TextModel, checkpoint, torch.device("meta"), precision)  # names what is missing or misshapen
-    sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(checkpoint).items()}
+    model = load(TextModel, checkpoint, torch.device("meta"), precision)  # names what is missing or misshapen
+    sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(model).items()}
     shards = _pack(sizes, shard_bytes)
 
     folder.mkdir()
@@ -57,9 +57,9 @@ def write_text_model(
             raise OSError(str(error)) from None
         file.chmod(folder.stat().st_mode & 0o666)  # the library ignores the umask
         weight_map |= dict.fromkeys(names, file.name)
-    for name in _TOKENIZER_FILES:
-        if (checkpoint.folder / name).is_file():
-            shutil.copyfile(checkpoint.folder / name, folder / name)
+    for source in map(checkpoint.file("tokenizer.json").with_name, _TOKENIZER_FILES):
+        if source.is_file():
+            shutil.copyfile(source, folder / source.name)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     # The config comes last, as no reader takes a folder without one for a model.
     documents = {"model.safetensors.index.json": index, MANIFEST: manifest}
@@ -67,9 +67,7 @@ def write_text_model(
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
 
 
-def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        model = TextModel(checkpoint.config)
+def _shapes(model: TextModel) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for parts in sources(model).values():
         for stored, shape in parts.items():
@@ -104,18 +102,11 @@ def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
         "torch_dtype": dtype,
-        "vocab_size": config.vocabulary,
-        "hidden_size": config.width,
-        "intermediate_size": config.mlp_width,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
+        **config.as_json(),
         "head_dim": config.head_size,
         "hidden_act": "silu",
         "attention_bias": True,
-        "max_position_embeddings": config.context,
         "rope_theta": float(config.rope_theta),
-        "rms_norm_eps": config.norm_eps,
         "use_sliding_window": False,
         "tie_word_embeddings": False,
         "bos_token_id": markers.text_start,

@@ -1,1 +1,1 @@
-"""How KV gets from the stage that computed it to the stages that read it. Only `tensors` imports torch."""
+"""How KV gets from the stage that computed it to the stages that read it. The stores import no torch."""

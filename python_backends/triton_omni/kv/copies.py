@@ -8,10 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_PIECE_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 24
 
 
-class Mark:
+class DeviceEvent:
     """The point that the calling thread's work on `device` has been queued up to."""
 
     def __init__(self, device: torch.device) -> None:
@@ -26,7 +26,7 @@ class Mark:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Mark") -> float:
+    def seconds_since(self, earlier: "DeviceEvent") -> float:
         self.wait()
         if self._event is None or earlier._event is None:
             return self._time - earlier._time
@@ -36,7 +36,7 @@ class Mark:
 def report_if_broken(device: torch.device) -> None:
     """Some CUDA errors last as long as the process. As a crash, one gets the stage restarted."""
     try:
-        Mark(device).wait()
+        DeviceEvent(device).wait()
     except RuntimeError as error:
         threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
 
@@ -46,7 +46,7 @@ class Download:
 
     def __init__(self, tensor: Tensor) -> None:
         self._host = _pinned_like(tensor).copy_(tensor, non_blocking=True) if tensor.is_cuda else tensor
-        self._arrival = Mark(tensor.device)
+        self._arrival = DeviceEvent(tensor.device)
 
     def wait(self) -> Tensor:
         self._arrival.wait()
@@ -58,9 +58,9 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return _staged(tensor, device).to(device, non_blocking=True)
 
 
-def in_pieces(kv: Tensor) -> tuple[Tensor, ...]:
+def in_chunks(kv: Tensor) -> tuple[Tensor, ...]:
     """Runs of layers: few, as each copy has its cost, and small, as pinned buffers are kept for reuse."""
-    return kv.chunk(kv.nbytes // _PIECE_BYTES + 1)
+    return kv.chunk(kv.nbytes // _CHUNK_BYTES + 1)
 
 
 def upload_aside(kv: Tensor, device: torch.device) -> Tensor:
@@ -69,9 +69,9 @@ def upload_aside(kv: Tensor, device: torch.device) -> Tensor:
         return kv
     with side_stream(device):
         copy = torch.empty(kv.shape, dtype=kv.dtype, device=device)
-        for target, piece in zip(in_pieces(copy), in_pieces(kv), strict=True):
-            target.copy_(_staged(piece, device), non_blocking=True)
-        Mark(device).wait()
+        for target, chunk in zip(in_chunks(copy), in_chunks(kv), strict=True):
+            target.copy_(_staged(chunk, device), non_blocking=True)
+        DeviceEvent(device).wait()
     if copy.is_cuda:  # or the next copy could take this memory before the steps have read it
         copy.record_stream(torch.cuda.current_stream(device))
     return copy

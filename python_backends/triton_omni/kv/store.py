@@ -1,7 +1,7 @@
 """What a store does, and the shared-memory store: one private file for each blob.
 
-The coordinator opens a slot for every blob and releases it when the request ends. A stage can only fill a
-slot that is open, so a copy that outlives its request has nowhere to write and leaves nothing behind.
+The coordinator opens a key for every blob and releases it when the request ends. A stage can only fill a
+key that is open, so a copy that outlives its request has nowhere to write and leaves nothing behind.
 """
 
 import errno
@@ -9,38 +9,47 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from triton_omni.errors import StageFailed
-from triton_omni.kv.checksum import check_bytes, check_size, describe
-from triton_omni.kv.ticket import Blob
+from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.runtime.ticket import Blob
 
-FULL_ADVICE = "/dev/shm is full; free or enlarge it (docker run --shm-size), or lower --kv-store-bytes"
-ALREADY_FILLED = "the KV store's slot is already filled"
+ALREADY_FILLED = "the KV store's key is already filled"
 
-_READERS, _PIECE_BYTES = 4, 1 << 22
+# Set once nobody wants the calling thread's copy any more, which a store then need not retry.
+ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+_READERS, _CHUNK_BYTES = 4, 1 << 22
+
+
+def store_full() -> StageFailed:
+    advice = "free or enlarge it (docker run --shm-size), or lower --kv-store-bytes"
+    return StageFailed(f"/dev/shm is full; {advice}", Reason.STORE_FULL)
 
 
 class Store(Protocol):
     """Threads may share one. Every failure is a `StageFailed`, and every call is bounded in time."""
 
-    def open_slot(self) -> str: ...
+    def open_key(self) -> str: ...
 
     def release(self, key: str) -> None:
-        """Drop the slot and its entry. It neither fails nor waits."""
+        """Drop the key and its entry. It neither fails nor waits."""
 
     def require_room(self, size: int) -> None:
         """Fail unless this host's /dev/shm, through which Triton passes an answer, has `size` bytes free."""
 
     def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
-        """Fill an open slot, once. `label` is not stored, but the checksum covers it."""
+        """Fill an open key, once. `label` is not stored, but the checksum covers it."""
 
     def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]:
         """Return a private copy, so that the bytes that were checked are the bytes that are used."""
@@ -52,12 +61,12 @@ class SharedMemoryStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def open_slot(self) -> str:
-        self.open_slot_as(key := secrets.token_hex(16))
+    def open_key(self) -> str:
+        self.open_key_as(key := secrets.token_hex(16))
         return key
 
-    def open_slot_as(self, key: str) -> None:
-        with _named_errors("slot"):
+    def open_key_as(self, key: str) -> None:
+        with _named_errors("key"):
             self._path(key).touch(0o600, exist_ok=False)
 
     def release(self, key: str) -> None:
@@ -65,11 +74,11 @@ class SharedMemoryStore:
 
     def require_room(self, size: int) -> None:
         if shutil.disk_usage(self._folder).free < size:
-            raise StageFailed(FULL_ADVICE)
+            raise store_full()
 
     def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
         # write() reports a full /dev/shm as an error, where a mapping would die of SIGBUS.
-        with _named_errors("slot"), self._path(key).open("r+b") as file:
+        with _named_errors("key"), self._path(key).open("r+b") as file:
             if os.fstat(file.fileno()).st_size:
                 raise StageFailed(ALREADY_FILLED)
             with ThreadPoolExecutor(1, "kv-hash") as beside:
@@ -84,12 +93,12 @@ class SharedMemoryStore:
             data = np.empty(blob.size, np.uint8)
 
             def read(start: int) -> memoryview:
-                piece = data[start : start + _PIECE_BYTES].data
-                return piece[: os.preadv(file.fileno(), [piece], start)]
+                chunk = data[start : start + _CHUNK_BYTES].data
+                return chunk[: os.preadv(file.fileno(), [chunk], start)]
 
-            # One core cannot copy as fast as memory gives. The pieces are hashed in order, as they land.
+            # One core cannot copy as fast as memory gives. The chunks are hashed in order, as they land.
             with ThreadPoolExecutor(_READERS, "kv-read") as readers:
-                check_bytes(blob, readers.map(read, range(0, blob.size, _PIECE_BYTES)), label)
+                check_bytes(blob, readers.map(read, range(0, blob.size, _CHUNK_BYTES)), label)
         return data
 
     def close(self) -> None:
@@ -105,7 +114,31 @@ def _named_errors(what: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise StageFailed(f"missing KV: the store has no such {what}") from None
+        raise StageFailed(f"missing KV: the store has no such {what}", Reason.KV_LOST) from None
     except OSError as error:
-        full = error.errno == errno.ENOSPC
-        raise StageFailed(FULL_ADVICE if full else f"the KV store failed: {error.strerror}") from None
+        if error.errno == errno.ENOSPC:
+            raise store_full() from None
+        raise StageFailed(f"the KV store failed: {error.strerror}", Reason.STORE_DOWN) from None
+
+
+def describe(key: str, parts: Iterable[bytes | memoryview], label: bytes) -> Blob:
+    """How every store ties a blob to its bytes."""
+    digest, size = xxhash.xxh3_128(label), 0
+    for part in parts:
+        digest.update(part)
+        size += memoryview(part).nbytes
+    return Blob(key, size, digest.hexdigest())
+
+
+def check_size(blob: Blob, size: int) -> None:
+    if size != blob.size:
+        raise StageFailed(
+            f"short KV: the store's entry has {size} bytes, its ticket {blob.size}", Reason.KV_LOST
+        )
+
+
+def check_bytes(blob: Blob, parts: Iterable[memoryview], label: bytes) -> None:
+    if describe(blob.key, parts, label) != blob:
+        raise StageFailed(
+            "corrupt KV: the store's entry does not match its ticket's checksum", Reason.KV_LOST
+        )

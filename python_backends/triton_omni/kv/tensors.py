@@ -8,35 +8,26 @@ import msgspec
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import TransformerConfig
-from triton_omni.kv.copies import Download, in_pieces, upload_aside
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.kv.copies import Download, in_chunks, upload_aside
 from triton_omni.kv.store import Store
-from triton_omni.kv.ticket import Prefix, Ticket, check_prefix, layout_after
-from triton_omni.metrics import Metric, Metrics
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.ticket import Prefix, Ticket, check_prefix, layout_after
 
 _HOST = torch.device("cpu")
 _READERS = 4
+_COUNTERS = Metric.KV_TRANSFERS_TOTAL, Metric.KV_TRANSFER_BYTES_TOTAL, Metric.KV_TRANSFER_FAILURES_TOTAL
 
 
 class SpanStore:
     """Tensors have the shape `TransformerConfig.kv_shape`."""
 
-    def __init__(
-        self,
-        store: Store,
-        config: TransformerConfig,
-        dtype: torch.dtype,
-        fingerprint: str,
-        metrics: Metrics,
-    ) -> None:
-        self.blobs = store
-        self.model = f"{fingerprint}/{str(dtype).removeprefix('torch.')}"
-        self._config, self._dtype, self._metrics = config, dtype, metrics
-        for counter in (
-            Metric.KV_TRANSFERS_TOTAL,
-            Metric.KV_TRANSFER_BYTES_TOTAL,
-            Metric.KV_TRANSFER_FAILURES_TOTAL,
-        ):
+    def __init__(self, store: Store, checkpoint: Checkpoint, settings: Settings, metrics: Metrics) -> None:
+        self.blobs, self._config, self._metrics = store, checkpoint.config.transformer, metrics
+        self.model = "{weights}/{dtype}".format_map(checkpoint.identity(settings))
+        self._dtype: torch.dtype = getattr(torch, settings.dtype)
+        for counter in _COUNTERS:
             for direction in "load", "save":
                 metrics.record(counter, 0, direction=direction)
 
@@ -44,8 +35,8 @@ class SpanStore:
         """Store the KV of a span that was computed after `prefix` and takes up `positions`."""
         layout = layout_after(prefix, self.model, kv.shape[3], positions)
         with self._counted("save", kv.nbytes):
-            pieces = [Download(piece) for piece in in_pieces(kv)]
-            parts = [piece.wait().contiguous().view(torch.uint8).flatten().numpy().data for piece in pieces]
+            chunks = [Download(chunk) for chunk in in_chunks(kv)]
+            parts = [chunk.wait().contiguous().view(torch.uint8).flatten().numpy().data for chunk in chunks]
             return Ticket(self.blobs.put(key, *parts, label=msgspec.msgpack.encode(layout)), layout)
 
     def load(
@@ -60,6 +51,15 @@ class SpanStore:
             for ticket, kv in zip(absent, readers.map(self._read, absent), strict=True):
                 loaded[ticket] = upload_aside(kv, device)
         return [loaded[ticket] for ticket in prefix]
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Keep the block's copies out of the counters, which are about requests."""
+        metrics, self._metrics = self._metrics, Metrics()
+        try:
+            yield
+        finally:
+            self._metrics = metrics
 
     def _read(self, ticket: Ticket) -> Tensor:
         with self._counted("load", ticket.blob.size):

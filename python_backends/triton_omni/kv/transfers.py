@@ -20,7 +20,7 @@ class Transfer:
     pinned: tuple[int, ...]  # the blocks that must not be reused while it is open
 
 
-class Ledger:
+class TransferTracker:
     """A transfer is open from `begin` until it completes or expires, and is closed exactly once."""
 
     def __init__(self, timeout_s: float) -> None:

@@ -1,5 +1,6 @@
 """The coordinator and both stages in the caller's process."""
 
+import gc
 import os
 import queue
 import secrets
@@ -7,19 +8,21 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
-from triton_omni import intake
+from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.api.result import Result, Update, to_update
+from triton_omni.api.sources import Source, read_sources
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
+from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
-from triton_omni.errors import SetupError, StageFailed, parse_error
-from triton_omni.jobs import Answer, Event, Failed, Progress, RequestJob
-from triton_omni.metrics import Metrics
-from triton_omni.owned_store import open_owned_store
-from triton_omni.result import Result, Update, to_result, to_update
-from triton_omni.run_folder import RunFolder
-from triton_omni.settings import Settings, parse_settings
-from triton_omni.sources import Source, read_sources
+from triton_omni.kv.opening import open_store, store_budget
+from triton_omni.pipeline.engine_choice import choose_engine, fall_back
+from triton_omni.pipeline.memory.plan import as_asked, fit_to_memory
+from triton_omni.runtime import intake
+from triton_omni.runtime.jobs import Answer, Event, Failed, Progress, RequestJob
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.settings import Settings, parse_settings
 
 
 class Pipeline:
@@ -30,20 +33,34 @@ class Pipeline:
         self._settings = parse_settings({**settings, "model": None if model is None else os.fspath(model)})
         _refuse_what_needs_a_server(self._settings)
         checkpoint = self._open_checkpoint()
+        try:
+            self._start(checkpoint)
+            return
+        except SetupError as error:
+            self._settings = fall_back(self._settings, error)
+        gc.collect()  # the plan counts what is free, and the first try's weights may be in a cycle
+        self._start(checkpoint)
 
-        from triton_omni.assembly import Assembly  # imports torch, which a client does not need
+    def _start(self, checkpoint: Checkpoint) -> None:
+        self._settings = fit_to_memory(choose_engine(as_asked(self._settings, checkpoint, one_process=True)))
+
+        # These import torch, so they come after the quick refusals.
+        from triton_omni.pipeline.self_check.check import SelfCheck
+        from triton_omni.pipeline.stage_factory import StageFactory
 
         with ExitStack() as cleanup:
             folder = RunFolder()
             cleanup.callback(folder.close)
             metrics = Metrics()
-            store, store_bytes = open_owned_store(self._settings, folder, metrics)
+            store_bytes = store_budget(self._settings, folder)
+            store = open_store(self._settings, folder.path, metrics, store_bytes)
             cleanup.callback(store.close)
-            assembly = Assembly(checkpoint, store, self._settings, metrics)
-            cleanup.callback((ar := assembly.ar()).close)
-            cleanup.callback((dit := assembly.dit()).close)
-            assembly.check_ar(ar, folder.path)
-            assembly.check_dit(folder.path)
+            factory = StageFactory(checkpoint, store, self._settings, metrics)
+            cleanup.callback((ar := factory.ar()).close)
+            cleanup.callback((dit := factory.dit(folder=folder.path)).close)
+            self_check = SelfCheck(factory, folder.path)
+            self_check.check_ar(ar)
+            self_check.check_dit()
             stages = Stages(ar, dit, store)
             coordinator = Coordinator(checkpoint, stages, self._settings, store_bytes, metrics)
             cleanup.callback(coordinator.close)
@@ -51,7 +68,7 @@ class Pipeline:
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
     def _open_checkpoint(self) -> Checkpoint:
-        return Checkpoint(locate(self._settings.model, self._settings.revision))
+        return open_checkpoint(self._settings)
 
     def generate(
         self,
@@ -64,19 +81,20 @@ class Pipeline:
         """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""
         if (coordinator := self._coordinator) is None:
             raise StageFailed("coordinator: it has been closed")
-        order = intake.take_order({**inputs, "text_input": text_input}, read_sources(images), self._settings)
+        inputs = {**inputs, "text_input": text_input}
+        payload = intake.make_payload(inputs, read_sources(images), self._settings)
         job_id = secrets.token_hex(8)
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        coordinator.submit(RequestJob(id=job_id, request_id=job_id, order=order), events.put)
+        coordinator.submit(RequestJob(id=job_id, request_id=job_id, payload=payload), events.put)
         try:
             while True:
                 match event := events.get():
                     case Progress() if on_update:
-                        on_update(to_update(event.info, event.text))
+                        on_update(to_update(event.info, event.text, event.preview))
                     case Answer():
-                        return to_result(event)
+                        return event.to_result()
                     case Failed():
-                        raise parse_error(event.message)
+                        raise event.failure.error
         finally:
             coordinator.abort(job_id)
 
@@ -96,5 +114,7 @@ def _refuse_what_needs_a_server(settings: Settings) -> None:
     if settings.spans_hosts:
         name = next(name for name in ("ar_url", "dit_url", "stages") if getattr(settings, name))
         raise SetupError(f"{name} needs a server: a Pipeline runs every stage in this process")
-    if len(settings.dit_device) > 1:
-        raise SetupError("more than one dit_device needs a server: a Pipeline has one DiT stage")
+    if len(settings.dit_devices) > 1:
+        raise SetupError(
+            "more than one dit_device needs a server, or dit_parallel: a Pipeline has one DiT stage"
+        )

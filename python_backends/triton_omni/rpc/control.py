@@ -2,7 +2,6 @@
 
 import socket
 import socketserver
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,37 +9,43 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from triton_omni.runtime.jobs import Failure
+from triton_omni.runtime.metrics import Count
+from triton_omni.runtime.threads import spawn
+
 _TIMEOUT_S = 2
 
 
 class Instruction(Struct, frozen=True):
     """An empty one only asks for the status."""
 
-    refuse_new: str | None = None  # with this error
-    fail_admitted: str | None = None  # with this error
+    refuse_new: Failure | None = None
+    fail_admitted: Failure | None = None
     dead_stage: str | None = None
+    counts: tuple[Count, ...] = ()  # the launcher's own
 
 
 class Status(Struct, frozen=True):
     busy: bool  # an admitted request has not had its answer yet
     lost_stages: tuple[str, ...]
+    engine_failure: str | None = None  # in its self-check with a DiT stage of another server
 
 
 class ControlServer(socketserver.UnixStreamServer):
-    def __init__(self, path: Path, obey: Callable[[Instruction], Status]) -> None:
+    def __init__(self, path: Path, handle: Callable[[Instruction], Status]) -> None:
         class Handler(socketserver.StreamRequestHandler):
             timeout = _TIMEOUT_S
 
             def handle(self) -> None:
                 instruction = msgspec.json.decode(self.rfile.readline(), type=Instruction)
-                status = obey(instruction)
+                status = handle(instruction)
                 with suppress(BrokenPipeError):  # the asker has given up on a busy model
                     self.wfile.write(msgspec.json.encode(status))
 
         path.unlink(missing_ok=True)
         super().__init__(str(path), Handler)
         path.chmod(0o600)
-        threading.Thread(target=self.serve_forever, args=(0.1,), name="control", daemon=True).start()
+        spawn("control", self.serve_forever, 0.1)
 
     def close(self) -> None:
         self.shutdown()

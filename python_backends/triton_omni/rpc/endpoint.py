@@ -9,10 +9,12 @@ from collections import defaultdict, deque
 from functools import partial
 from typing import Any
 
-from triton_omni.errors import StageFailed, parse_error
-from triton_omni.jobs import Answer, Ending, Event, Failed, Worker
-from triton_omni.kv.store import FULL_ADVICE
-from triton_omni.serving.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
+from msgspec.structs import replace
+
+from triton_omni.kv.store import store_full
+from triton_omni.rpc.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
+from triton_omni.runtime.jobs import Answer, Ending, Event, Failed, Failure, Progress, Stepped, Worker
+from triton_omni.runtime.threads import spawn
 
 _TICKS = 30
 
@@ -31,25 +33,29 @@ class _Session:
             self.unconfirmed.popleft()
             self.confirmed += 1
 
-    def give_up_largest_answer(self) -> None:
-        """Or it would hold up every event behind it."""
-        if answers := [event for event in self.unconfirmed if isinstance(event, Answer)]:
+    def shrink(self) -> None:
+        """Give up the previews, or else the largest answer, which would hold up every event behind them."""
+        previews = [
+            each for each in self.unconfirmed if isinstance(each, Stepped | Progress) and each.preview
+        ]
+        if previews:
+            for event in previews:
+                self.unconfirmed[self.unconfirmed.index(event)] = replace(event, preview=b"")
+        elif answers := [event for event in self.unconfirmed if isinstance(event, Answer)]:
             largest = max(answers, key=lambda answer: len(encode(answer)))
-            failed = Failed(largest.job_id, str(StageFailed(FULL_ADVICE)))
+            failed = Failed.of(largest.job_id, store_full())
             self.unconfirmed[self.unconfirmed.index(largest)] = failed
 
 
 class Endpoint:
     def __init__(self, worker: Worker[Any], silence_s: float = 15) -> None:
         """A caller that does not poll for `silence_s` is forgotten, and its jobs are aborted."""
-        self.refusal: str | None = None  # once set, the error of every new job
+        self.refusal: Failure | None = None  # once set, the error of every new job
         self._worker = worker
         self._changed = threading.Condition()
         self._sessions: dict[str, _Session] = defaultdict(_Session)
         self._closed = threading.Event()
-        threading.Thread(
-            target=self._forget_the_silent, args=(silence_s,), name="sessions", daemon=True
-        ).start()
+        spawn("sessions", self._forget_the_silent, silence_s)
 
     @property
     def busy(self) -> bool:
@@ -57,35 +63,37 @@ class Endpoint:
         with self._changed:
             return any(session.jobs or session.unconfirmed for session in self._sessions.values())
 
-    def refuse_new(self, error_text: str) -> None:
+    def refuse_new(self, failure: Failure) -> None:
         with self._changed:
-            self.refusal = error_text
+            self.refusal = failure
             self._changed.notify_all()
 
     def begin_session(self, caller: str) -> str:
         if self.refusal:
-            raise parse_error(self.refusal)
+            raise self.refusal.error
         self._forget(caller)
         with self._changed:
             return self._sessions[caller].id
 
-    def command(self, call: Submit | Abort) -> None:
+    def command(self, call: Submit | Abort) -> str:
+        """Return the id of the session that has a submitted job."""
         if isinstance(call, Abort):
             self._worker.abort(call.job_id)
-            return
+            return ""
         with self._changed:
             session = self._sessions[call.caller]
             if call.session not in ("", session.id):
-                return  # the caller's next poll tells it that its session is over
+                return call.session  # the caller's next poll tells it that its session is over
             if self.refusal:
                 self._emit(session, Failed(call.job.id, self.refusal))
-                return
+                return session.id
             session.jobs.add(call.job.id)
         try:
             self._worker.submit(call.job, partial(self._emit, session))
         except BaseException:
             session.jobs.discard(call.job.id)
             raise
+        return session.id
 
     def poll(self, call: Poll) -> Events:
         """Wait a moment for events. An empty reply is the worker's heartbeat."""
@@ -95,7 +103,7 @@ class Endpoint:
             if call.session == session.id:
                 session.confirm(call.after)
                 if call.no_room:
-                    session.give_up_largest_answer()
+                    session.shrink()
                 self._changed.wait_for(
                     lambda: session.unconfirmed or session.knows_of_drain != bool(self.refusal), POLL_WAIT_S
                 )

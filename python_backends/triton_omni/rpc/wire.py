@@ -1,29 +1,30 @@
 """What crosses BLS, and gRPC between hosts: one MessagePack `message` in, one `reply` out.
 
-Nothing is ever unpickled. Clients can reach the inner models, so all but an `Order` and `HEALTH` must carry
-a secret: the server's own, or between hosts the cluster's.
+Nothing is ever unpickled. Clients can reach the inner models, so all but a `RequestPayload` and
+`HEALTH` must carry a secret: the server's own, or between hosts the cluster's.
 """
 
 from typing import Any
 
 import msgspec
 
-from triton_omni.errors import InvalidArgument, quote
-from triton_omni.jobs import Event, Job, Message
-from triton_omni.kv.ticket import Blob
+from triton_omni.api.errors import InvalidArgument, quote
+from triton_omni.runtime.jobs import Event, Failure, Job, Message
+from triton_omni.runtime.metrics import Count
+from triton_omni.runtime.ticket import Blob
 
-PROTOCOL = 2  # raise it with every change to a message, as readers refuse fields that they do not know
-HEALTH = b"health"
-POLL_WAIT_S = 1.0
-
-Count = tuple[str, dict[str, str], float]  # a counter's name, its labels and its increase
+PROTOCOL = 7  # raise it with every change to a message, as readers refuse fields that they do not know
+POLL_WAIT_S = 0.5  # well under the second in which a model must notice that Triton unloads it
 
 
 class Submit(Message, frozen=True):
+    """The reply is the id of the session that has the job."""
+
     secret: str
     job: Job
     caller: str = ""
     session: str = ""  # if given, the job is for this one only
+    identity: dict[str, str] | None = None  # as in `Hello`, for a callee that may be loaded again unseen
 
 
 class Abort(Message, frozen=True):
@@ -51,7 +52,7 @@ class Events(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """Begin a new session, whose id is the reply. Its fields must stay, so that any two versions can meet."""
+    """Begin a new session, whose id is the reply. Any two versions must meet, so this never changes."""
 
     secret: str
     caller: str
@@ -90,6 +91,13 @@ Inquiry = Hello | Read | ShowFindings | Compare
 
 def encode(message: Message) -> bytes:
     return msgspec.msgpack.encode(message)
+
+
+def read_reply(data: bytes, expected: Any) -> Any:
+    """Triton's errors carry only text, so a failure whose reason may matter comes as the reply."""
+    if isinstance(reply := decode(data, expected | Failure), Failure):
+        raise reply.error
+    return reply
 
 
 def decode(data: bytes, expected: Any) -> Any:

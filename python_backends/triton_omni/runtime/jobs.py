@@ -1,12 +1,17 @@
 """What the parts ask of each other, and what they answer. All of it can cross a process boundary."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
-from msgspec import Struct
+import numpy as np
+from msgspec import Meta, Struct
+from PIL import Image
 
-from triton_omni.kv.ticket import Blob, Prefix, Ticket
-from triton_omni.request import ImageFormat, RenormType
+from triton_omni.api import images
+from triton_omni.api.errors import ERRORS, Reason, RequestError
+from triton_omni.api.request import ImageFormat, RenormType
+from triton_omni.api.result import Result
+from triton_omni.runtime.ticket import Blob, Prefix, Ticket
 
 
 class Message(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -19,7 +24,7 @@ class StageJob(Message, frozen=True, kw_only=True):
     timeout_s: float  # a duration, as clocks differ between hosts
 
 
-class Decoding(Struct, frozen=True):
+class SamplingParams(Struct, frozen=True):
     """The n-th token of an answer always uses draw n of `seed`, however many jobs the answer takes."""
 
     max_tokens: int
@@ -28,6 +33,7 @@ class Decoding(Struct, frozen=True):
     top_p: float = 1.0
     seed: int = 0
     first_draw: int = 0
+    top_k: int = 0
 
 
 class TextJob(StageJob, frozen=True, kw_only=True):
@@ -38,7 +44,7 @@ class TextJob(StageJob, frozen=True, kw_only=True):
 
     prefix: Prefix
     ids: tuple[int, ...]
-    decoding: Decoding | None = None
+    decoding: SamplingParams | None = None
     publish_key: str | None = None
 
 
@@ -50,6 +56,13 @@ class Noise(Struct, frozen=True):
     count: int
 
 
+class Lora(Struct, frozen=True):
+    """The adapter that the image expert computes with."""
+
+    digest: str
+    scale: float
+
+
 class ImageSpanJob(StageJob, frozen=True, kw_only=True):
     """Compute and publish one span of a source image: its VAE span with `noise`, else its ViT span."""
 
@@ -58,6 +71,7 @@ class ImageSpanJob(StageJob, frozen=True, kw_only=True):
     size: tuple[int, int]
     noise: Noise | None
     publish_key: str
+    lora: Lora | None = None  # of a VAE span
 
 
 class Guidance(Struct, frozen=True):
@@ -79,19 +93,38 @@ class DenoiseJob(StageJob, frozen=True, kw_only=True):
     guidance: Guidance
     publish_key: str
     step_cache: float = 0.0
+    previews: int = 0
+    priority: int = 0
+    call: str = ""  # the id in its `CallInfo`
+    lora: Lora | None = None
 
 
-class Order(Message, frozen=True):
+class CallInfo(Struct, frozen=True):
+    """What the OpenAI routes know of a request, and send as the Triton parameter `CALL_PARAMETER`."""
+
+    id: str = ""  # shared by the requests of one call
+    followers: Annotated[int, Meta(ge=0)] = 0  # come once this one is queued, and are admitted with it
+    seed_is_random: bool = False  # though it is among the inputs, so no later request will have it
+    waited_s: Annotated[float, Meta(ge=0)] = 0.0  # since the call arrived
+
+
+CALL_PARAMETER = "omni_call"
+
+
+class RequestPayload(Message, frozen=True):
     """A client's request. Anyone can send one, so the coordinator checks it again."""
 
     inputs: dict[str, Any]
     files: tuple[bytes, ...]
+    arrived: float | None = None  # by this host's monotonic clock
+    call: CallInfo = CallInfo()
 
 
 class RequestJob(Message, frozen=True, kw_only=True):
     id: str
     request_id: str
-    order: Order
+    payload: RequestPayload
+    trace: dict[str, str] = {}  # W3C's headers, if Triton traces it with OpenTelemetry
 
 
 class Tokens(Message, frozen=True):
@@ -106,6 +139,7 @@ class Stepped(Message, frozen=True):
     job_id: str
     step: int
     steps: int
+    preview: bytes = b""  # RGB, row by row: the finished picture as it is now estimated
 
 
 class Finished(Message, frozen=True):
@@ -120,6 +154,7 @@ class Progress(Message, frozen=True):
     job_id: str
     info: dict[str, Any]
     text: str = ""
+    preview: bytes = b""  # a file
 
 
 class Picture(Struct, frozen=True):
@@ -131,6 +166,9 @@ class Picture(Struct, frozen=True):
         if min(self.size) < 1 or 3 * self.size[0] * self.size[1] != len(self.pixels):
             raise ValueError("the pixels do not fill the size")
 
+    def encode(self) -> bytes:
+        return images.encode(Image.frombytes("RGB", self.size, self.pixels), self.format)
+
 
 class Answer(Message, frozen=True):
     job_id: str
@@ -139,10 +177,39 @@ class Answer(Message, frozen=True):
     picture: Picture | None
     latent: bytes  # float32, in the shape that `info` gives
 
+    def to_result(self) -> Result:
+        file = self.picture.encode() if self.picture else b""
+        latent = np.frombuffer(self.latent, np.float32).reshape(self.info["latent_shape"]).copy()
+        return Result(self.text, file, latent, self.info)
+
+
+class Failure(Message, frozen=True):
+    """A `RequestError` as a value."""
+
+    code: str
+    detail: str
+    reason: Reason | None
+
+    @classmethod
+    def of(cls, error: RequestError) -> "Failure":
+        return cls(error.code, error.detail, error.reason)
+
+    @property
+    def error(self) -> RequestError:
+        return ERRORS[self.code](self.detail, self.reason)
+
 
 class Failed(Message, frozen=True):
     job_id: str
-    message: str  # the text of a RequestError
+    failure: Failure
+
+    @classmethod
+    def of(cls, job_id: str, error: RequestError) -> "Failed":
+        return cls(job_id, Failure.of(error))
+
+
+class Displaced(Failed, frozen=True):
+    """A job ended through no fault of its own, and may run again. It never leaves the process."""
 
 
 Job = TextJob | ImageSpanJob | DenoiseJob | RequestJob

@@ -6,8 +6,8 @@ each of this host's is a `tritonserver` of its own, in the same run folder.
 
 import os
 
-from triton_omni.run_folder import RunFolder
-from triton_omni.settings import CLUSTER_KEY_VARIABLE, Settings
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.settings import CLUSTER_KEY_VARIABLE, Settings
 
 REPLICA_VARIABLE = "TRITON_OMNI_REPLICA"
 
@@ -22,6 +22,13 @@ def inner_stages(settings: Settings) -> list[str]:
     """The stages that are models of this host's main server."""
     runs_dit = settings.runs("dit") and not local_replicas(settings)
     return [stage for stage, here in (("ar", settings.runs("ar")), ("dit", runs_dit)) if here]
+
+
+def shares_a_process(settings: Settings) -> bool:
+    """Whether `bagel_ar` runs the DiT stage too, for which `bagel_dit` then only relays."""
+    return (
+        bool(settings.share_weights) and settings.ar_engine == "pytorch" and len(inner_stages(settings)) == 2
+    )
 
 
 def cluster_secret(settings: Settings) -> str:
@@ -49,4 +56,4 @@ class ReplicaPlace:
         return cls(folder, int(index)) if (index := os.environ.get(REPLICA_VARIABLE)) else None
 
     def name(self, settings: Settings) -> str:
-        return f"{self.label} on {settings.dit_devices[self.index] or 'this host'}"
+        return f"{self.label} on {'+'.join(filter(None, settings.dit_group(self.index))) or 'this host'}"

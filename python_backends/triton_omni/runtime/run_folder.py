@@ -14,7 +14,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
 
 ENVIRONMENT_VARIABLE = "TRITON_OMNI_RUN"
 
@@ -38,13 +38,14 @@ class RunFolder:
             raise SetupError(f"cannot make {self.path}: {error.strerror}") from None
 
     @classmethod
-    def of_this_server(cls) -> "RunFolder":
-        """For Triton's model processes. Without our launcher, they agree on a name through their parent."""
-        if run_id := os.environ.get(ENVIRONMENT_VARIABLE):
+    def of_model(cls, model: str, path: Path) -> "RunFolder":
+        """For Triton's model processes. Those that our launcher did not render agree through their parent."""
+        if f"triton-omni-{(run_id := os.environ.get(ENVIRONMENT_VARIABLE))}" in path.parts:
             return cls(run_id)
         started = Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b")")[2].split()[19]
         server = f"{Path('/proc/self/ns/pid').readlink()} {os.getppid()} {started!r}"
-        return cls(hashlib.sha256(server.encode()).hexdigest()[:16])
+        deployment = model.rpartition("_")[0]  # two in one server share nothing
+        return cls(hashlib.sha256(f"{server} {deployment}".encode()).hexdigest()[:16])
 
     def control_socket(self, model: str) -> Path:
         return self.path / f"control-{model}"

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triton_omni.errors import StageFailed, quote
+from triton_omni.api.errors import StageFailed, quote
 
 
 class Blob(Struct, frozen=True):

@@ -1,1 +1,1 @@
-"""Everything about Triton: starting it, and the models that run in it."""
+"""Triton's models, OpenAI's routes, and their launcher."""

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.engines.bench import REAL
+from tests.support.engine_rig import REAL
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -18,12 +18,12 @@ def library():
     if REAL:
         yield
         return
-    from tests.engines import stand_in
+    from tests.support import trtllm_stand_in as stand_in
 
     with pytest.MonkeyPatch.context() as patch:
         for name, module in stand_in.modules().items():
             patch.setitem(sys.modules, name, module)
         yield
-    for importer in "library", "connector":
+    for importer in "client", "connector":
         sys.modules.pop(f"triton_omni.ar.trtllm.{importer}", None)
         vars(sys.modules["triton_omni.ar.trtllm"]).pop(importer, None)

@@ -1,17 +1,20 @@
 """What every AR engine promises. Expected numbers come from transformers' Qwen3, at true positions."""
 
+import contextlib
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from tests.engines.bench import PLACEMENT, REAL, Bench, error
 from tests.support import reference
+from tests.support.engine_rig import PLACEMENT, REAL, Bench, error
+from tests.support.rig import Gate
 from tests.support.server import wait_until
 from triton_omni.ar.sampling import sample
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
-from triton_omni.jobs import Decoding, Failed, Finished
-from triton_omni.kv.ticket import next_position
+from triton_omni.runtime.jobs import Failed, Finished, SamplingParams
+from triton_omni.runtime.ticket import next_position
 
 EXACT = PLACEMENT["dtype"] == "float32"
 TOLERANCE = reference.TOLERANCES[PLACEMENT["dtype"]]
@@ -19,7 +22,7 @@ ENGINES = {"pytorch": ("pytorch", {}), "trtllm": ("trtllm", {})}
 if not REAL:
     ENGINES["trtllm-later"] = ("trtllm", {"responds_first": False, "reports_aborted": False})
 IDS = tuple(range(40, 85))
-ENDLESS = Decoding(4000)  # fills the pool
+ENDLESS = SamplingParams(4000)  # may fill the pool
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -80,7 +83,7 @@ def test_a_prefill_publishes_its_ids_and_says_no_token(bench, plain, count):
 def test_decoding_continues_an_image_at_its_true_position(bench, plain, tokens):
     text = bench.finish(IDS, publish=True).ending().ticket
     prefix = bench.as_image(picture(bench, 0, tokens), (text,))
-    job = bench.finish((7, 8), Decoding(6), prefix=prefix, publish=True)
+    job = bench.finish((7, 8), SamplingParams(6), prefix=prefix, publish=True)
     assert len(job.tokens) == 6
     assert job.ending().ticket.layout.next_position == len(IDS) + 1 + 2 + 5
     assert {"queue", "transfer", "prefill", "decode"} <= job.ending().seconds.keys()
@@ -89,21 +92,23 @@ def test_decoding_continues_an_image_at_its_true_position(bench, plain, tokens):
 
 def test_a_trimmed_ticket_is_read_only_as_far_as_it_says(bench, plain):
     prefix = (bench.finish(IDS, publish=True).ending().ticket.trimmed(10),)
-    assert_computed(bench, plain, bench.finish((5,), Decoding(2), prefix=prefix, publish=True), (5,), prefix)
+    assert_computed(
+        bench, plain, bench.finish((5,), SamplingParams(2), prefix=prefix, publish=True), (5,), prefix
+    )
 
 
 def test_a_stop_token_is_said_and_has_no_kv(bench, plain):
-    tokens = bench.finish(IDS, Decoding(8)).tokens
+    tokens = bench.finish(IDS, SamplingParams(8)).tokens
     stop = tokens[4]
-    job = bench.finish(IDS, Decoding(8, stop_ids=(383, stop)), publish=True)
+    job = bench.finish(IDS, SamplingParams(8, stop_ids=(383, stop)), publish=True)
     assert job.tokens == tokens[: tokens.index(stop) + 1]
     assert_computed(bench, plain, job, IDS, ())
 
 
 def test_jobs_that_look_alike_keep_their_own_images(bench, plain):
     prefixes = [bench.as_image(picture(bench, seed)) for seed in range(4)]
-    first = bench.finish((9,), Decoding(4), prefix=prefixes[0], publish=True)
-    others = [bench.start((9,), Decoding(4), prefix=prefix, publish=True) for prefix in prefixes[1:]]
+    first = bench.finish((9,), SamplingParams(4), prefix=prefixes[0], publish=True)
+    others = [bench.start((9,), SamplingParams(4), prefix=prefix, publish=True) for prefix in prefixes[1:]]
     for job, prefix in zip([first, *others], prefixes, strict=True):
         assert isinstance(job.ending(), Finished)
         assert_computed(bench, plain, job, (9,), prefix)
@@ -111,7 +116,7 @@ def test_jobs_that_look_alike_keep_their_own_images(bench, plain):
 
 def test_sampling_follows_the_jobs_own_seed(bench, plain):
     def decoding(seed, count=8, first_draw=0):
-        return Decoding(count, temperature=1.5, top_p=0.9, seed=seed, first_draw=first_draw)
+        return SamplingParams(count, temperature=1.5, top_p=0.9, seed=seed, first_draw=first_draw)
 
     alone, other = (bench.finish(IDS, decoding(seed)).tokens for seed in (1, 2))
     assert alone == bench.finish(IDS, decoding(1)).tokens != other
@@ -122,16 +127,30 @@ def test_sampling_follows_the_jobs_own_seed(bench, plain):
         assert [job.ending() and job.tokens for job in together] == [other, alone[3:]]
 
 
+@contextlib.contextmanager
+def holding_the_pool(bench, **options):
+    """A running job that leaves no room for another, and is not preempted."""
+    if bench.settings.ar_engine == "trtllm":  # which reserves all that a job might use
+        yield bench.start(IDS, ENDLESS, **options)
+        return
+    prefix = bench.as_image(picture(bench, 0, 4000))
+    within_its_turn = Gate(bench.engine._runner, "run", lambda step: step.chunks[0].draw == 2, 1)
+    try:
+        yield bench.start(IDS, SamplingParams(40), prefix=prefix, **options)
+    finally:
+        within_its_turn.open()
+
+
 def test_tokens_stream_and_an_abort_frees_the_pool_for_the_next_in_line(bench):
-    running = bench.start(IDS, ENDLESS, publish=True)
-    wait_until(lambda: running.tokens)
-    dropped, waiting = bench.start(IDS, ENDLESS), bench.start(IDS * 2, Decoding(2))
-    wait_until(lambda: bench.gauges()[1] == 2, what="two waiting jobs")
-    assert bench.gauges()[0] > 0
-    for job in dropped, running:
-        assert not job.ended
-        bench.engine.abort(job.id)
-        assert job.ending().message.startswith("cancelled: ")
+    with holding_the_pool(bench, publish=True) as running:
+        wait_until(lambda: running.tokens)
+        dropped, waiting = bench.start(IDS, ENDLESS), bench.start(IDS * 2, SamplingParams(2))
+        wait_until(lambda: bench.gauges()[1] == 2, what="two waiting jobs")
+        assert bench.gauges()[0] > 0
+        for job in dropped, running:
+            assert not job.ended
+            bench.engine.abort(job.id)
+            assert job.error_text().startswith("cancelled: ")
     assert isinstance(waiting.ending(), Finished)
     assert (len(waiting.tokens), dropped.tokens) == (2, [])
 
@@ -139,39 +158,40 @@ def test_tokens_stream_and_an_abort_frees_the_pool_for_the_next_in_line(bench):
 def test_an_abort_at_any_moment_ends_the_job_once(bench):
     prefix = bench.as_image(picture(bench, 0, 40))
     for turn in range(12):
-        job = bench.start((1,), Decoding(1 + turn % 3), prefix=prefix, publish=True)
+        job = bench.start((1,), SamplingParams(1 + turn % 3), prefix=prefix, publish=True)
         if turn % 2:
             wait_until(lambda job=job: job.events)
         for job_id in job.id, job.id, "unknown":
             bench.engine.abort(job_id)
-    bench.finish(IDS, Decoding(2))
+    bench.finish(IDS, SamplingParams(2))
 
 
 def test_a_deadline_ends_a_running_job_and_a_waiting_one(bench):
-    for job in [bench.start(IDS, ENDLESS, timeout_s=seconds) for seconds in (0.3, 0.05)]:
-        assert job.ending().message.startswith("timeout: ar: ")
+    with holding_the_pool(bench, timeout_s=0.3) as running:
+        for job in running, bench.start(IDS, ENDLESS, timeout_s=0.05):
+            assert job.error_text().startswith("timeout: ar: ")
 
 
 def test_missing_kv_fails_its_job_alone(bench):
     prefix = bench.as_image(picture(bench, 0))
     bench.store.release(prefix[0].blob.key)
-    neighbour, job = bench.start(IDS, Decoding(4)), bench.start((1,), Decoding(4), prefix=prefix)
-    assert job.ending().message.startswith("stage_failed: ar: missing KV")
+    neighbour, job = bench.start(IDS, SamplingParams(4)), bench.start((1,), SamplingParams(4), prefix=prefix)
+    assert job.error_text().startswith("stage_failed: ar: missing KV")
     assert job.tokens == []
     assert isinstance(neighbour.ending(), Finished)
 
 
-def test_a_slot_that_is_gone_gives_no_ticket(bench, monkeypatch):
-    monkeypatch.setattr(bench.store, "open_slot", lambda: "released")
-    assert bench.start(IDS, publish=True).ending().message.startswith("stage_failed: ar: missing KV")
+def test_a_key_that_is_gone_gives_no_ticket(bench, monkeypatch):
+    monkeypatch.setattr(bench.store, "open_key", lambda: "released")
+    assert bench.start(IDS, publish=True).error_text().startswith("stage_failed: ar: missing KV")
 
 
 @pytest.mark.parametrize(
     ("ids", "decoding"),
-    [((), None), ((384,), None), ((-1,), None), (IDS, Decoding(0)), (IDS, Decoding(5000))],
+    [((), None), ((384,), None), ((-1,), None), (IDS, SamplingParams(0)), (IDS, SamplingParams(5000))],
 )
 def test_a_job_that_cannot_run_is_refused(bench, ids, decoding):
-    assert bench.start(ids, decoding).ending().message.startswith("stage_failed: ar: a job ")
+    assert bench.start(ids, decoding).error_text().startswith("stage_failed: ar: a job ")
 
 
 @pytest.mark.parametrize("engine", ["pytorch", "trtllm"])
@@ -179,7 +199,7 @@ def test_the_whole_pool_can_be_used_and_closing_ends_every_job(library, tmp_path
     with Bench(tmp_path, engine, kv_cache_tokens=1024) as bench:
         prefix = bench.as_image(picture(bench, 0, 1020))
         assert bench.finish(range(4), prefix=prefix, publish=True).ending().ticket.tokens == 4
-        jobs = [bench.start((1,), Decoding(1000)) for _ in range(3)]
+        jobs = [bench.start((1,), SamplingParams(1000)) for _ in range(3)]
         wait_until(lambda: jobs[0].tokens)
     assert all(job.ended and isinstance(job.ending(), Failed) for job in jobs[1:])
     assert jobs[0].ended

@@ -4,20 +4,21 @@ import dataclasses
 import sys
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines.bench import PLACEMENT, Bench, stand_in_only, with_habits
 from tests.support import reference
+from tests.support.engine_rig import PLACEMENT, Bench, stand_in_only, with_habits
 from triton_omni import Pipeline, SetupError
-from triton_omni.ar import foreign_pool
 from triton_omni.ar.pytorch import sequence
-from triton_omni.ar.trtllm.limits import refuse_unsupported
+from triton_omni.ar.trtllm import kv_pool
+from triton_omni.ar.trtllm.kv_pool import shift_keys
+from triton_omni.ar.trtllm.unsupported import refuse_unsupported
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
-from triton_omni.kv.shift import shift_keys
-from triton_omni.kv.ticket import slot_count
-from triton_omni.settings import parse_settings
+from triton_omni.pipeline.self_check.check import SelfCheck
+from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.runtime.settings import parse_settings
+from triton_omni.runtime.ticket import slot_count
 
 CHECKPOINT = Checkpoint(reference.CHECKPOINT)
 
@@ -32,10 +33,16 @@ def refusal(engine="trtllm", **settings):
 
 
 def test_without_the_library_nothing_is_exported(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "triton_omni.ar.trtllm.library", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert "needs TensorRT-LLM 1.2, which cannot be imported" in refusal()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("version", ["1.3.0", "1.1.0rc5", "1.20.0"])
+def test_another_version_of_the_library_is_refused_by_name(library, monkeypatch, version):
+    monkeypatch.setattr("tensorrt_llm.__version__", version)
+    assert f"version {version} is installed" in refusal()
 
 
 @pytest.mark.parametrize(
@@ -49,10 +56,10 @@ def test_without_the_library_nothing_is_exported(monkeypatch, tmp_path):
 )
 def test_what_the_library_cannot_honour_is_named(settings, head_size, device, text):
     config = dataclasses.replace(CHECKPOINT.config.transformer, head_size=128)
-    refuse_unsupported(parse_settings({}), config, torch.device("cuda:0"))
+    refuse_unsupported(parse_settings({}), config, "cuda:0")
     with pytest.raises(SetupError, match=text):
         config = dataclasses.replace(config, head_size=head_size)
-        refuse_unsupported(parse_settings(settings), config, torch.device(device))
+        refuse_unsupported(parse_settings(settings), config, device)
 
 
 @stand_in_only
@@ -63,7 +70,7 @@ def test_what_the_library_cannot_honour_is_named(settings, head_size, device, te
             {"only_bfloat16": True},
             "(dtype float32, head size 64): RuntimeError: qkv must be of type bfloat16;",
         ),
-        ({"memory_blocks": 9}, "memory for only 256 tokens of KV, so kv_cache_tokens must be lower"),
+        ({"memory_blocks": 10}, "memory for only 256 tokens of KV, so kv_cache_tokens must be lower"),
     ],
 )
 def test_the_librarys_own_refusal_is_one_line(library, habits, text):
@@ -71,16 +78,30 @@ def test_the_librarys_own_refusal_is_one_line(library, habits, text):
         assert text in refusal()
 
 
+@stand_in_only
+def test_the_pool_may_take_nearly_all_that_is_free(library, tmp_path):
+    with Bench(tmp_path, "trtllm", {"memory_blocks": 132}, kv_cache_tokens=4096) as bench:
+        assert bench.executor.pool.size == 130
+
+
+@stand_in_only
+@pytest.mark.parametrize(("graphs", "replays"), [(True, 4), (False, 0)])
+def test_decoding_replays_graphs_unless_they_are_off(library, tmp_path, graphs, replays):
+    with Bench(tmp_path, "trtllm", cuda_graphs=graphs) as bench:
+        assert bench.finish((1, 2), SamplingParams(5), publish=True).ending().ticket.tokens == 6
+        assert bench.executor.replays == replays
+
+
 @pytest.mark.parametrize("engine", ["pytorch", "trtllm"])
 @pytest.mark.parametrize(("engine_first", "pool"), [(True, 4096), (False, 1)])
 def test_the_later_half_judges_and_nothing_is_left(library, tmp_path, caplog, engine, engine_first, pool):
-    caplog.set_level("INFO", "triton_omni.assembly")
+    caplog.set_level("INFO", "triton_omni.pipeline.self_check")
     (tmp_path / "store").mkdir()
     with Bench(tmp_path / "store", engine, kv_cache_tokens=pool) as bench:
-        bench.assembly.dit().close()
+        bench.factory.dit().close()
         halves = [
-            lambda: bench.assembly.check_ar(bench.engine, tmp_path),
-            lambda: bench.assembly.check_dit(tmp_path),
+            lambda: SelfCheck(bench.factory, tmp_path).check_ar(bench.engine),
+            lambda: SelfCheck(bench.factory, tmp_path).check_dit(),
         ]
         for passes, half in enumerate(halves if engine_first else halves[::-1]):
             half()
@@ -102,9 +123,7 @@ def test_the_later_half_judges_and_nothing_is_left(library, tmp_path, caplog, en
     ids=["none", "backwards", "loaded one too far"],
 )
 def test_a_wrong_shift_is_caught_even_in_bfloat16(library, monkeypatch, wrong, text):
-    monkeypatch.setattr(
-        foreign_pool, "shift_keys", lambda keys, by, config: shift_keys(keys, wrong(by), config)
-    )
+    monkeypatch.setattr(kv_pool, "shift_keys", lambda keys, by, config: shift_keys(keys, wrong(by), config))
     assert text in refusal(dtype="bfloat16")
 
 
@@ -117,6 +136,7 @@ def test_a_wrong_shift_is_caught_even_in_bfloat16(library, monkeypatch, wrong, t
         ({"asks_for_prefix": False}, "ran the job without its prefix"),
         ({"runs_logits_processors": False}, "without the request's temperature and seed"),
         ({"heeds_salt": False}, "tokens of another request"),
+        ({"reports_decoded_blocks": False}, "short KV"),
     ],
 )
 def test_a_library_that_is_not_as_we_read_it_is_caught(library, habits, text):

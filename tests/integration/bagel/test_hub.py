@@ -1,8 +1,14 @@
 """Models named by a Hugging Face id."""
 
+import subprocess
+import sys
+import threading
+
 import pytest
 
+from tests.integration.bagel.test_fine_tunes import VIT, step_folder
 from tests.support import reference
+from tests.support.adapters import Trained
 from tests.support.hub import COMMIT, stand_in_hub
 from tests.support.server import run_command
 
@@ -39,3 +45,57 @@ def test_a_wrong_id_is_one_line(hub, tmp_path):
     assert refused.returncode == 1
     assert refused.stderr.startswith("triton-omni: error: model models/typo is not a folder")
     assert len(refused.stderr.splitlines()) == 1
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").touch()  # a file, as no permission stops root
+    refused = render(tmp_path, hub[0], "--model", "someone/bagel")
+    assert refused.returncode == 1
+    assert str(tmp_path / "cache") in refused.stderr.splitlines()[-1]
+
+
+def test_a_fine_tune_takes_of_its_base_only_what_it_lacks(tmp_path):
+    others = {
+        "me/whole": step_folder(tmp_path / "whole"),
+        "me/no-vit": step_folder(tmp_path / "no-vit", VIT),
+        "me/ink": Trained(reference.CHECKPOINT).save(tmp_path / "ink"),
+    }
+    with stand_in_hub("someone/bagel", reference.CHECKPOINT, tmp_path / "cache", others) as (
+        environment,
+        asked,
+    ):
+        refused = render(tmp_path, environment, "--model=me/whole")
+        assert "it has no llm_config.json; if it is a fine-tune of BAGEL, give --base-model" in refused.stderr
+        for model, needs_weights in ("me/whole", False), ("me/no-vit", True):
+            done = render(
+                tmp_path, environment, f"--model={model}", "--base-model=someone/bagel", "--lora=ink=me/ink"
+            )
+            assert done.returncode == 0, done.stderr
+            assert (f"/someone/bagel/resolve/{COMMIT}/ema.safetensors" in asked) == needs_weights
+    config = (tmp_path / "models/bagel_dit/config.pbtxt").read_text()
+    assert f"ink={tmp_path}/cache/hub/models--me--ink/snapshots/{COMMIT}" in config
+
+
+# The open file stands in for a download of huggingface_hub 2, whichever version is installed.
+_WITH_A_PARTIAL_FILE = "import sys, triton_omni.cli as cli; file = open(sys.argv.pop(1), 'wb'); cli.main()"
+
+
+@pytest.mark.parametrize(
+    "command", [["repository", "--out=models"], ["generate", "a cat"]], ids=["repository", "generate"]
+)
+def test_sigterm_ends_a_download_at_once_and_strands_no_file(command, tmp_path):
+    stalled, theirs = threading.Event(), tmp_path / "etag.0ther.incomplete"
+    theirs.touch()
+    with stand_in_hub("someone/bagel", reference.CHECKPOINT, tmp_path, stalled=stalled) as (environment, _):
+        arguments = [sys.executable, "-c", _WITH_A_PARTIAL_FILE, "etag.5e1f.incomplete", *command]
+        environment["HF_HUB_DOWNLOAD_TIMEOUT"] = "200"
+        with subprocess.Popen(
+            [*arguments, "--model=someone/bagel"], env=environment, cwd=tmp_path
+        ) as process:
+            try:
+                assert stalled.wait(100)
+                process.terminate()
+                assert process.wait(30) == 143
+            finally:
+                process.kill()
+    assert list(tmp_path.rglob("*.*.incomplete")) == [theirs]  # ETAG.incomplete is resumed, and may stay

@@ -1,6 +1,5 @@
 """What the reference cases leave out, against one plain pass over the same spans."""
 
-import base64
 import json
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 import torch
 
 from tests.support import small
-from tests.support.plain import PlainBagel
 from triton_omni import InvalidArgument
 from triton_omni.bagel.tokenizer import THINK_PROMPTS
 
@@ -20,58 +18,8 @@ FIRST, SECOND, THIRD = (
 ONE_STEP = {"seed": 5, "num_inference_steps": 2, "cfg_renorm_min": 1.0, "return_latent": True}
 
 
-def image_part(image):
-    url = "data:image/png;base64," + base64.b64encode(small.as_file(image)).decode()
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-TWO_TURNS = json.dumps(
-    [
-        {"role": "user", "content": [image_part(FIRST), {"type": "text", "text": "what is this?"}]},
-        {"role": "assistant", "content": "a picture of the sea"},
-        {"role": "user", "content": "make it red"},
-        {"role": "assistant", "content": [image_part(SECOND)]},
-    ]
-)
-
-
-@pytest.fixture(scope="module")
-def plain(small_checkpoint):
-    return PlainBagel(small_checkpoint)
-
-
-def earlier_spans(plain, generator=None):
-    texts = map(plain.text, ["what is this?", "a picture of the sea", "make it red"])
-    return [*plain.source(FIRST, generator), *texts, *plain.source(SECOND, generator)]
-
-
 def assert_close(latent, expected):
     assert np.linalg.norm(latent - expected.numpy()) / expected.norm() <= 1e-4
-
-
-def test_a_third_turn_is_answered_as_in_one_pass(small_server, plain):
-    result = small_server.client.generate(
-        "and this?", THIRD, messages=TWO_TURNS, modality="text", max_tokens=12, ignore_eos=True
-    )
-    context = [*earlier_spans(plain), *plain.source(THIRD), plain.text("and this?")]
-    assert result.text == plain.tokenizer.decode(plain.greedy(context, 12))
-    assert result.info["usage"]["prompt_tokens"] == sum(len(span.embeddings) for span in context)
-
-
-def test_a_third_turn_is_drawn_as_in_one_pass(small_server, plain):
-    result = small_server.client.generate("now blue", messages=TWO_TURNS, negative_prompt="dim", **ONE_STEP)
-    assert result.image.size == (32, 64), "an edit takes its size from the last picture, in the history too"
-
-    generator = torch.Generator().manual_seed(5)
-    earlier, prompt = earlier_spans(plain, generator), plain.text("now blue")
-    noise = torch.randn(8, 64, generator=generator)
-    texts = [span for span in earlier if span.kind == "text"]
-    gen, without_text, without_images = (
-        plain.velocity(context, noise, rows=4)
-        for context in ([*earlier, prompt], [*earlier, plain.text("dim")], [*texts, prompt])
-    )
-    by_text = without_text + 4 * (gen - without_text)
-    assert_close(result.latent, noise - (without_images + 2 * (by_text - without_images)))
 
 
 def test_a_history_that_does_not_fit_is_refused_whole(small_pipeline):

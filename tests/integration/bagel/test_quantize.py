@@ -5,15 +5,15 @@ import torch
 
 from tests.support import reference
 from triton_omni import Pipeline
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.layers.quantised import Int7Linear, Int8Linear
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
-from triton_omni.bench.models import BAGEL_7B
-from triton_omni.doctor.memory import ar_need
-from triton_omni.errors import SetupError
-from triton_omni.settings import Settings
+from triton_omni.pipeline.memory.needs import ar_need
+from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.tools.bench.models import BAGEL_7B
 
 
 def test_int8_stays_near_the_authors_picture_and_says_what_it_is():
@@ -45,7 +45,6 @@ def test_what_cannot_be_quantised_is_refused(small_checkpoint, settings, named):
 
 
 def test_the_memory_estimate_counts_a_byte_for_each_quantised_weight():
-    whole, small = (
-        ar_need(BAGEL_7B, Settings(quantize=q), torch.device("cpu")).weights for q in (None, "int8")
-    )
-    assert whole - small == 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944)
+    whole, small = (ar_need(BAGEL_7B, PlannedSettings(quantize=q), "cpu").weights for q in (None, "int8"))
+    scales = 4 * (3 * 3584 + 2 * 512 + 2 * 18944)
+    assert whole - small == 28 * (3584 * (2 * 3584 + 2 * 512 + 3 * 18944) - scales)

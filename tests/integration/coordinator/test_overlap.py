@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.handoff.calls import Call
-from tests.handoff.workload import transfer_modes
 from tests.support.server import wait_until
-from triton_omni.jobs import Progress
+from tests.support.workload import transfer_modes
+from triton_omni.runtime.jobs import Progress
 
 CRITERIA = ["prefill_finished", "special_token"]
 
@@ -15,7 +14,7 @@ def test_the_whole_picture_is_denoised_while_decoding_is_held_back(rig, trigger,
     modes = transfer_modes(trigger)
     stopped = rig.answer(modes[f"{criteria}_stop"])
     last_draw = modes[f"{criteria}_stop"]["max_tokens"] - 1
-    last_token = rig.gate(rig.runner, "run", lambda step: step.pieces[0].draw == last_draw)
+    last_token = rig.gate(rig.runner, "run", lambda step: step.chunks[0].draw == last_draw)
     request = rig.start(modes[f"{criteria}_continue"])
     last_token.wait()
     wait_until(lambda: any(isinstance(e, Progress) and e.info.get("step") == 2 for e in request.events))
@@ -25,13 +24,3 @@ def test_the_whole_picture_is_denoised_while_decoding_is_held_back(rig, trigger,
     assert result.image_bytes == stopped.file
     assert result.text.startswith(stopped.text)
     assert len(result.text) > len(stopped.text)
-
-
-@pytest.mark.parametrize("criteria", CRITERIA)
-def test_a_stream_has_text_after_its_first_step(small_server, trigger, criteria):
-    inputs = {**transfer_modes(trigger)[f"{criteria}_continue"], "max_tokens": 3000}
-    call = Call(small_server, "sse", inputs).wait_for("step")
-    wait_until(lambda: call.done() or "text" in call.events[call.events.index("step") :])
-    call.cancel()
-    assert "text" in call.events[call.events.index("step") :]
-    small_server.wait_until_idle()

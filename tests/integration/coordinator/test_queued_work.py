@@ -5,19 +5,19 @@ import threading
 import pytest
 import torch
 
-from tests.handoff.rig import WAIT_S, join_transfers
-from tests.handoff.workload import PICTURE
+from tests.support.rig import WAIT_S, join_transfers
 from tests.support.server import wait_until
+from tests.support.workload import PICTURE
+from triton_omni.api.errors import StageFailed
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import ImageModel
 from triton_omni.dit import stage
-from triton_omni.dit.context import make_contexts
 from triton_omni.dit.denoiser import Denoiser
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import DenoiseJob, Guidance, Noise
+from triton_omni.dit.span_pass import make_branch_kvs
 from triton_omni.kv import copies
+from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise
 
 
 def test_rule_1_a_save_waits_for_the_device_though_the_next_step_does_not(rig):
@@ -57,9 +57,12 @@ def test_the_dit_stage_stays_one_turn_ahead_of_the_device(rig, monkeypatch):
             marks.append(self)
 
         def wait(self):
-            behind.append(len(marks) - 1 - marks.index(self))
+            behind.append((len(marks) - 1 - marks.index(self)) / 2)  # a turn has a mark at each end
 
-    monkeypatch.setattr(stage, "Mark", Lagging)
+        def seconds_since(self, start):
+            return 0
+
+    monkeypatch.setattr(stage, "DeviceEvent", Lagging)
     rig.start({**PICTURE, "num_inference_steps": 20, "step_cache": 1}).result()
     assert behind == [1] * 4, "four computed steps and the VAE make five turns"
 
@@ -78,7 +81,7 @@ def test_no_denoising_step_reads_from_the_device(small_checkpoint):
         guidance=Guidance(4, 2, (0.4, 1), "global", 0),
         step_cache=1,
     )
-    contexts = zip(("gen", "cfg_text", "cfg_img"), make_contexts(model, [([], 0)] * 3, 2), strict=True)
+    contexts = zip(("gen", "cfg_text", "cfg_img"), make_branch_kvs(model, [([], 0)] * 3, 2), strict=True)
     denoiser = Denoiser(job, model, dict(contexts))
     for turn in (turns := list(denoiser.turns())):
         denoiser.advance(turn)
@@ -93,7 +96,7 @@ def test_only_a_device_that_stays_broken_counts_as_a_crash(rig, monkeypatch, par
 
     def fail(*_):
         if for_good:
-            monkeypatch.setattr(copies.Mark, "wait", fail)
+            monkeypatch.setattr(copies.DeviceEvent, "wait", fail)
         raise RuntimeError("an illegal memory access")
 
     crashes = []

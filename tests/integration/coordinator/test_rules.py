@@ -5,12 +5,12 @@ import logging
 import pytest
 import torch
 
-from tests.handoff.rig import join_transfers
-from tests.handoff.workload import EDIT, RED, WIDE, transfer_modes
+from tests.support.rig import join_transfers
 from tests.support.server import wait_until
+from tests.support.workload import EDIT, RED, WIDE, transfer_modes
+from triton_omni.api.errors import StageFailed
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import Decoding, DenoiseJob, Failed, Finished
+from triton_omni.runtime.jobs import DenoiseJob, Failed, Finished, SamplingParams
 
 PROMPT = range(10, 30)
 TWO_CHUNKS = range(CHUNK_TOKENS + 40)
@@ -22,7 +22,7 @@ def alone(make_rig):
 
 
 def sampled(seed=0, max_tokens=12, stop_ids=()):
-    return Decoding(max_tokens, stop_ids, temperature=1.0, seed=seed)
+    return SamplingParams(max_tokens, stop_ids, temperature=1.0, seed=seed)
 
 
 def until_fourth_token(alone):
@@ -34,7 +34,7 @@ def until_fourth_token(alone):
 
 
 def starts_at(slot):
-    return lambda step: any(piece.first_slot == slot for piece in step.pieces)
+    return lambda step: any(piece.first_slot == slot for piece in step.chunks)
 
 
 def test_rule_1_a_span_is_not_published_while_its_last_chunk_is_in_flight(rig, alone):
@@ -75,7 +75,7 @@ def test_rule_2_a_job_stops_at_its_trigger(rig, alone):
 def test_rule_2_chunks_do_not_depend_on_neighbours(make_rig, alone):
     rig, chunks = make_rig(max_batch_tokens=CHUNK_TOKENS + 20), []
     busy = rig.gate(rig.runner, "run", count=1)
-    rig.gate(rig.runner, "run", lambda step: chunks.extend((p.job_id, p.tokens) for p in step.pieces))
+    rig.gate(rig.runner, "run", lambda step: chunks.extend((p.job_id, p.tokens) for p in step.chunks))
     rig.text([1], sampled())  # fills both steps in flight, so that the next two jobs meet in one
     busy.wait()
     rig.text(range(100))
@@ -146,7 +146,7 @@ def test_rule_5_a_warm_stage_remembers_nothing_of_earlier_images(rig, make_rig):
 def test_rule_6_a_job_that_sits_out_steps_keeps_its_pending_token(make_rig, alone):
     rig, steps = make_rig(max_batch_tokens=2), []
     busy = rig.gate(rig.runner, "run")
-    rig.gate(rig.runner, "run", lambda step: steps.append([piece.job_id for piece in step.pieces]))
+    rig.gate(rig.runner, "run", lambda step: steps.append([piece.job_id for piece in step.chunks]))
     jobs = [rig.text([seed + 1], sampled(seed)) for seed in range(5)]
     rig.settle()
     busy.open()
@@ -210,7 +210,7 @@ def test_a_load_that_never_ends_fails_its_job_by_name(rig):
     for attempt in (1, 2, 3):
         stuck.wait(attempt)
         rig.skip_time(31)
-    assert job.ending().message == "stage_failed: ar: a KV load took over 30 s (attempt 3)"
+    assert job.error_text() == "stage_failed: ar: a KV load took over 30 s (attempt 3)"
     assert rig.metrics.values["kv_blocks_in_use"] == 0
 
 
@@ -218,7 +218,7 @@ def test_rule_8_a_failed_copy_makes_no_ticket(rig):
     rig.gate(rig.pool, "read", lambda *_: [path.unlink() for path in rig.folder.iterdir()] and False)
     ending = rig.text(PROMPT, publish=True).ending()
     assert isinstance(ending, Failed)
-    assert ending.message.startswith("stage_failed: ar: missing KV")
+    assert str(ending.failure.error).startswith("stage_failed: ar: missing KV")
     assert rig.metrics.values["kv_transfer_failures_total:save"] == 1
     assert rig.metrics.values["kv_transfers_total:save"] == 0
 

@@ -7,24 +7,19 @@ import pytest
 from msgspec.structs import replace
 from PIL import ExifTags, Image
 
-from tests.handoff.calls import Bytes, Call
-from tests.handoff.test_metrics import TOKEN_BYTES
-from tests.handoff.test_rules import DAMAGE
-from tests.handoff.workload import CHAT, EDIT, PICTURE, RED, ROOM_FOR_ONE_EDIT, WIDE, mixed
+from tests.integration.coordinator.test_rules import DAMAGE
 from tests.support import small
-from triton_omni import Pipeline, SetupError, images
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import DenoiseJob, Finished, ImageSpanJob, Progress
-from triton_omni.kv.store import FULL_ADVICE
+from tests.support.calls import Bytes
+from tests.support.small import TOKEN_BYTES
+from tests.support.workload import CHAT, EDIT, PICTURE, RED, ROOM_FOR_ONE_EDIT, WIDE, mixed
+from triton_omni import Pipeline, SetupError
+from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.coordinator.image_decoder import ImageDecoder
+from triton_omni.kv.store import store_full
+from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Progress
 
 QUESTION = {**CHAT, "images": [RED]}
 THINKING = {**PICTURE, "think": True, "max_tokens": 8, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def uncached(small_checkpoint):
-    with Pipeline(small_checkpoint, dtype="float32", span_cache_bytes=0) as pipeline:
-        yield lambda inputs: Bytes.of(pipeline.generate(**inputs, return_latent=True))
 
 
 def cached(info):
@@ -43,7 +38,7 @@ def test_a_second_question_about_a_picture_neither_decodes_nor_computes_it(rig, 
     again = {**QUESTION, "text_input": "and its colour?"}
     expected = uncached(again)
     assert hits(rig, QUESTION) == [False, False]
-    monkeypatch.delattr(images, "decode")
+    monkeypatch.delattr(ImageDecoder, "decode")
     result = rig.start(again).result()
     assert Bytes.of(result) == expected
     assert cached(result.info) == [True, False]
@@ -113,6 +108,8 @@ def test_the_bytes_are_the_same_with_the_cache_off_cold_warm_or_half_evicted(mak
             started = [rig.start(inputs) for inputs in requests]
             assert [Bytes.of(request.result()) for request in started] == expected
             rig.assert_idle()
+        # What a crowd leaves in a small cache depends on who ends last.
+        assert rig.answer(EDIT) == rig.answer(EDIT) == uncached(EDIT)
     assert 0 < cramped.metrics.values["cache_hits_total"] < roomy.metrics.values["cache_hits_total"]
     assert cramped.metrics.values["span_cache_bytes"] <= ROOM_FOR_ONE_EDIT
 
@@ -188,7 +185,7 @@ def test_running_again_repeats_no_text(rig, uncached):
 
 def test_running_again_repeats_no_step(rig):
     rig.answer(THINKING)
-    get, losses = rig.store.get, [StageFailed("missing KV: the picture was evicted")]
+    get, losses = rig.store.get, [StageFailed("missing KV: the picture was evicted", Reason.KV_LOST)]
 
     def forgetful(blob, label=b""):
         if losses and not label:
@@ -234,7 +231,7 @@ def test_the_cache_gives_its_room_up_when_shared_memory_is_full(rig, uncached):
 
     def full_until_it_is_gone(*arguments, **options):
         if cached_file.exists():
-            raise StageFailed(FULL_ADVICE)
+            raise store_full()
         return put(*arguments, **options)
 
     rig.store.put = full_until_it_is_gone
@@ -258,16 +255,3 @@ def test_a_pipeline_has_a_cache_unless_it_is_off_and_never_one_beyond_its_store(
         assert [off.generate(**question).info["cached_tokens"] for _ in range(2)] == [0, 0]
     with pytest.raises(SetupError, match=r"span_cache_bytes is 2001.*kv_store_bytes is 2000"):
         Pipeline(small_checkpoint, kv_store_bytes=2000, span_cache_bytes=2001, self_check=False)
-
-
-def test_a_server_counts_its_hits_and_its_cache_apart_from_leases(small_server, uncached):
-    edit = {**EDIT, "cache_salt": "a server's"}
-    before = small_server.metrics()["cache_hits_total"]
-    for route, hit in ("http", False), ("grpc_stream", True):
-        call = Call(small_server, route, edit)
-        assert (call.result(), cached(call.info)) == (uncached(edit), [hit] * 4)
-    assert call.info["cached_tokens"] == call.info["usage"]["prompt_tokens"]
-    small_server.wait_until_idle()
-    metrics = small_server.metrics()
-    assert (metrics["cache_hits_total"] - before, metrics["kv_leased_bytes"]) == (4, 0)
-    assert metrics["span_cache_bytes"] > 0

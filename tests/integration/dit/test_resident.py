@@ -7,14 +7,16 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.handoff.rig import Started, join_transfers
-from tests.handoff.test_isolation import with_blob, with_layout
-from tests.handoff.test_metrics import TOKEN_BYTES
-from tests.handoff.test_rules import DAMAGE
-from tests.handoff.workload import EDIT, RED, WIDE
+from tests.integration.coordinator.test_isolation import with_blob, with_layout
+from tests.integration.coordinator.test_rules import DAMAGE
+from tests.support.rig import Started, join_transfers
 from tests.support.server import wait_until
-from triton_omni.dit import stage, stopwatch, work
-from triton_omni.jobs import DenoiseJob, Finished, Guidance, ImageSpanJob, Noise
+from tests.support.small import TOKEN_BYTES
+from tests.support.workload import CHAT, EDIT, RED, WIDE
+from triton_omni.dit import scheduler, stage, stopwatch, work
+from triton_omni.kv.mooncake.client import Unavailable
+from triton_omni.kv.mooncake.retrier import Retrier
+from triton_omni.runtime.jobs import DenoiseJob, Finished, Guidance, ImageSpanJob, Noise
 
 SPAN_TOKENS = 4 + 2  # a ViT span of 28x28 pixels
 _ids = itertools.count()
@@ -22,11 +24,11 @@ _ids = itertools.count()
 
 def header(rig, timeout_s):
     name = f"dit-{next(_ids)}"
-    return {"id": name, "request_id": name, "timeout_s": timeout_s, "publish_key": rig.store.open_slot()}
+    return {"id": name, "request_id": name, "timeout_s": timeout_s, "publish_key": rig.store.open_key()}
 
 
 def span_job(rig, prefix=(), shade=0, timeout_s=3600):
-    pixels = rig.store.put(rig.store.open_slot(), bytes([shade]) * 3 * 28 * 28)
+    pixels = rig.store.put(rig.store.open_key(), bytes([shade]) * 3 * 28 * 28)
     return ImageSpanJob(**header(rig, timeout_s), prefix=prefix, pixels=pixels, size=(28, 28), noise=None)
 
 
@@ -43,7 +45,7 @@ def span(rig, prefix=(), shade=0):
 def draw(rig, *prefix):
     """The picture's checksum, or the failure."""
     ending = Started(rig.dit, picture_job(rig, prefix)).ending()
-    return ending.picture.checksum if isinstance(ending, Finished) else ending.message
+    return ending.picture.checksum if isinstance(ending, Finished) else str(ending.failure.error)
 
 
 def loads(rig):
@@ -53,7 +55,7 @@ def loads(rig):
 def settle(rig):
     """Return once the scheduler has acted on all that it has been told."""
     for _ in range(2):  # the second is read after the round that ended the first
-        assert Started(rig.dit, picture_job(rig, timeout_s=0)).ending().message.startswith("timeout")
+        assert Started(rig.dit, picture_job(rig, timeout_s=0)).error_text().startswith("timeout")
 
 
 # Resident spans
@@ -87,7 +89,7 @@ def test_resident_spans_take_no_more_memory_than_their_budget(make_rig):
     for _ in range(5):
         prefix += (span(rig, prefix),)
     too_large = replace(
-        span_job(rig), size=(70, 70), pixels=rig.store.put(rig.store.open_slot(), bytes(3 * 70 * 70))
+        span_job(rig), size=(70, 70), pixels=rig.store.put(rig.store.open_key(), bytes(3 * 70 * 70))
     )
     assert Started(rig.dit, too_large).ending().ticket.tokens > 3 * SPAN_TOKENS + 1
     held = [kv.untyped_storage().nbytes() for kv in rig.dit._spans._spans.values()]
@@ -124,7 +126,7 @@ def test_an_altered_ticket_gets_no_resident_span(rig):
 
 def test_a_span_whose_save_fails_gets_no_ticket_and_is_not_kept(rig):
     rig.store.release((job := span_job(rig)).publish_key)
-    assert Started(rig.dit, job).ending().message.startswith("stage_failed: dit: missing KV")
+    assert Started(rig.dit, job).error_text().startswith("stage_failed: dit: missing KV")
     assert not rig.dit._spans._spans
 
 
@@ -181,7 +183,7 @@ def test_a_job_ends_during_a_stuck_copy_whose_late_result_is_ignored(rig, monkey
         clock.now = 1
     else:
         rig.dit.close()
-    assert stuck.ending().message.startswith("timeout" if end == "deadline" else "cancelled")
+    assert stuck.error_text().startswith("timeout" if end == "deadline" else "cancelled")
     heard = list(stuck.events)
     gate.open()
     join_transfers()
@@ -202,33 +204,37 @@ def test_copies_and_endings_do_not_wait_for_another_jobs_turn(rig):
     Started(rig.dit, span_job(rig))
     stuck_in_load.wait()
     rig.dit.abort(computing.id)
-    assert computing.ending().message.startswith("cancelled")
+    assert computing.error_text().startswith("cancelled")
 
 
-@pytest.mark.parametrize(("make", "room"), [(span_job, stage.STARTED_SPANS), (picture_job, 2)])
+@pytest.mark.parametrize(("make", "room"), [(span_job, scheduler.STARTED_JOBS), (picture_job, 2)])
 def test_only_jobs_that_have_room_load_and_an_aborted_copy_keeps_its_room(rig, monkeypatch, make, room):
-    monkeypatch.setattr(stage, "HELD_TOKENS", 2 * (SPAN_TOKENS + 1))
+    monkeypatch.setattr(scheduler, "HELD_TOKENS", 2 * (SPAN_TOKENS + 1))
     prefix = (span(rig),)
     gate = rig.gate(rig.dit._spans, "load", count=100)
     first, *others = (Started(rig.dit, make(rig, prefix)) for _ in range(8))
     gate.wait(room)
     rig.dit.abort(first.id)
     settle(rig)
-    assert sum(task.busy for task in rig.dit._tasks) == gate.held == room
+    assert (
+        sum(job.phase is scheduler.Phase.LOADING for job in rig.dit._scheduler._jobs.values())
+        == gate.held
+        == room
+    )
     gate.open()
     assert all(isinstance(job.ending(), Finished) for job in others)
 
 
 @pytest.mark.parametrize("make", [span_job, picture_job])
 def test_a_job_that_is_being_saved_holds_neither_its_prefix_nor_its_context(rig, monkeypatch, make):
-    make_contexts, tensors = work.make_contexts, []
+    make_branch_kvs, tensors = work.make_branch_kvs, []
 
     def watched(model, prefixes, patches):
-        contexts = make_contexts(model, prefixes, patches)
+        contexts = make_branch_kvs(model, prefixes, patches)
         tensors.extend(map(weakref.ref, (prefixes[0][0][0], contexts[0].cache)))
         return contexts
 
-    monkeypatch.setattr(work, "make_contexts", watched)
+    monkeypatch.setattr(work, "make_branch_kvs", watched)
     stuck_in(rig, "a span's save" if make is span_job else "a picture's save")
     wait_until(lambda: [tensor() is None for tensor in tensors] == [True, True], 5)
 
@@ -243,7 +249,7 @@ def test_a_span_is_saved_only_once_the_device_has_computed_it(rig, monkeypatch):
         def wait(self):
             order.append("computed")
 
-    monkeypatch.setattr(work, "Mark", Queued)
+    monkeypatch.setattr(work, "DeviceEvent", Queued)
     rig.gate(rig.dit._model.vit, "forward", lambda *_: order.append("begun"))
     rig.gate(rig.spans, "publish", lambda *_: order.append("saved"))
     assert torch.isfinite(rig.spans.load((span(rig),))[0]).all()
@@ -257,9 +263,34 @@ def test_a_copys_time_counts_as_transfer_and_not_as_queueing(rig, clock, copy):
     computing = Started(rig.dit, picture_job(rig))
     turn.wait()
     waiting = Started(rig.dit, picture_job(rig))
-    wait_until(lambda: rig.dit._tasks[-1].job.id == waiting.id and rig.dit._tasks[-1].turns)
+    wait_until(lambda: (task := rig.dit._tasks.get(waiting.id)) and task.turns)
     clock.now = 1000
     turn.open()
     gate.open()
     seconds = [job.ending().seconds for job in (stuck, computing, waiting)]
     assert [(each["transfer"] // 1000, each["queue"]) for each in seconds] == [(1, 0), (0, 0), (0, 1000)]
+
+
+def test_the_dit_queue_reads_zero_after_a_job_of_one_step(rig):
+    assert rig.answer({**CHAT, "images": EDIT["images"]}).text
+    wait_until(lambda: rig.metrics.values["requests_waiting:dit"] == 0, 10)
+
+
+def test_cancelled_jobs_do_not_keep_the_stage_waiting_for_a_store_that_retries(rig, monkeypatch):
+    """Mooncake cannot tell a released key from a master that has restarted."""
+    put, tried, retrier = rig.store.put, set(), Retrier(3600)
+    jobs = [span_job(rig) for _ in range(scheduler.STARTED_JOBS)]
+
+    def attempt(key, *parts, **label):
+        if key in [job.publish_key for job in jobs]:
+            tried.add(key)
+            raise Unavailable("no open key")
+        return put(key, *parts, **label)
+
+    monkeypatch.setattr("triton_omni.kv.mooncake.retrier._LONGEST_S", 3600)
+    monkeypatch.setattr(rig.store, "put", lambda *x, **y: retrier.run(0, lambda: attempt(*x, **y)))
+    started = [Started(rig.dit, job) for job in jobs]
+    wait_until(lambda: len(tried) == len(jobs))
+    for job in started:
+        rig.dit.abort(job.id)
+    assert span(rig)

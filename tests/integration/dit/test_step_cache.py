@@ -8,9 +8,9 @@ import torch
 
 from tests.support import small
 from triton_omni import Pipeline
-from triton_omni.demo.scoring import make_trials
-from triton_omni.dit.context import SpanPass
+from triton_omni.dit.span_pass import SpanPass
 from triton_omni.dit.step_cache import Forecast, computed_steps
+from triton_omni.tools.demo.scoring import make_trials
 
 DRAW = {"text_input": "a cat", "seed": 1, "width": 32, "height": 16, "return_latent": True}
 EDIT = {**DRAW, "images": [small.as_file(small.noise_image())]}
@@ -26,9 +26,9 @@ def passes(monkeypatch):
     """How many branches each denoising step has sent through the transformer."""
     counts, run = [], SpanPass.run
 
-    def counting(self, expert, patches, *, kv_only):
+    def counting(self, expert, patches, *, kv_only, lora):
         counts.extend([] if kv_only else [len(self.contexts)])
-        return run(self, expert, patches, kv_only=kv_only)
+        return run(self, expert, patches, kv_only=kv_only, lora=lora)
 
     monkeypatch.setattr(SpanPass, "run", counting)
     return counts

@@ -10,20 +10,19 @@ import pytest
 import torch
 
 from build_scripts import build_plans as script
-from tests.deployment import tensorrt_stand_in
-from tests.support import reference, small
+from tests.support import reference, small, tensorrt_stand_in
 from triton_omni import Pipeline, SetupError
+from triton_omni.api.errors import StageFailed
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.parts import parts
 from triton_omni.bagel.random_weights import write_random_checkpoint
-from triton_omni.errors import StageFailed
 from triton_omni.export.graphs import write_graphs
-from triton_omni.settings import parse_settings
-from triton_omni.trt import gpu, library, plan_files
-from triton_omni.trt.profiles import Profile, read_profiles
-from triton_omni.trt.running import find_plans, use_plans
+from triton_omni.export.tensorrt import gpu, library, plan_files
+from triton_omni.export.tensorrt.profiles import Profile, read_profiles
+from triton_omni.export.tensorrt.running import find_plans, use_plans
+from triton_omni.runtime.settings import parse_settings
 
 CPU = torch.device("cpu")
 
@@ -89,6 +88,20 @@ def test_bfloat16_plans_pass_their_check_and_only_they_may_use_tf32(
     assert model.vit(torch.zeros(1, 3, 14, 28, dtype=torch.bfloat16)).dtype == torch.bfloat16
     tf32 = [pickle.loads((folder / "vit.plan").read_bytes())["tf32"] for folder in (plans, tmp_path)]
     assert tf32 == [False, True]
+
+
+def test_a_small_picture_takes_less_scratch_memory_than_a_large_one(stand_in, plans):
+    engine, scratch = library.Engine("vit.plan", (plans / "vit.plan").read_bytes(), CPU), []
+    for side in (14, 28):
+        engine.run(torch.zeros(1, 3, side, side))
+        scratch.append(engine._context._scratch)
+    assert scratch[0] < scratch[1]
+
+
+def test_a_tensorrt_without_that_feature_still_builds(stand_in, small_graphs, monkeypatch):
+    monkeypatch.setattr(stand_in, "PreviewFeature", object())
+    plan = library.build(small_graphs / "vit.onnx", [(1, 3, 14, 14)] * 3, CPU, tf32=False)
+    assert not pickle.loads(plan)["resizes"]
 
 
 @pytest.mark.parametrize(("shape", "by_plan"), [((28, 42), True), ((14, 42), False), ((28, 56), False)])

@@ -5,9 +5,10 @@ fail are those that the library's source shows. Our engine and connector run aga
 """
 
 import sys
-import types
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
-from tests.engines.stand_in import api
+from tests.support.trtllm_stand_in import api
 
 
 def modules():
@@ -17,7 +18,7 @@ def modules():
         "tensorrt_llm.inputs": [],
         "tensorrt_llm.inputs.utils": [api.get_cache_salt_id],
         "tensorrt_llm.llmapi": [],
-        "tensorrt_llm.llmapi.llm_args": [api.KvCacheConfig, api.KvCacheConnectorConfig],
+        "tensorrt_llm.llmapi.llm_args": [api.CudaGraphConfig, api.KvCacheConfig, api.KvCacheConnectorConfig],
         "tensorrt_llm._torch": [],
         "tensorrt_llm._torch.pyexecutor": [],
         "tensorrt_llm._torch.pyexecutor.kv_cache_connector": [
@@ -25,9 +26,10 @@ def modules():
             api.KvCacheConnectorWorker,
         ],
     }
-    made = {name: types.ModuleType(name) for name in contents}
+    made = {name: module_from_spec(ModuleSpec(name, None)) for name in contents}
     for name, members in contents.items():
         vars(made[name]).update({member.__name__: member for member in members})
+    made["tensorrt_llm"].__version__ = "1.2.1"
     return made
 
 

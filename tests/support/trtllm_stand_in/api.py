@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.engines.stand_in.executor import Executor, Habits, Request
-from tests.engines.stand_in.pool import Pool
+from tests.support.trtllm_stand_in.executor import Executor, Habits, Request
+from tests.support.trtllm_stand_in.pool import Pool
 
 
 def get_cache_salt_id(cache_salt):
@@ -35,6 +35,13 @@ class KvCacheConfig:
     max_tokens: int
     enable_block_reuse: bool = True
     tokens_per_block: int = 32
+    free_gpu_memory_fraction: float = 0.9
+
+
+@dataclass(kw_only=True)
+class CudaGraphConfig:
+    max_batch_size: int = 0
+    enable_padding: bool = False
 
 
 @dataclass(kw_only=True)
@@ -132,7 +139,8 @@ class LLM:
         max_num_tokens=8192,
     ):
         modelled = skip_tokenizer_init and disable_overlap_scheduler and attn_backend == "TRTLLM"
-        assert modelled and cuda_graph_config is None and not enable_chunked_prefill
+        assert modelled and not enable_chunked_prefill
+        assert cuda_graph_config is None or not cuda_graph_config.enable_padding
         assert os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1", "no MPI worker is modelled"
         qwen = AutoModelForCausalLM.from_pretrained(model, dtype="auto").eval()
         assert qwen.dtype == getattr(torch, dtype)
@@ -147,6 +155,12 @@ class LLM:
             scheduler, worker = threads.map(lambda name: getattr(module, name)(object()), names)
         pool = Pool(qwen, kv_cache_config, self.habits)
         self.executor = Executor(qwen, pool, scheduler, worker, max_batch_size, self.habits)
+        self.executor.graph_batch_size = cuda_graph_config.max_batch_size if cuda_graph_config else 0
+        if self.habits.shows_records:
+            records = SimpleNamespace(
+                scheduler_output_manager=SimpleNamespace(requests=self.executor.records)
+            )
+            self._executor = SimpleNamespace(engine=SimpleNamespace(kv_connector_manager=records))
         LLM.latest = self
 
     def generate_async(self, inputs, sampling_params, *, streaming=False, cache_salt=None):

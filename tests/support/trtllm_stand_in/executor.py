@@ -22,7 +22,8 @@ class Habits:
     responds_first: bool = True  # else `request_finished` comes before the last response
     reports_aborted: bool = True  # else cancelled and failed requests skip `request_finished`
     only_bfloat16: bool = False  # as the CUDA kernel does
-    memory_blocks: int = 1 << 30
+    memory_blocks: int = 1 << 30  # what its trial run leaves free
+    shows_records: bool = True  # where we read that it keeps them
     # Ways in which it could differ from what we read
     token_major: bool = False
     heeds_salt: bool = True
@@ -30,6 +31,7 @@ class Habits:
     reports_finished: bool = True
     runs_logits_processors: bool = True
     decodes_at_offset: int = 0
+    reports_decoded_blocks: bool = True
 
 
 @dataclass(eq=False)
@@ -57,13 +59,19 @@ class Executor:
         self.qwen, self.pool, self.scheduler, self.worker = qwen, pool, scheduler, worker
         self.habits, self._max_batch_size = habits, max_batch_size
         self.waiting, self.active, self.death = [], [], None
+        self.records = {}  # each request's tokens, which it never deletes
+        self.graph_batch_size, self.replays, self._hooked = 0, 0, True
         self._arrivals = queue.SimpleQueue()
         worker.register_kv_caches(pool.tensor)
         for index, layer in enumerate(qwen.model.layers):
-            layer.register_forward_pre_hook(lambda *_, i=index: worker.wait_for_layer_load(i, _STREAM))
-            layer.register_forward_hook(lambda *_, i=index: worker.save_kv_layer(i, _STREAM))
+            layer.register_forward_pre_hook(lambda *_, i=index: self._hook(worker.wait_for_layer_load, i))
+            layer.register_forward_hook(lambda *_, i=index: self._hook(worker.save_kv_layer, i))
         self._thread = threading.Thread(target=self._loop, name="stand-in-executor", daemon=True)
         self._thread.start()
+
+    def _hook(self, call, layer):
+        if self._hooked:
+            call(layer, _STREAM)
 
     def enqueue(self, request):
         self._arrivals.put(request)
@@ -101,6 +109,10 @@ class Executor:
         running, new = list(self.active), self._admit()
         for request in running:
             self.pool.grow(request)
+        self.records.update({request.request_id: list(request.tokens) for request in self.active})
+        # A step that only decodes replays a CUDA graph, in which no Python runs.
+        self._hooked = bool(new) or not 0 < len(running) <= self.graph_batch_size
+        self.replays += not self._hooked
         batch = SimpleNamespace(new_requests=new, cached_requests=running)
         self.worker.bind_connector_meta(
             pickle.loads(pickle.dumps(self.scheduler.build_connector_meta(batch)))
@@ -180,7 +192,8 @@ class Executor:
             request.respond(response)
             time.sleep(0.005)  # lets a reader that trusts the response go wrong
         if self.habits.reports_finished and (self.habits.reports_aborted or not aborted):
-            saving = self.scheduler.request_finished(request.view(), list(request.blocks))
+            known = None if self.habits.reports_decoded_blocks else self.pool.blocks_for(request.prompt_len)
+            saving = self.scheduler.request_finished(request.view(), request.blocks[:known])
             assert not saving, "no asynchronous save is modelled"
         if not self.habits.responds_first:
             request.respond(response)

@@ -10,7 +10,8 @@ class Pool:
         config, self._habits = qwen.config, habits
         self.block_tokens, self.reuses = cache_config.tokens_per_block, cache_config.enable_block_reuse
         self._heads, self._size = config.num_key_value_heads, config.head_dim
-        self.size = min(-(-cache_config.max_tokens // self.block_tokens), habits.memory_blocks)
+        affordable = int(habits.memory_blocks * cache_config.free_gpu_memory_fraction)
+        self.size = min(-(-cache_config.max_tokens // self.block_tokens), affordable)
         shape = (self.size, config.num_hidden_layers, 2, self._heads * self.block_tokens * self._size)
         self.tensor = torch.full(shape, torch.nan, dtype=qwen.dtype)  # so that reading the unwritten shows
         self.free = random.Random(0).sample(range(self.size), self.size)

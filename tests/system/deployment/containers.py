@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.install import ROOT
+
 IMAGE = "localhost/triton-omni-image-test"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "triton-omni" / "image-test"
 _BUILD = ("--file", ROOT / "docker" / "Dockerfile.cpu", "--tag", IMAGE)

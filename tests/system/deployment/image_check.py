@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.deployment.containers import choose_engine, run
 from tests.support.server import Server, wait_until
+from tests.system.deployment.containers import choose_engine, run
 
 pytestmark = pytest.mark.timeout(3600)
 

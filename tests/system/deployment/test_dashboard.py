@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from tests.deployment.test_split_files import DOCKER, PODS, of_kind
-from tests.handoff.workload import PICTURE
-from tests.support.server import Server
+from tests.support.server import wait_until
+from tests.support.workload import PICTURE
+from tests.system.openai.support import OpenAIServer
+from tests.unit.deployment.test_split_files import AUTOSCALED, DOCKER, PODS
 
 DASHBOARD = json.loads((DOCKER / "grafana-dashboard.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
@@ -18,8 +19,9 @@ PREFIX = "triton_omni_"
 def exposed(small_checkpoint):
     """Each metric's labels and their values. Only a server with replicas has them all."""
     replicas = ["--dit-device=cpu", "--dit-device=cpu", "--no-self-check"]
-    with Server("--model", small_checkpoint, *replicas) as server:
+    with OpenAIServer("--model", small_checkpoint, *replicas) as server:
         server.client.generate(**PICTURE)  # a histogram exists from its first observation
+        wait_until(lambda: "openai_errors_total" in server.metrics_page())
         series = server.metrics()
     metrics = {}
     for line in series:
@@ -50,8 +52,6 @@ def test_every_metric_is_on_the_dashboard(exposed):
     assert set(re.findall(rf"{PREFIX}\w+", json.dumps(TARGETS))) == exposed.keys()
 
 
-def test_the_autoscaler_watches_a_series_that_the_front_exposes(exposed):
-    (autoscaler,) = of_kind("HorizontalPodAutoscaler").values()
-    metric = autoscaler["metrics"][0]["external"]["metric"]
-    labels = {**exposed[metric["name"]], **{k: {v} for k, v in PODS["front"]["metadata"]["labels"].items()}}
-    assert all(value in labels[label] for label, value in metric["selector"]["matchLabels"].items())
+def test_the_autoscaler_watches_a_series_that_exists(exposed):
+    labels = {**exposed[AUTOSCALED["name"]], **{k: {v} for k, v in PODS["dit"]["metadata"]["labels"].items()}}
+    assert all(value in labels[label] for label, value in AUTOSCALED["selector"]["matchLabels"].items())

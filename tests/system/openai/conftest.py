@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.openai_routes.support import FLAGS, KEY, OpenAIServer
 from tests.support import reference
+from tests.system.openai.support import FLAGS, HUB_ID, KEY, ORIGIN, OpenAIServer
 
 
 @pytest.fixture(scope="package")
@@ -22,5 +22,6 @@ def server(small_checkpoint):
 
 @pytest.fixture(scope="package")
 def keyless_server():
-    with OpenAIServer("--model", reference.CHECKPOINT, *FLAGS) as server:
+    names = (f"--served-model-name={HUB_ID}", "--served-model-name=gpt-image-1", f"--allowed-origin={ORIGIN}")
+    with OpenAIServer("--model", reference.CHECKPOINT, *FLAGS, *names) as server:
         yield server

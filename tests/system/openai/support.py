@@ -2,25 +2,40 @@ import base64
 import contextlib
 import http.client
 import json
+import socket
+import threading
+from functools import partial
 
 import openai
 
 from tests.support import small
 from tests.support.server import Server, free_ports, wait_until
+from triton_omni.runtime.metrics import BufferedMetrics
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.openai.server import serve_routes
 
 KEY = "sk-7f3a'\"<b>$x"
+HUB_ID, ORIGIN = "ByteDance-Seed/BAGEL-7B-MoT", "https://chat.example"
 PICTURES = [small.as_file(small.noise_image(1)), small.as_file(small.noise_image(2, (40, 64)), "JPEG")]
 QUICK = {"num_inference_steps": 3, "seed": 7}
 # Long enough that only a cancellation or a deadline ends them within a test.
 ENDLESS_DRAWING = {"num_inference_steps": 1_000_000}
-FLAGS = ("--dtype", "float32", "--max-steps", ENDLESS_DRAWING["num_inference_steps"])
+FLAGS = (
+    "--dtype",
+    "float32",
+    "--max-steps",
+    ENDLESS_DRAWING["num_inference_steps"],
+    "--timeout-ms",
+    2**31 - 1,
+)
 
 
 class OpenAIServer(Server):
-    def __init__(self, *flags, key=None, env=None):
-        self.key = key
+    def __init__(self, *flags, key=None, env=None, tls=None):
+        """`tls` is the context of a client, if the port speaks HTTPS."""
+        self.key, self._tls = key, tls
         super().__init__(*flags, env=env)
-        self.url = f"http://127.0.0.1:{self.openai_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.openai_port}"
         self.sdk = self.new_sdk()
 
     def port_flags(self):
@@ -30,11 +45,14 @@ class OpenAIServer(Server):
 
     def new_sdk(self, **options):
         defaults = {"api_key": self.key or "unused", "max_retries": 0, "timeout": 120}
-        direct = openai.DefaultHttpxClient(trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False, verify=self._tls or True)
         return openai.OpenAI(base_url=f"{self.url}/v1", http_client=direct, **defaults | options)
 
     def connect(self):
-        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.openai_port, timeout=60))
+        kind = http.client.HTTPConnection
+        if self._tls:
+            kind = partial(http.client.HTTPSConnection, context=self._tls)
+        return contextlib.closing(kind("127.0.0.1", self.openai_port, timeout=60))
 
     def headers(self, **more):
         return {**({"Authorization": f"Bearer {self.key}"} if self.key else {}), **more}
@@ -68,6 +86,18 @@ class OpenAIServer(Server):
             connection.request("POST", "/v1/images/generations", body, self.headers())
             self.wait_for_requests(count)
             yield
+
+
+@contextlib.contextmanager
+def routes_alone(metrics=None, **settings):
+    """Yield their port and `ready`. Triton's port is ours too, and refuses connections."""
+    ready = threading.Event()
+    ready.set()
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as no_triton:
+        no_triton.bind(("127.0.0.1", 0))
+        settings = Settings(grpc_port=no_triton.getsockname()[1], **settings)
+        with serve_routes(settings, listener, ready, threading.Event(), metrics or BufferedMetrics()):
+            yield listener.getsockname()[1], ready
 
 
 def data_url(file):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.openai_routes.support import PICTURES, QUICK, file_in, picture_part, text_part
 from tests.support import reference
+from tests.system.openai.support import PICTURES, QUICK, file_in, picture_part, text_part
 
 
 def joined(chunks, key, index=0):

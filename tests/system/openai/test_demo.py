@@ -1,14 +1,14 @@
 """What needs a model that makes sense: the documented example, and a thought before an answer."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.openai_routes.support import OpenAIServer, picture_part, text_part
-from triton_omni import demo
+from tests.support.install import ROOT
+from tests.system.openai.support import OpenAIServer, picture_part, text_part
+from triton_omni.bagel import demo
 
-DOCS = Path(__file__).resolve().parents[2] / "docs" / "openai.md"
+DOCS = ROOT / "docs" / "openai.md"
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +17,9 @@ def demo_routes():
         yield server
 
 
-def test_the_documented_example_runs(demo_routes, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", DOCS.read_text(encoding="utf-8"), re.DOTALL)
-    exec(example.replace("http://127.0.0.1:8080", demo_routes.url), {})
+def test_the_documented_examples_run(demo_routes, capsys):
+    examples = re.findall(r"```python\n(.*?)```", DOCS.read_text(encoding="utf-8"), re.DOTALL)
+    exec("".join(examples).replace("http://127.0.0.1:8080", demo_routes.url), {})
     assert "green" in capsys.readouterr().out
     assert demo_routes.sdk.models.retrieve("bagel").demo_notice == demo.NOTICE
 

@@ -7,8 +7,8 @@ import signal
 import openai
 import pytest
 
-from tests.openai_routes.support import ENDLESS_DRAWING, FLAGS, QUICK, OpenAIServer, file_in, files_in
-from tests.support.server import wait_until
+from tests.support.server import START_S, wait_until
+from tests.system.openai.support import ENDLESS_DRAWING, FLAGS, QUICK, OpenAIServer, file_in, files_in
 
 
 def endless_stream(server, **extra):
@@ -63,11 +63,15 @@ def test_the_routes_outlast_tritons_start_and_restart_and_drain_at_the_end(small
                 assert json.loads(body)["error"]["code"] == "unavailable"
             return response.status
 
+    def health():
+        return server.call("/health", Authorization="")[0].status
+
     server = OpenAIServer("--model", small_checkpoint, *FLAGS, "--api-key", "flag-key", key="flag-key")
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop)
         assert wait_until(status, 120) == 503
         assert server.call("/")[0].status == 200
+        assert health() == 503
         stack.enter_context(server)
         expected = files_in(server.sdk.images.generate(prompt="a cat", extra_body=QUICK))
 
@@ -76,7 +80,9 @@ def test_the_routes_outlast_tritons_start_and_restart_and_drain_at_the_end(small
         with pytest.raises(openai.APIError, match="dit"):
             list(stream)
         wait_until(lambda: status() == 503)
-        wait_until(lambda: status() == 200, 180, "the restart")
+        assert health() == 503
+        wait_until(lambda: health() == 200, START_S, "the restart")
+        assert status() == 200
 
         dit = server.stub("bagel_dit")
         dit.suspend()  # briefly, so that the request is certain to be unfinished at the signal
@@ -84,6 +90,7 @@ def test_the_routes_outlast_tritons_start_and_restart_and_drain_at_the_end(small
             stream = server.chat("a cat", stream=True, modalities=["image"], **QUICK)
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: status() == 503)
+            assert health() == 503
         finally:
             dit.resume()
         pictures = [file_in(chunk.choices[0].delta.content) for chunk in stream if chunk.modality == "image"]

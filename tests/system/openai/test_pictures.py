@@ -3,11 +3,12 @@
 import openai
 import pytest
 
-from tests.openai_routes.support import PICTURES, QUICK, data_url, files_in
+from tests.system.openai.support import PICTURES, QUICK, data_url, files_in
 
 
 def test_the_model_is_listed(server):
-    (model,) = server.sdk.models.list()
+    model, drawing = server.sdk.models.list()
+    assert drawing.id == "bagel-image"
     assert (model.id, model.object, model.max_side, model.demo_notice) == ("bagel", "model", 64, None)
     assert server.sdk.models.retrieve("ByteDance-Seed/BAGEL-7B-MoT").id == "bagel"
     with pytest.raises(openai.NotFoundError, match="gpt-image-1"):
@@ -90,3 +91,11 @@ def test_harmless_fields_and_vllm_omnis_nesting_are_accepted(server):
         extra_body={**QUICK, "extra_params": {"cfg_text_scale": 2.5}},
     )
     assert files_in(response) == [server.client.generate("a cat", cfg_text_scale=2.5, **QUICK).image_bytes]
+
+
+@pytest.mark.parametrize("seed", [11, None])
+def test_a_source_is_cached_only_under_a_seed_that_the_client_chose(server, seed):
+    inputs = {**QUICK, "seed": seed, "cache_salt": f"seed {seed}"}
+    info = server.sdk.images.edit(image=PICTURES[0], prompt="bluer", extra_body=inputs).info
+    again = server.client.generate("bluer", PICTURES[0], **inputs | {"seed": info["seed"]}).info
+    assert [span["cached"] for span in again["spans"] if span["kind"] == "vae"] == [seed is not None]

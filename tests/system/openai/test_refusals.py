@@ -1,11 +1,15 @@
 """What cannot be honoured is refused by name, in OpenAI's shape."""
 
+import http.client
 import json
+from contextlib import closing
 
 import openai
 import pytest
 
-from tests.openai_routes.support import KEY, PICTURES, QUICK, picture_part, text_part
+from tests.support.server import wait_until
+from tests.system.openai.support import KEY, PICTURES, QUICK, picture_part, routes_alone, text_part
+from triton_omni.runtime.metrics import BufferedMetrics
 
 # Nothing listens there, and nothing is fetched.
 REMOTE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/cat.png"}}
@@ -24,8 +28,9 @@ def refusal(call, *arguments, **options):
     [
         ({"response_format": "url"}, "response_format", "b64_json"),
         ({"background": "transparent"}, "background", "not supported"),
-        ({"stream": True}, "stream", "not supported"),
-        ({"guidance_scale": 7.5}, "guidance_scale", "cfg_text_scale"),
+        ({"stream": "maybe"}, "stream", "true or false"),
+        ({"stream": True, "partial_images": 4}, "partial_images", "less than or equal to 3"),
+        ({"guidance_scal": 7.5}, "guidance_scal", "cfg_text_scale"),
         ({"negative_promt": "x"}, "negative_promt", "did you mean negative_prompt?"),
         ({"size": "big"}, "size", "WIDTHxHEIGHT"),
         ({"size": "1024x64"}, "size.width", "at most 64"),
@@ -70,7 +75,7 @@ def test_edits(server, fields, param, words):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "not supported"),
+        ({"tool_choice": "required"}, "tool_choice", "not supported"),
         ({"earlier": [{"role": "tool", "tool_call_id": "1", "content": ""}]}, "messages[0]", "tool"),
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
         ({"presence_penalty": 0.5}, "presence_penalty", "not supported"),
@@ -187,3 +192,50 @@ def test_pages_of_other_sites_cannot_use_a_server_without_a_key(keyless_server, 
 
 def test_with_a_key_a_proxy_may_use_any_name(server):
     assert server.call("/v1/models", Host="bagel.example")[0].status == 200
+
+
+def wait_for_earlier_counts(server):
+    """The routes log a refusal at once, but their counts reach Triton later."""
+    wait_until(lambda: server.ended("invalid_argument") == server.log.count(": invalid_argument: "))
+
+
+def test_each_refusal_is_counted_and_logged_once(server):
+    wait_for_earlier_counts(server)
+    before = server.ended("invalid_argument")
+    server.call("/v1/chat/completions", b"{")
+    server.call("/v1/images/generations", {"prompt": "a cat", "line\nbreak": 1})
+    server.call("/v1/images/generations", {"prompt": "a cat"}, Authorization="Bearer wrong")
+    server.call("/v1/images/generations", {"prompt": "a cat", "width": 4096})  # by the coordinator
+    server.call("/v1/models/other")  # asks for no work
+    server.call("/v1/chat/completions", {"messages": [USER], "modality": "last"})
+    wait_until(lambda: server.ended("invalid_argument") >= before + 5)
+    assert server.ended("invalid_argument") == before + 5
+    assert " to '/v1/chat/completions': invalid_argument: " in server.log
+    assert "\nbreak" not in server.log
+
+
+def test_a_refused_chat_is_counted_under_the_modality_that_it_asked_for(server):
+    def counts():
+        metrics, name = server.metrics(), 'requests_total{{modality="{}",outcome="invalid_argument"}}'
+        return [metrics[name.format(modality)] for modality in ("image", "text")]
+
+    wait_for_earlier_counts(server)
+    images, texts = counts()
+    for fields in ({"modalities": ["image"]}, {"model": "bagel-image"}, {}):
+        server.call("/v1/chat/completions", {"messages": [USER], "logprobs": True, **fields})
+    wait_until(lambda: sum(counts()) >= images + texts + 3)
+    assert counts() == [images + 2, texts + 1]
+
+
+def test_a_chat_that_comes_before_triton_is_ready_is_counted_so_too():
+    metrics = BufferedMetrics()
+    with routes_alone(metrics) as (port, ready):
+        ready.clear()
+        for model in ("bagel-image", "bagel-image", "bagel"):
+            with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+                body = json.dumps({"model": model, "messages": [USER]})
+                connection.request("POST", "/v1/chat/completions", body)
+                assert "is starting" in json.load(connection.getresponse())["error"]["message"]
+    ended = [(labels, count) for name, labels, count in metrics.take() if name == "REQUESTS_TOTAL"]
+    counts = {(labels["modality"], labels["outcome"]): count for labels, count in ended}
+    assert counts == {("image", "overloaded"): 2, ("text", "overloaded"): 1}

@@ -11,7 +11,7 @@ from tests.support import stepping
 from triton_omni.ar.pytorch import batch_shapes
 from triton_omni.ar.pytorch.batch_shapes import BatchShapes
 from triton_omni.ar.pytorch.graphs import eagerly
-from triton_omni.ar.pytorch.messages import Piece
+from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 
 
@@ -108,8 +108,10 @@ def test_a_steps_chunks_share_one_pass(small_checkpoint):
     ("gathers", "shapes"), [(True, [(8, 2048), (64, 32)]), (False, [(64, 4096)])], ids=["gathered", "paged"]
 )
 def test_one_long_row_does_not_pad_all_the_short_ones(gathers, shapes):
-    pieces = [Piece(str(n), (0,) * 2048, 32_000 if n == 30 else n, 0, (), None, 0) for n in range(64)]
-    assert [shape for _, shape in BatchShapes(4096, gathers).split(pieces)] == shapes
+    chunks = [
+        ScheduledChunk(str(n), (0,) * 2048, 32_000 if n == 30 else n, 0, (), None, 0) for n in range(64)
+    ]
+    assert [shape for _, shape in BatchShapes(4096, gathers).split(chunks)] == shapes
 
 
 def test_no_step_reads_from_the_device(small_checkpoint):

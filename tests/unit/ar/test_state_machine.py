@@ -1,4 +1,4 @@
-"""Scheduler, ledger, join and admission under any order of events, on a device that only keeps labels."""
+"""Scheduler, transfers, join and admission under any order of events, on a device that keeps labels."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -14,17 +14,17 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.support.labelled_device import DeviceWork, LabelledDevice
+from triton_omni.api.errors import Cancelled, Overloaded, StageFailed
 from triton_omni.ar.pytorch.blocks import BlockPool
-from triton_omni.ar.pytorch.messages import Abort, Install, Load, Save, Stale, Step, StepDone, TransferDone
+from triton_omni.ar.pytorch.messages import Abort, Load, Save, Stale, Step, SwapIn, SwapOut, TransferDone
 from triton_omni.ar.pytorch.scheduler import Scheduler
-from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
-from triton_omni.bagel.config import BLOCK_TOKENS
+from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.join import Join
-from triton_omni.errors import Cancelled, Overloaded, StageFailed
-from triton_omni.jobs import Decoding, Failed, Finished, TextJob, Tokens
-from triton_omni.kv.ledger import Ledger
-from triton_omni.kv.ticket import Blob, Ticket, check_prefix, layout_after, slot_count
+from triton_omni.kv.transfers import TransferTracker
+from triton_omni.runtime.jobs import Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.runtime.ticket import Blob, Ticket, check_prefix, layout_after
 
 POOL_BLOCKS, STORE_BYTES, MAX_REQUESTS = 24, 10, 4
 TRANSFER_S, DEADLINE_S = 10, 100
@@ -35,7 +35,9 @@ TREES = [
     ([None, 0, 0, None], {"gen": [0, 1], "cfg_text": [0, 2], "cfg_img": [3]}),
 ]
 # The device's n-th token is n, so a stop id says when the trigger comes.
-DECODINGS = st.none() | st.builds(Decoding, st.integers(1, 5), st.tuples(st.integers(0, 5)))
+DECODINGS = st.none() | st.builds(SamplingParams, st.integers(1, 5), st.tuples(st.integers(0, 5)))
+# Two of these jobs can outgrow the pool.
+LONG_DECODINGS = st.builds(SamplingParams, st.sampled_from([40, 60]), st.tuples(st.integers(15, 60)))
 PICK = st.integers(0, 7)
 
 
@@ -44,23 +46,25 @@ class Request:
     parents: list
     branches: dict
     first_length: int
-    decoding: Decoding | None
+    decoding: SamplingParams | None
     join: Join
     running: dict = field(default_factory=dict)  # job id: span
 
 
 class Handoff(RuleBasedStateMachine):
+    pool_blocks, seen = POOL_BLOCKS, Counter()
+
     @initialize(steps_in_flight=st.sampled_from([2, 1]), max_batch_tokens=st.sampled_from([1, 2, 20, 2048]))
     def start(self, steps_in_flight, max_batch_tokens):
-        self.pool, self.ledger = BlockPool(POOL_BLOCKS), Ledger(TRANSFER_S)
+        self.pool, self.transfers = BlockPool(self.pool_blocks), TransferTracker(TRANSFER_S)
         self.scheduler = Scheduler(
-            self.pool, self.ledger, max_batch_tokens=max_batch_tokens, steps_in_flight=steps_in_flight
+            self.pool, self.transfers, max_batch_tokens=max_batch_tokens, steps_in_flight=steps_in_flight
         )
         self.admission = Admission(MAX_REQUESTS, MAX_REQUESTS, STORE_BYTES)
         self.now, self.admitted, self.requests, self.jobs = 0.0, [], {}, {}
         self.endings, self.tokens, self.transfer_ids = Counter(), {}, set()
         self.device, self.copies, self.completions, self.delivered = deque(), [], [], []
-        self.kv, self.pending = {}, {}  # (block, offset): (job id, slot)
+        self.labels, self.turn = LabelledDevice(self.jobs), Counter()  # steps since entering the pool
         self.inputs, self.stale, self.disturbed, self.lost = [], 0, False, False
 
     # What can happen
@@ -86,13 +90,9 @@ class Handoff(RuleBasedStateMachine):
     @precondition(lambda self: self.device)
     @rule()
     def compute(self):
-        work = self.device.popleft()
-        if isinstance(work, Install):
-            for slot in range(slot_count(self.jobs[work.job_id].prefix)):
-                self.kv[place(work.blocks, slot)] = work.job_id, slot
-        else:
-            tokens = [self.run_piece(piece) for piece in work.pieces]
-            self.completions.append(StepDone(work.id, [token for token in tokens if token is not None]))
+        if done := self.labels.run(self.device.popleft()):
+            self.completions.append(done)
+        assert self.labels.swapped_blocks <= 2 * self.pool_blocks
 
     @precondition(lambda self: self.copies)
     @rule(pick=PICK, fails=st.sampled_from([False, False, False, True]))
@@ -102,7 +102,7 @@ class Handoff(RuleBasedStateMachine):
         result = StageFailed("the copy failed") if fails else "KV"
         if isinstance(copy, Save) and not fails:
             if self.now < began + TRANSFER_S:  # later, its blocks may be another's, and it must be ignored
-                assert all(self.kv.get(place(copy.blocks, slot)) == (job_id, slot) for slot in copy.slots)
+                assert self.labels.holds(job_id, copy.blocks, copy.slots)
             tokens = len(copy.slots)
             checksum = job_id if self.now < began + TRANSFER_S else "late"
             result = Ticket(Blob(copy.key, 0, checksum), layout_after(copy.prefix, "model", tokens, tokens))
@@ -176,34 +176,19 @@ class Handoff(RuleBasedStateMachine):
             if self.lost:
                 self.take_an_empty_step(DEADLINE_S)
         self.disturbed = False  # so the next request must succeed, whatever happened before it
-        self.arrive(TREES[-1], 1, Decoding(3, (5,)), STORE_BYTES)
+        self.arrive(TREES[-1], 1, SamplingParams(3, (5,)), STORE_BYTES)
         self.finish_all_work()
         assert self.endings == dict.fromkeys([*self.admitted, *self.jobs], 1)
-        assert (self.pool.in_use, len(self.ledger), self.scheduler.waiting) == (0, 0, 0)
+        assert (self.pool.in_use, len(self.transfers), self.scheduler.waiting) == (0, 0, 0)
         assert (self.admission.in_flight, self.admission.waiting, self.admission.leased_bytes) == (0, 0, 0)
-        assert len(self.pool.allocate(POOL_BLOCKS)) == POOL_BLOCKS
+        assert len(self.pool.allocate(self.pool_blocks)) == self.pool_blocks
+        assert not self.labels.swapped
 
     # The device, and the coordinator's part
 
     def finish_all_work(self):
         while self.device or self.copies or self.completions:
             self.work_promptly(1)
-
-    def run_piece(self, piece):
-        job_id, end = piece.job_id, piece.first_slot + piece.tokens
-        job = self.jobs[job_id]
-        assert all(self.kv.get(place(piece.blocks, s)) == (job_id, s) for s in range(piece.first_slot))
-        done = piece.first_slot - slot_count(job.prefix)
-        assert piece.ids == job.ids[done : done + CHUNK_TOKENS]
-        if piece.ids:
-            assert done % CHUNK_TOKENS == 0
-        else:
-            assert self.pending[place(piece.blocks, piece.first_slot)] == (job_id, piece.first_slot)
-        self.kv.update({place(piece.blocks, s): (job_id, s) for s in range(piece.first_slot, end)})
-        if piece.decoding is None:
-            return None
-        self.pending[place(piece.blocks, end)] = job_id, end
-        return piece.draw
 
     def advance(self):
         while True:
@@ -214,9 +199,16 @@ class Handoff(RuleBasedStateMachine):
                 return
 
     def carry_out(self, decision):
+        self.seen[type(decision).__name__] += 1
+        if isinstance(decision, DeviceWork):
+            self.device.append(decision)
         match decision:
-            case Step() | Install():
-                self.device.append(decision)
+            case Step():
+                self.turn.update(chunk.job_id for chunk in decision.chunks)
+            case SwapOut():
+                assert self.turn.pop(decision.job_id) >= TURN_STEPS
+            case SwapIn():
+                assert not self.turn[decision.job_id]
             case Load() | Save():
                 assert decision.transfer_id not in self.transfer_ids
                 self.transfer_ids.add(decision.transfer_id)
@@ -235,7 +227,7 @@ class Handoff(RuleBasedStateMachine):
             return
         span = request.running.pop(job.id)
         if isinstance(ending, Failed):
-            assert self.disturbed, ending.message
+            assert self.disturbed, str(ending.failure.error)
             self.end(job.request_id)
             return
         count = min(job.decoding.max_tokens, job.decoding.stop_ids[0] + 1) if job.decoding else 0
@@ -276,9 +268,45 @@ class Handoff(RuleBasedStateMachine):
         self.go_ahead(self.admission.leave(name))
 
 
-def place(blocks, slot):
-    return blocks[slot // BLOCK_TOKENS], slot % BLOCK_TOKENS
+class Crowded(Handoff):
+    """The same events, with jobs that grow, in a pool that holds little more than the longest."""
+
+    pool_blocks, seen = 12, Counter()
+
+    @rule(
+        tree=st.sampled_from(TREES),
+        length=st.sampled_from([1, 40, 64]),
+        decoding=LONG_DECODINGS,
+        size=st.integers(0, 2),
+    )
+    def arrive(self, tree, length, decoding, size):
+        super().arrive(tree, length, decoding, size)
+
+    @precondition(lambda self: self.device)
+    @rule(rounds=st.sampled_from([TURN_STEPS, 2 * TURN_STEPS]))
+    def work_for_long(self, rounds):
+        self.work_promptly(rounds)
+
+    @precondition(lambda self: self.device and len(self.requests) > 1)
+    @rule(aborts=st.booleans())
+    def work_until_a_swap_is_queued(self, aborts):
+        while self.device or self.copies or self.completions:
+            if swaps := [work for work in self.device if isinstance(work, SwapOut)]:
+                if aborts and (name := self.jobs[swaps[0].job_id].request_id) in self.requests:
+                    self.abort(list(self.requests).index(name))
+                return
+            if self.completions:
+                self.deliver(0)
+            elif self.copies:
+                self.copy(0, fails=False)
+            else:
+                self.compute()
 
 
 def test_every_request_ends_once_and_nothing_stays_held():
     run_state_machine_as_test(Handoff, settings=settings(max_examples=200, stateful_step_count=50))
+
+
+def test_so_it_does_when_jobs_grow_and_are_swapped():
+    run_state_machine_as_test(Crowded, settings=settings(max_examples=150, stateful_step_count=50))
+    assert min(Crowded.seen[kind] for kind in ("SwapOut", "SwapIn", "DropSwapped")) >= 10, Crowded.seen

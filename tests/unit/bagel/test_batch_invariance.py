@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.checkpoint import Checkpoint
@@ -12,7 +12,7 @@ from triton_omni.bagel.layers.kernels import swiglu
 from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.loader import load
 from triton_omni.bagel.models import TextModel
-from triton_omni.jobs import Decoding
+from triton_omni.runtime.jobs import SamplingParams
 
 CPU = torch.device("cpu")
 SEATS = [(2, 1), (3, 0), (7, 4), (16, 15), (17, 16), (33, 20)]  # how many rows there are, and which is ours
@@ -56,9 +56,16 @@ def run(model, blocks, prompt_tokens, rows=1, seat=0):
     pool = KvPool(model.config.transformer, 80, CPU, model.embed_tokens.weight.dtype)
     pool.kv.normal_(generator=torch.Generator().manual_seed(rows))
     runner, logits = Runner(model, pool), []
-    runner.run(Step(0, (Piece("ours", blocks, 0, 0, tuple(range(prompt_tokens)), Decoding(2), 0),)))
-    pieces = [Piece(f"other-{n}", (40 + n,), n % 15, 7 * n, (n,), Decoding(1), 0) for n in range(rows - 1)]
-    pieces.insert(seat, Piece("ours", blocks, prompt_tokens, prompt_tokens, (), Decoding(2), 1))
+    runner.run(
+        Step(0, (ScheduledChunk("ours", blocks, 0, 0, tuple(range(prompt_tokens)), SamplingParams(2), 0),))
+    )
+    pieces = [
+        ScheduledChunk(f"other-{n}", (40 + n,), n % 15, 7 * n, (n,), SamplingParams(1), 0)
+        for n in range(rows - 1)
+    ]
+    pieces.insert(
+        seat, ScheduledChunk("ours", blocks, prompt_tokens, prompt_tokens, (), SamplingParams(2), 1)
+    )
     with model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output)):
         runner.run(Step(1, tuple(pieces)))
     return logits[0][seat], pool.read(blocks, range(prompt_tokens + 1))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.server import wait_until
-from triton_omni import demo
+from triton_omni.bagel import demo
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.layers import choices, timing, tuning
 from triton_omni.bagel.layers.linear import Linear

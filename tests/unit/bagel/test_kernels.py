@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel import transformer
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers import attention, tuning, widened
@@ -14,7 +15,6 @@ from triton_omni.bagel.layers.linear import Linear, scaled
 from triton_omni.bagel.layers.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
 from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
 from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
-from triton_omni.errors import SetupError
 
 CPU = torch.device("cpu")
 F32, BF16 = torch.float32, torch.bfloat16
@@ -150,7 +150,7 @@ def test_a_lone_row_is_padded_only_as_far_as_its_kernel_needs():
     class OtherOrderBelowFour(Linear):
         def _multiply(self, x):
             self.rows = len(x)
-            parts = zip(*(y.float().chunk(2 if len(x) < 4 else 1, -1) for y in (x, self.weight)), strict=True)
+            parts = zip(*(y.float().chunk(3 if len(x) < 4 else 1, -1) for y in (x, self.weight)), strict=True)
             wide = [functional.pad(rows, (0, 0, 0, 16 - len(x))) @ weight.T for rows, weight in parts]
             return sum(wide)[: len(x)].to(x.dtype)
 
@@ -164,9 +164,9 @@ def test_a_long_span_is_finished_in_pieces_with_the_same_result(rows, monkeypatc
     expert = transformer.Expert(TransformerConfig(1, 32, 48, 2, 1, 16, 8, 8, 1e4, 1e-6))
     hidden, attended = torch.randn(2, rows, 32)
     group = transformer.TokenGroup(expert, hidden, None, None)
-    in_pieces, nothing = expert.layer(0).finish(hidden, attended, group)
+    in_pieces, nothing = expert.layer(0).finish(hidden, attended, group, 0)
     monkeypatch.setattr(Linear, "most_rows", lambda *_: None)
-    whole, update = expert.layer(0).finish(hidden, attended, group)
+    whole, update = expert.layer(0).finish(hidden, attended, group, 0)
     assert nothing is None
     torch.testing.assert_close(in_pieces, whole + scaled(update))
 

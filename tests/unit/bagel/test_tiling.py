@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from triton_omni import demo
-from triton_omni.bagel import tiling
+from triton_omni.bagel import demo, tiling
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.loader import load_part
 

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from triton_omni.coordinator.span_cache import SpanCache
-from triton_omni.kv.ticket import Blob, Ticket, check_prefix, layout_after
+from triton_omni.runtime.ticket import Blob, Ticket, check_prefix, layout_after
 
 STORE_BYTES = 20
 SIZES = {ord("a"): 1, ord("b"): 3}
@@ -28,9 +28,9 @@ def keys_of(path):
     return [path[:end] for end in range(1, len(path) + 1)]
 
 
-def ticket_after(prefix, slot, size):
+def ticket_after(prefix, store_key, size):
     """As on a GPU, no two computations have the same checksum."""
-    return Ticket(Blob(slot, size, checksum=slot), layout_after(tuple(prefix), "model", size, size))
+    return Ticket(Blob(store_key, size, checksum=store_key), layout_after(tuple(prefix), "model", size, size))
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Request:
     keys: list
     lease: int
     tickets: list
-    own_slots: list = field(default_factory=list)
+    own_keys: list = field(default_factory=list)
 
 
 class Cache(RuleBasedStateMachine):
@@ -49,8 +49,8 @@ class Cache(RuleBasedStateMachine):
         self.store, self.requests, self.lost, self.names = {}, {}, set(), map(str, itertools.count())
 
     def release_freed(self):
-        for slot in self.cache.take_freed():
-            del self.store[slot]  # raises if it is released twice
+        for store_key in self.cache.take_freed():
+            del self.store[store_key]  # raises if it is released twice
 
     def pick(self, number):
         return list(self.requests.items())[number % len(self.requests)]
@@ -78,15 +78,15 @@ class Cache(RuleBasedStateMachine):
         name, request = self.pick(number)
         if (done := len(request.tickets)) == len(request.keys):
             return
-        key, slot = request.keys[done], next(self.names)
-        ticket = ticket_after(request.tickets, slot, SIZES[key[-1]])
-        self.store[slot] = ticket.blob.size
+        key, store_key = request.keys[done], next(self.names)
+        ticket = ticket_after(request.tickets, store_key, SIZES[key[-1]])
+        self.store[store_key] = ticket.blob.size
         assert sum(self.store.values()) <= STORE_BYTES
         kept = self.cache.offer(name, key, key[:-1] or None, ticket)
         self.release_freed()
         request.tickets.append(kept or ticket)
         if kept is None:
-            request.own_slots.append(slot)
+            request.own_keys.append(store_key)
 
     @precondition(lambda self: self.requests)
     @rule(number=PICK)
@@ -100,8 +100,8 @@ class Cache(RuleBasedStateMachine):
     @rule(number=PICK)
     def leave(self, number):
         name, _ = self.pick(number)
-        for slot in self.requests.pop(name).own_slots:
-            del self.store[slot]
+        for store_key in self.requests.pop(name).own_keys:
+            del self.store[store_key]
         self.cache.leave(name)
         self.release_freed()
 
@@ -114,12 +114,14 @@ class Cache(RuleBasedStateMachine):
     @invariant()
     def the_cache_is_within_its_budget_and_leaves_every_lease_its_room(self):
         requests = self.requests.values()
-        own = {slot for request in requests for slot in request.own_slots}
+        own = {store_key for request in requests for store_key in request.own_keys}
         in_use = own | {ticket.blob.key for request in requests for ticket in request.tickets}
-        assert self.cache.held_bytes == sum(size for slot, size in self.store.items() if slot not in own)
+        assert self.cache.held_bytes == sum(
+            size for store_key, size in self.store.items() if store_key not in own
+        )
         assert self.cache.held_bytes <= self.budget
         assert len(self.store.keys() - own - self.lost - in_use) <= self.most_entries
-        unused = sum(size for slot, size in self.store.items() if slot not in in_use)
+        unused = sum(size for store_key, size in self.store.items() if store_key not in in_use)
         assert unused + sum(request.lease for request in requests) <= STORE_BYTES
 
     def teardown(self):

@@ -1,20 +1,22 @@
 """What can be checked of the images without building one. `make image-test` does the rest."""
 
+import inspect
 import os
 import re
 import runpy
 import subprocess
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
 
+from tests.support.install import ROOT
+from triton_omni import Client
 from triton_omni.cli import _commands
-from triton_omni.settings import Settings
+from triton_omni.runtime.settings import Settings
 
-DOCKER = Path(__file__).resolve().parents[2] / "docker"
+DOCKER = ROOT / "docker"
 LISTS = runpy.run_path(str(DOCKER / "requirements.py"))
 DECLARED = [line for line in metadata.requires("triton-omni") if "extra ==" not in line]
 
@@ -42,6 +44,19 @@ def test_our_ranges_admit_the_gpu_bases_versions():
 def test_pip_is_not_asked_for_what_the_base_brings(has_server, left_out):
     asked = {Requirement(line).name for line in LISTS["requirements"](DECLARED, BASE, has_server)}
     assert {Requirement(line).name for line in DECLARED} - asked == left_out
+
+
+def test_openai_is_upgraded_only_for_tensorrt_llm():
+    def asked(installed):
+        lines = LISTS["requirements"](DECLARED, installed, True)
+        return [each.specifier for each in map(Requirement, lines) if each.name == "openai"]
+
+    (versions,) = asked(BASE)
+    assert "1.107.3" not in versions and "2.54.0" in versions
+    assert asked({"torch": BASE["torch"]}) == []
+    # Constraints bind what pip is asked for, so the base's own copy must not become one.
+    assert "openai" not in " ".join(LISTS["constraints"]({**BASE, "openai": "1.107.3"}, ["openai"]))
+    exec(re.search(r'"(from openai\..*)"', (DOCKER / "install.sh").read_text())[1])
 
 
 @pytest.mark.parametrize("installed", [{}, {"torch": "2.1.0"}])
@@ -101,3 +116,11 @@ def test_compose_keeps_ports_private_and_waits_for_the_drain(name):
     assert all(port.startswith("127.0.0.1:") for port in service["ports"])
     assert 60 * int(service["stop_grace_period"].removesuffix("m")) >= Settings().drain_timeout_s + 30
     assert service["shm_size"].endswith("gb")
+
+
+def test_every_documented_way_in_reaches_the_port_that_the_client_uses():
+    address = inspect.signature(Client).parameters["url"].default
+    page = (ROOT / "docs/deployment.md").read_text().replace("\\\n", " ")
+    published = re.findall(r"docker run .* -p .*", page)
+    assert published and all(f"-p {address}:{Settings().grpc_port} " in line for line in published)
+    assert f" -L {address.partition(':')[2]}:127.0.0.1:{Settings().grpc_port} " in page

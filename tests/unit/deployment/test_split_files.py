@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,12 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from tests.support.install import ROOT
 from triton_omni.cli import _commands
 from triton_omni.cli.options import read_settings
-from triton_omni.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE
+from triton_omni.runtime.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE
 
-DOCKER = Path(__file__).resolve().parents[2] / "docker"
+DOCKER = ROOT / "docker"
 OLDEST_KUBERNETES = "1.30"
 UNLOADING_S = 30
 
@@ -37,11 +39,16 @@ PODS = {
     for spec in of_kind("Deployment").values()
 }
 CONTAINERS = {name: pod["spec"]["containers"][0] for name, pod in PODS.items()}
+AUTOSCALED = of_kind("HorizontalPodAutoscaler")["triton-omni-dit"]["metrics"][0]["external"]["metric"]
 
 
-def parse(arguments):
-    """The values of a `triton-omni` command line's flags."""
-    name, *flags = (re.sub(r"\$\{\w+:-(.*)\}", r"\1", argument) for argument in arguments)
+def parse(arguments, **variables):
+    """The values of a `triton-omni` command line's flags. Compose fills in a string, and then splits it."""
+    if isinstance(arguments, str):
+        arguments = shlex.split(
+            re.sub(r"\$\{(\w+):-(.*?)\}", lambda m: variables.get(*m.groups()), arguments)
+        )
+    name, *flags = arguments
     return _commands.commands[name].make_context(name, flags).params
 
 
@@ -106,6 +113,17 @@ def test_the_command_lines_parse_and_make_one_deployment(commands):
     assert master[:2] == ["mooncake_master", f"--rpc_port={front.mooncake_master.partition(':')[2]}"]
 
 
+def test_every_server_of_the_real_model_is_pinned_to_one_commit():
+    single = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]["bagel"]
+    composed = [each["command"] for each in (single, SERVICES["front"], SERVICES["dit-1"], SERVICES["dit-2"])]
+    pods = [CONTAINERS[name]["args"] for name in ("front", "dit")]
+    (revision,) = {settings_of(command).revision for command in (*composed, *pods)}
+    assert re.fullmatch(r"[0-9a-f]{40}", revision)
+    for command in composed:
+        values = parse(command, MODEL="someone/else")
+        assert (values["model"], values["revision"]) == ("someone/else", None)
+
+
 def test_the_master_has_the_flags_that_it_is_given():
     if not (master := shutil.which("mooncake_master", path=Path(sys.executable).parent)):
         pytest.skip("the mooncake extra is not installed")
@@ -149,7 +167,9 @@ def test_a_server_pod_has_its_probes_its_secrets_its_volumes_and_time_to_drain(n
     container, pod = CONTAINERS[name], PODS[name]["spec"]
     settings = settings_of(container["args"])
     program, *health = container["readinessProbe"]["exec"]["command"]
-    assert (program, parse(health)) == ("triton-omni", {"url": f"127.0.0.1:{settings.grpc_port}"})
+    asked = parse(health)
+    assert (program, asked["url"]) == ("triton-omni", f"127.0.0.1:{settings.grpc_port}")
+    assert asked["name"] == settings.name
     for probe in ("startupProbe", "livenessProbe"):
         assert port_number(name, container[probe]["httpGet"]["port"]) == settings.http_port
     assert PODS[name]["metadata"]["annotations"]["prometheus.io/port"] == str(settings.metrics_port)
@@ -202,3 +222,21 @@ def test_the_autoscaler_can_reach_its_largest_size():
     assert selected(scaled["selector"]["matchLabels"]) == {"dit"}
     assert "replicas" not in scaled, "every apply would undo the autoscaler's work"
     assert 2 * autoscaler["maxReplicas"] <= settings_of(CONTAINERS["front"]["args"]).max_image_requests
+
+
+def test_the_documented_pod_monitor_gives_the_autoscaler_its_labels():
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    (monitor,) = [each["spec"] for each in map(yaml.safe_load, blocks) if each.get("kind") == "PodMonitor"]
+    assert not of_kind("PodMonitor"), "without the operator, applying the folder would fail"
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    for name in ("front", "dit"):
+        assert name in selected(monitor["selector"]["matchLabels"])
+        assert port_number(name, endpoint["port"]) == settings_of(CONTAINERS[name]["args"]).metrics_port
+    assert AUTOSCALED["selector"]["matchLabels"].keys() - {"stage"} == set(monitor["podTargetLabels"])
+
+
+def test_every_gpu_server_with_an_ar_stage_chooses_its_engine():
+    assert "TRITON_OMNI_AR_ENGINE=auto" in (DOCKER / "Dockerfile.gpu").read_text()
+    assert settings_of(CONTAINERS["front"]["args"]).ar_engine == "auto"
+    for file in ("compose.yaml", "compose.split.yaml"):
+        assert re.findall(r"--ar-engine=(\S+)", (DOCKER / file).read_text()) == ["${AR_ENGINE:-auto}"]

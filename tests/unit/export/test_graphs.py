@@ -4,14 +4,14 @@ import onnx
 import pytest
 import torch
 
-from tests.deployment.widening import session, widened
 from tests.support import reference
+from tests.support.widening import session, widened
 from triton_omni import SetupError
 from triton_omni.bagel import loader
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.parts import parts
-from triton_omni.export.graphs import read_marks, write_graphs
+from triton_omni.export.graphs import read_metadata, write_graphs
 
 CHECKPOINT = Checkpoint(reference.CHECKPOINT)
 each_part = pytest.mark.parametrize("part", parts(CHECKPOINT.config), ids=lambda part: part.name)
@@ -55,7 +55,7 @@ def test_a_bfloat16_graph_holds_the_rounded_weights_and_the_same_maths(graphs, p
 def test_a_graph_is_well_typed_and_marked(graphs, part, dtype):
     path = graphs / dtype / f"{part.name}.onnx"
     onnx.checker.check_model(path, full_check=True)
-    marks = read_marks(path)
+    marks = read_metadata(path)
     assert (marks.fingerprint, marks.dtype, marks.part) == (CHECKPOINT.fingerprint, dtype, part)
 
 
@@ -71,4 +71,4 @@ def test_the_transformer_is_not_read(tmp_path, monkeypatch):
 def test_a_foreign_file_is_named(tmp_path, content):
     (tmp_path / "vit.onnx").write_bytes(content)
     with pytest.raises(SetupError, match=r"vit\.onnx is not a graph that `triton-omni export` wrote"):
-        read_marks(tmp_path / "vit.onnx")
+        read_metadata(tmp_path / "vit.onnx")

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.server import wait_until
-from triton_omni.kv.mooncake import names, slots, store
+from triton_omni.kv.mooncake import names, open_keys, store
 from triton_omni.kv.mooncake.client import Absent
 
 
@@ -45,16 +45,16 @@ def client():
 @pytest.fixture
 def owner(client, monkeypatch, tmp_path):
     monkeypatch.setattr(store, "Client", lambda *_: client)
-    monkeypatch.setattr(slots, "_MARK_WAIT_S", 0.2)
+    monkeypatch.setattr(open_keys, "_MARK_WAIT_S", 0.2)
     yield (owner := store.MooncakeStore(None, tmp_path, budget=1))
     owner.close()
 
 
 def test_a_put_waits_for_a_mark_that_the_master_was_slow_to_take(client, owner):
-    other = owner.open_slot()
-    wait_until(lambda: names.roll(client.segment) in client.objects)
+    other = owner.open_key()
+    wait_until(lambda: names.owner_mark(client.segment) in client.objects)
     client.before_write = lambda name: "-mark-" in name and threading.Event().wait(0.8)
-    key = owner.open_slot()
+    key = owner.open_key()
     assert owner.put(key, b"pixels").size == 6
     for each in other, key:
         owner.release(each)
@@ -67,4 +67,4 @@ def test_a_mark_that_is_lost_in_mid_write_is_written_again(client, owner):
         raise Absent
 
     client.before_write = lose_once
-    assert owner.put(owner.open_slot(), b"pixels").size == 6
+    assert owner.put(owner.open_key(), b"pixels").size == 6

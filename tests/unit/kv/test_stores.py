@@ -10,18 +10,16 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from tests.handoff import workload
-from tests.stores.contract import DATA, Contract, Site
-from tests.stores.held import Hold, Tally, failure, wait_for_losers
-from triton_omni import Pipeline, pipeline
-from triton_omni.errors import SetupError, StageFailed
+from tests.support.held_store import Counts, Hold, failure, wait_for_losers
+from tests.support.store_contract import DATA, Contract, Site
+from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.kv import opening
 from triton_omni.kv.mooncake import client
 from triton_omni.kv.mooncake.client import Unavailable
-from triton_omni.kv.mooncake.patience import Patience
+from triton_omni.kv.mooncake.retrier import Retrier
 from triton_omni.kv.racing import RacingStore
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.settings import parse_settings
+from triton_omni.runtime.settings import parse_settings
 
 BOTH = {"kv_store": ["shm", "mooncake"], "mooncake_master": "127.0.0.1:1"}  # which nothing contacts
 
@@ -43,11 +41,15 @@ class TestSharedMemory(Contract):
 
 class Race:
     def __init__(self, folder):
-        self.near, self.far, self.metrics = store_in(folder / "near"), store_in(folder / "far"), Tally()
+        self.near, self.far, self.metrics = (
+            store_in(folder / "near"),
+            store_in(folder / "far"),
+            Counts(),
+        )
         self.store = RacingStore(self.near, self.far, self.metrics, spans_hosts=False)
 
     def filled(self):
-        blob = self.store.put(self.store.open_slot(), DATA)
+        blob = self.store.put(self.store.open_key(), DATA)
         wait_for_losers()
         return blob
 
@@ -87,7 +89,7 @@ def test_a_late_load_is_counted_warned_of_once_and_touches_nothing(tmp_path, cap
 def test_a_late_save_from_reused_memory_is_never_read_as_the_entry(tmp_path):
     race, memory = Race(tmp_path), bytearray(DATA)
     loser = Hold(race.far, "put")
-    blob = race.store.put(race.store.open_slot(), memoryview(memory))
+    blob = race.store.put(race.store.open_key(), memoryview(memory))
     memory[:] = DATA[::-1]
     loser.lift()
     wait_for_losers()
@@ -101,12 +103,12 @@ def test_across_hosts_a_near_copy_alone_is_no_success(tmp_path, monkeypatch):
     far = store_in(tmp_path / "far")
     monkeypatch.setattr(opening, "MooncakeStore", lambda *_: far)
     settings = parse_settings({**BOTH, "dit_url": "127.0.0.1:2"})
-    store = opening.open_store(settings, tmp_path, Tally(), owner=True)
-    far.release(key := store.open_slot())
+    store = opening.open_store(settings, tmp_path, Counts(), budget=1 << 20)
+    far.release(key := store.open_key())
     assert failure(store.put, key, DATA).startswith("missing KV")
 
 
-def test_one_store_without_room_for_slots_is_no_failure(tmp_path):
+def test_one_store_without_room_for_keys_is_no_failure(tmp_path):
     race = Race(tmp_path)
     (tmp_path / "near").rmdir()
     assert race.store.get(race.filled()).tobytes() == DATA
@@ -119,54 +121,21 @@ def test_what_the_near_store_lacks_does_not_hide_the_far_stores_error(tmp_path):
     assert failure(race.store.get, blob).startswith("short KV")
 
 
-def test_late_losers_harm_no_later_request(small_checkpoint, tmp_path, monkeypatch, caplog):
-    requests = [workload.EDIT, workload.PICTURE, {**workload.CHAT, "images": [workload.WIDE]}]
-
-    def answers(pipe, **extra):
-        results = [pipe.generate(**request, return_latent=True, **extra) for request in requests]
-        return [(one.text, one.image_bytes, one.latent.tobytes()) for one in results]
-
-    options = {"dtype": "float32", "self_check": False, "span_cache_bytes": 0}
-    with Pipeline(small_checkpoint, **options) as plain:
-        expected = answers(plain)
-    far, metrics = store_in(tmp_path), Tally()
-    monkeypatch.setattr(opening, "MooncakeStore", lambda *_: far)
-    monkeypatch.setattr(pipeline, "Metrics", lambda: metrics)
-    with Pipeline(small_checkpoint, **options, **BOTH) as racing:
-        loads, saves = Hold(far, "get"), Hold(far, "put")
-        assert answers(racing) == expected
-        assert metrics.stale == 0
-        assert min(len(loads.caught), len(saves.caught)) >= len(requests)
-
-        def lift_in_the_middle_of_a_later_request(update):
-            if update.event == "step":
-                loads.lift()
-                saves.lift()
-
-        assert answers(racing, on_update=lift_in_the_middle_of_a_later_request) == expected
-        wait_for_losers()
-        assert metrics.stale >= len(loads.caught) + len(saves.caught)
-        assert answers(racing) == expected
-    wait_for_losers()
-    assert len(late_warnings(caplog)) == 1
-    assert files_under(tmp_path) == []
-
-
 def test_a_call_that_never_returns_is_given_up():
     stuck, started = threading.Event(), time.monotonic()
-    assert "gave no answer" in failure(Patience(0.2).run, 0, lambda: stuck.wait(10))
+    assert "gave no answer" in failure(Retrier(0.2).run, 0, lambda: stuck.wait(10))
     assert time.monotonic() - started < 3
     stuck.set()
 
 
 def test_a_large_copy_gets_more_time_but_no_more_for_an_outage():
-    assert Patience(0.01).run(516_000_000, lambda: time.sleep(0.3) or "copied") == "copied"
+    assert Retrier(0.01).run(516_000_000, lambda: time.sleep(0.3) or "copied") == "copied"
 
     def refuse():
         raise Unavailable("away")
 
     started = time.monotonic()
-    assert failure(Patience(0.2).run, 100_000_000, refuse) == "the KV store failed: away"
+    assert failure(Retrier(0.2).run, 100_000_000, refuse) == "the KV store failed: away"
     assert time.monotonic() - started < 3
 
 
@@ -207,14 +176,16 @@ def test_a_missing_package_or_library_is_one_line_of_advice(tmp_path, monkeypatc
     monkeypatch.delitem(sys.modules, "mooncake", raising=False)
     monkeypatch.delitem(sys.modules, "mooncake.store", raising=False)
     with pytest.raises(SetupError, match=advice):
-        opening.open_store(parse_settings({"mooncake_master": "127.0.0.1:1"}), tmp_path, Tally(), owner=True)
+        opening.open_store(
+            parse_settings({"mooncake_master": "127.0.0.1:1"}), tmp_path, Counts(), budget=1 << 20
+        )
 
 
 @pytest.mark.parametrize("size", [0, 1023, 1024, 5000])
 def test_an_entry_that_is_read_in_pieces_is_whole_and_checked_to_its_last_byte(tmp_path, monkeypatch, size):
-    monkeypatch.setattr("triton_omni.kv.store._PIECE_BYTES", 512)
+    monkeypatch.setattr("triton_omni.kv.store._CHUNK_BYTES", 512)
     store, data = SharedMemoryStore(tmp_path), random.Random(0).randbytes(size)
-    blob = store.put(store.open_slot(), data[:700], data[700:])
+    blob = store.put(store.open_key(), data[:700], data[700:])
     assert store.get(blob).tobytes() == data
     if size:
         next(tmp_path.iterdir()).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))

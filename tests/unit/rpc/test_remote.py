@@ -5,15 +5,14 @@ from contextlib import closing
 
 import pytest
 
-from tests.handoff.rig import Started
+from tests.support.rig import Started
 from tests.support.server import wait_until
-from triton_omni.coordinator.errand import Displaced
-from triton_omni.errors import Overloaded, StageFailed
-from triton_omni.jobs import Answer, Finished, TextJob, Tokens
-from triton_omni.kv.store import FULL_ADVICE
-from triton_omni.serving import wire
-from triton_omni.serving.endpoint import Endpoint
-from triton_omni.serving.remote import RemoteWorker
+from triton_omni.api.errors import Overloaded, StageFailed
+from triton_omni.kv.store import store_full
+from triton_omni.rpc import wire
+from triton_omni.rpc.endpoint import Endpoint
+from triton_omni.rpc.remote import RemoteWorker
+from triton_omni.runtime.jobs import Answer, Displaced, Failure, Finished, Stepped, TextJob, Tokens
 
 
 def text_job(name):
@@ -21,7 +20,7 @@ def text_job(name):
 
 
 class Link:
-    """It plays the worker too. `carry` gets every reply to a poll, and may raise or wait."""
+    """It plays the worker too. `carry` gets every reply to a poll, and may raise, wait or replace it."""
 
     def __init__(self):
         self.endpoint, self.carry = Endpoint(self), lambda reply: None
@@ -39,11 +38,9 @@ class Link:
     def call(self, message):
         call = wire.decode(message, wire.Command)
         if not isinstance(call, wire.Poll):
-            self.endpoint.command(call)
-            return b"ok"
+            return self.endpoint.command(call).encode()
         reply = wire.encode(self.endpoint.poll(call))
-        self.carry(reply)
-        return reply
+        return self.carry(reply) or reply
 
     def start(self, name, remote=None):
         started = Started(remote or self.remote, text_job(name))
@@ -79,15 +76,22 @@ def test_a_lost_reply_loses_and_repeats_no_event(link):
 
 def test_an_answer_that_finds_no_room_holds_up_no_other(link):
     def carry(reply):
-        if len(reply) > 1000:
-            raise StageFailed(FULL_ADVICE)
+        return wire.encode(Failure.of(store_full())) if len(reply) > 1000 else None
 
     link.carry = carry
     large, small = link.start("large"), link.start("small")
     link.emit(Answer("large", {}, "x" * 2000, None, b""))
     link.emit(Answer("small", {}, "fits", None, b""))
-    assert large.ending().message == f"stage_failed: {FULL_ADVICE}"
+    assert large.error_text() == str(store_full())
     assert small.ending().text == "fits"
+
+
+def test_a_preview_that_finds_no_room_is_lost_before_any_answer(link):
+    link.carry = lambda reply: wire.encode(Failure.of(store_full())) if len(reply) > 1000 else None
+    job = link.start("job")
+    link.emit(Stepped("job", 1, 2, bytes(2000)))
+    link.emit(Answer("job", {}, "fits", None, b""))
+    assert job.ending().text == "fits"
 
 
 def test_a_worker_is_found_again_after_several_polls_that_never_return(link):
@@ -100,7 +104,7 @@ def test_a_worker_is_found_again_after_several_polls_that_never_return(link):
 
     link.carry, link.remote = carry, RemoteWorker("ar", link.call, "secret", silence_s=0.4)
     try:
-        assert link.start("job").ending().message == "stage_failed: ar: it has not answered for 0.4 s"
+        assert link.start("job").error_text() == "stage_failed: ar: it has not answered for 0.4 s"
         wait_until(lambda: len(stuck) == 2)
         link.remote._silence_s = 2  # longer than a poll waits
         wait_until(lambda: not link.remote.lost)
@@ -114,7 +118,7 @@ def test_the_jobs_of_a_worker_that_was_loaded_again_fail(link):
     wait_until(lambda: job.tokens)
     link.endpoint.close()
     link.endpoint = Endpoint(link)
-    assert job.ending().message == "stage_failed: ar: it was restarted"
+    assert job.error_text() == "stage_failed: ar: it was restarted"
 
 
 def test_two_callers_get_their_own_events_and_hear_of_each_others_load(link):
@@ -162,20 +166,66 @@ def test_a_broken_connection_displaces_jobs_at_once_and_ends_a_session_for_good(
 
     link.carry = carry
     link.emit(Tokens("job", (1,)))
-    assert job.ending() == Displaced("job", "stage_failed: dit: reset")
-    assert link.start("next").ending() == Displaced("next", "stage_failed: dit: reset")
+    assert job.ending() == Displaced.of("job", StageFailed("dit: reset"))
+    assert link.start("next").ending() == Displaced.of("next", StageFailed("dit: reset"))
 
 
 def test_a_draining_worker_says_so_and_finishes_only_the_jobs_that_it_has(link):
     beats = []
     link.remote = RemoteWorker("dit", link.call, "secret", on_heartbeat=beats.append)
     admitted = link.start("admitted")
-    link.endpoint.refuse_new("overloaded: going")
+    link.endpoint.refuse_new(Failure.of(Overloaded("going")))
     wait_until(lambda: beats and beats[-1].draining)
-    assert link.start("new").ending().message == "overloaded: going"
+    assert link.start("new").error_text() == "overloaded: going"
     with pytest.raises(Overloaded):
         link.endpoint.begin_session("another")
     assert link.endpoint.busy
     link.emit(Finished("admitted", {}))
     assert isinstance(admitted.ending(), Finished)
     wait_until(lambda: not link.endpoint.busy)
+
+
+def test_aborts_that_are_repeated_while_the_link_is_slow_do_not_pile_up_before_a_new_job(link):
+    """`bagel_stream` repeats the abort of a cancelled stream until it has ended."""
+    link.start("cancelled")
+    link.start("slow")
+    release = threading.Event()
+
+    def abort(job_id):
+        link.aborted.append(job_id)
+        release.wait(30)
+
+    link.abort = abort
+    link.remote.abort("slow")
+    wait_until(lambda: link.aborted)
+    for _ in range(1000):
+        link.remote.abort("cancelled")
+    release.set()
+    link.start("new")
+    assert link.aborted == ["slow", "cancelled"]
+    link.remote.abort("cancelled")  # that one may have been lost
+    wait_until(lambda: link.aborted == ["slow", "cancelled", "cancelled"])
+
+
+def test_no_command_waits_for_events_to_be_passed_on(link):
+    relaying, release = threading.Event(), threading.Event()
+
+    def relay(event):
+        relaying.set()
+        release.wait(60)
+
+    def command():
+        for name in "first", "second":
+            link.remote.submit(text_job(name), relay)
+            link.remote.abort(name)
+
+    link.remote.submit(text_job("talkative"), relay)
+    wait_until(lambda: link.submitted)
+    link.emit(Tokens("talkative", (1,)))
+    try:
+        assert relaying.wait(30)
+        threading.Thread(target=command).start()
+        wait_until(lambda: link.aborted == ["first", "second"], 10)
+        assert list(link.submitted) == ["talkative", "first", "second"]
+    finally:
+        release.set()

@@ -6,16 +6,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.handoff.rig import Started
-from triton_omni.coordinator import routing
-from triton_omni.coordinator.errand import Displaced, Errand
-from triton_omni.coordinator.replicas import Replicas
-from triton_omni.coordinator.routing import Router
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import Failed, Finished, Order, RequestJob, TextJob, Tokens
+from tests.support.rig import Started
+from triton_omni.api.errors import Overloaded, Reason, StageFailed
+from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.metrics import Metrics
-from triton_omni.serving.cluster import roster
+from triton_omni.rpc.cluster import discovery, routing
+from triton_omni.rpc.cluster.replica_pool import ReplicaPool
+from triton_omni.rpc.cluster.routing import Router
+from triton_omni.runtime.jobs import Displaced, Failed, Finished, RequestJob, RequestPayload, TextJob, Tokens
+from triton_omni.runtime.metrics import Metrics
 
 
 def place(router, jobs, **usable):
@@ -74,8 +73,8 @@ def test_the_backlog_is_all_but_one_job_on_each_replica():
 
 
 class Played:
-    def __init__(self, trouble=None):
-        self.trouble, self.other_jobs, self.aborted = trouble, 0, []
+    def __init__(self, unavailable=None):
+        self.unavailable, self.other_jobs, self.aborted = unavailable, 0, []
         self._jobs = queue.SimpleQueue()
 
     def submit(self, job, emit):
@@ -84,8 +83,8 @@ class Played:
     def abort(self, job_id):
         self.aborted.append(job_id)
 
-    def doubt(self, reason):
-        self.trouble = reason
+    def suspend(self, reason):
+        self.unavailable = reason
 
     def take(self):
         return self._jobs.get(timeout=30)
@@ -95,8 +94,8 @@ class Played:
 def gather():
     with ExitStack() as cleanup:
 
-        def make(patience_s=30, **members):
-            cleanup.callback((replicas := Replicas("dit", lambda: members, Metrics(), patience_s)).close)
+        def make(wait_s=30, **members):
+            cleanup.callback((replicas := ReplicaPool("dit", lambda: members, Metrics(), wait_s)).close)
             return replicas
 
         yield make
@@ -110,8 +109,8 @@ def test_a_job_waits_for_a_replica_to_return_and_has_that_much_less_time(gather)
     cancelled = Started(replicas, TextJob(id="other", request_id="", timeout_s=9, prefix=(), ids=()))
     Started(replicas, JOB)
     replicas.abort("other")
-    assert cancelled.ending().message.startswith("cancelled: ")
-    only.trouble = None
+    assert cancelled.error_text().startswith("cancelled: ")
+    only.unavailable = None
     job, _ = only.take()
     assert job.id == "job"
     assert job.timeout_s < 60
@@ -120,24 +119,27 @@ def test_a_job_waits_for_a_replica_to_return_and_has_that_much_less_time(gather)
 def test_with_no_replica_a_job_fails_with_each_ones_reason(gather):
     replicas = gather(0.05, a=Played("refused"), b=Played("silent"))
     reason = "stage_failed: dit: no replica takes work: a: refused; b: silent"
-    assert Started(replicas, JOB).ending() == Failed("job", reason)
+    assert type((started := Started(replicas, JOB)).ending()) is Failed
+    assert started.error_text() == reason
     assert str(replicas.outage()) == reason
 
 
 @pytest.mark.parametrize(
-    ("message", "kind", "trouble"),
+    ("error", "kind", "unavailable"),
     [
-        ("stage_failed: dit: the KV store failed: no master", Displaced, "the KV store failed: no master"),
-        ("overloaded: the server is shutting down", Displaced, None),
-        ("stage_failed: dit: missing KV: the store has no such entry", Failed, None),
-        ("stage_failed: dit: the picture is not finite", Failed, None),
+        (StageFailed("dit: no master", Reason.STORE_DOWN), Displaced, "no master"),
+        (StageFailed("dit: no room", Reason.STORE_FULL), Displaced, "no room"),
+        (Overloaded("the server is shutting down"), Displaced, None),
+        (StageFailed("dit: missing KV: the store has no such entry", Reason.KV_LOST), Failed, None),
+        (StageFailed("dit: the picture is not finite"), Failed, None),
+        (StageFailed("dit: the KV store failed, /dev/shm is full: words decide nothing"), Failed, None),
     ],
 )
-def test_only_a_failure_that_is_the_replicas_own_displaces_a_job(gather, message, kind, trouble):
+def test_only_a_failure_that_is_the_replicas_own_displaces_a_job(gather, error, kind, unavailable):
     started = Started(gather(a=(replica := Played())), JOB)
-    replica.take()[1](Failed("job", message))
-    assert started.ending() == kind("job", message)
-    assert replica.trouble == trouble
+    replica.take()[1](Failed.of("job", error))
+    assert started.ending() == kind.of("job", error)
+    assert replica.unavailable == unavailable
 
 
 class Scripted:
@@ -156,49 +158,51 @@ class Scripted:
 
 
 def dies(job_id):
-    return [Displaced(job_id, "stage_failed: dit: it died"), Finished(job_id, {"denoise": 99})]
+    return [Displaced.of(job_id, StageFailed("dit: it died")), Finished(job_id, {"denoise": 99})]
 
 
 def start(stage, folder):
     store, heard = SharedMemoryStore(folder), []
-    errand = Errand(RequestJob(id="r", request_id="r", order=Order({}, ())), lambda _: None, 30_000, store)
-    job = TextJob(**errand.header(), prefix=(), ids=(1,), publish_key=errand.open_slot())
-    errand.start("dit", stage, job, heard.append)
-    return errand, store, heard
+    context = RequestContext(
+        RequestJob(id="r", request_id="r", payload=RequestPayload({}, ())), lambda _: None, 30_000, store
+    )
+    job = TextJob(**context.header(), prefix=(), ids=(1,), publish_key=context.open_key())
+    context.start("dit", stage, job, heard.append)
+    return context, store, heard
 
 
-def test_a_displaced_job_runs_again_with_a_new_id_a_new_slot_and_the_time_that_is_left(tmp_path):
+def test_a_displaced_job_runs_again_with_a_new_id_a_new_key_and_the_time_that_is_left(tmp_path):
     stage = Scripted(dies, lambda job_id: [Finished(job_id, {"denoise": 1})])
-    errand, store, heard = start(stage, tmp_path)
-    errand.wait_for_all()
+    context, store, heard = start(stage, tmp_path)
+    context.wait_for_all()
     first, second = stage.jobs
     assert first.id != second.id
     assert second.timeout_s < first.timeout_s
     assert heard == [Finished(second.id, {"denoise": 1})]  # and not the first try's late ending
-    with pytest.raises(StageFailed, match="no such slot"):
+    with pytest.raises(StageFailed, match="no such key"):
         store.put(first.publish_key, b"late")
     store.put(second.publish_key, b"in time")
-    errand.close()
+    context.close()
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_job_is_tried_four_times(tmp_path):
-    errand, _, _ = start(stage := Scripted(*[dies] * 9), tmp_path)
+    context, _, _ = start(stage := Scripted(*[dies] * 9), tmp_path)
     with pytest.raises(StageFailed, match="dit: it died"):
-        errand.wait_for_all()
+        context.wait_for_all()
     assert len(stage.jobs) == 4
 
 
 def test_a_job_that_has_given_tokens_is_not_run_again(tmp_path):
-    errand, _, _ = start(Scripted(lambda job_id: [Tokens(job_id, (1,)), *dies(job_id)]), tmp_path)
+    context, _, _ = start(Scripted(lambda job_id: [Tokens(job_id, (1,)), *dies(job_id)]), tmp_path)
     with pytest.raises(StageFailed, match="dit: it died"):
-        errand.wait_for_all()
+        context.wait_for_all()
 
 
 def test_stopping_a_job_stops_its_present_try(tmp_path):
-    errand, _, _ = start(stage := Scripted(dies, lambda job_id: []), tmp_path)
-    errand.wait(lambda: len(stage.jobs) == 2)
-    errand.stop(stage.jobs[0].id)
+    context, _, _ = start(stage := Scripted(dies, lambda job_id: []), tmp_path)
+    context.wait(lambda: len(stage.jobs) == 2)
+    context.stop(stage.jobs[0].id)
     assert stage.aborted == [stage.jobs[1].id]
 
 
@@ -209,6 +213,6 @@ def test_a_name_that_is_gone_has_no_address_but_a_name_servers_failure_is_no_ans
         raise socket.gaierror(codes.pop(0), "")
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    assert roster._addresses_of("dit:8001") == []
+    assert discovery._addresses_of("dit:8001") == []
     with pytest.raises(socket.gaierror):
-        roster._addresses_of("dit:8001")
+        discovery._addresses_of("dit:8001")

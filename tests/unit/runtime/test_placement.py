@@ -4,11 +4,12 @@ import pytest
 
 from tests.support import reference
 from tests.support.server import run_command
-from triton_omni import Pipeline, SetupError
+from triton_omni import SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.serving.cluster.identity import identity, mismatch
-from triton_omni.serving.repository import render
-from triton_omni.settings import parse_settings, read_config_file
+from triton_omni.rpc.cluster.handshake import identity, mismatch
+from triton_omni.runtime.config_file import read_config_file
+from triton_omni.runtime.settings import parse_settings
+from triton_omni.serving.launcher.repository import render
 
 MOONCAKE = {"mooncake_master": "master:50051"}
 FRONT = {"bagel", "bagel_coordinator", "bagel_postprocess", "bagel_preprocess", "bagel_stream"}
@@ -20,6 +21,9 @@ FRONT = {"bagel", "bagel_coordinator", "bagel_postprocess", "bagel_preprocess", 
         ({}, FRONT | {"bagel_ar", "bagel_dit"}),
         ({"stages": "dit"}, {"bagel_coordinator", "bagel_dit"}),
         ({"stages": ["ar", "dit"]}, {"bagel_coordinator", "bagel_ar", "bagel_dit"}),
+        ({"dit_device": "cpu,cpu,cpu", "dit_parallel": 3}, FRONT | {"bagel_ar", "bagel_dit"}),
+        ({"dit_device": "cuda:0,cuda:1,cuda:2,cuda:3", "dit_parallel": 2}, FRONT | {"bagel_ar"}),
+        ({"stages": "dit", "dit_device": "cpu,cpu", "dit_parallel": 2}, {"bagel_coordinator", "bagel_dit"}),
         ({"dit_url": "a:1"}, FRONT | {"bagel_ar"}),
         ({"dit_url": ["a:1", "grpc://[::1]:2"], "stages": "coordinator,ar"}, FRONT | {"bagel_ar"}),
         ({"dit_url": "a:1", "stages": "ar"}, FRONT | {"bagel_ar"}),
@@ -31,6 +35,15 @@ def test_a_host_loads_only_its_own_models_even_over_an_earlier_repository(tmp_pa
     render(parse_settings({}), tmp_path)
     render(parse_settings(MOONCAKE | values), tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == models
+
+
+def test_the_bytecode_of_an_earlier_repository_goes(tmp_path):
+    render(parse_settings({}), tmp_path)
+    (cache := tmp_path / "bagel_ar/1/__pycache__").unlink()
+    cache.mkdir()
+    (cache / "model.cpython-311.pyc").touch()
+    render(parse_settings({}), tmp_path)
+    assert cache.is_file()
 
 
 @pytest.mark.parametrize(
@@ -47,6 +60,11 @@ def test_a_host_loads_only_its_own_models_even_over_an_earlier_repository(tmp_pa
         ({"stages": "ar", "dit_device": "cpu"}, "does not run the DiT stage"),
         ({"ar_url": "a:1", "ar_device": "cpu"}, "does not run the AR stage"),
         ({"stages": "dit", "dit_device": ["cpu", "cpu"]}, "start one for each dit_device"),
+        ({"dit_parallel": 2}, "dit_parallel is 2, but dit_device has 0; give --dit-device 2 times"),
+        ({"dit_parallel": 2, "dit_device": "cpu,cpu,cpu"}, "dit_parallel is 2, but dit_device has 3"),
+        ({"dit_parallel": 2, "dit_device": "cuda,cuda:0"}, "needs 2 different GPUs.* has cuda, cuda:0"),
+        ({"dit_parallel": 2, "dit_device": "cpu,cpu,cuda:1,cpu"}, "or only cpu.* has cuda:1, cpu"),
+        ({"dit_parallel": 0}, "dit_parallel is 0"),
         ({"stages": "dit", "openai_port": 8080}, "openai_port needs the coordinator"),
         ({"stages": "ar,vae"}, r"stages\[1\] is 'vae': must be 'coordinator', 'ar' or 'dit'"),
         ({"dit_url": "a"}, "must be HOST:PORT"),
@@ -57,14 +75,6 @@ def test_a_host_loads_only_its_own_models_even_over_an_earlier_repository(tmp_pa
 def test_a_contradiction_is_named(values, message):
     with pytest.raises(SetupError, match=message):
         parse_settings(values)
-
-
-@pytest.mark.parametrize(
-    "values", [{"dit_url": "a:1", **MOONCAKE}, {"stages": "dit", **MOONCAKE}, {"dit_device": ["cpu", "cpu"]}]
-)
-def test_a_pipeline_names_what_needs_a_server(values):
-    with pytest.raises(SetupError, match=f"{next(iter(values))} needs a server"):
-        Pipeline(**values)
 
 
 @pytest.mark.parametrize("line", ["cluster_key: 731 731", "cluster-key: [731]", 'cluster_key: "731'])

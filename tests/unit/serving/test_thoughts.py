@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triton_omni.request import Request
+from triton_omni.api.request import Request
 from triton_omni.serving.openai.thoughts import ThoughtSplitter
 
 

@@ -1,6 +1,6 @@
 """The benchmark runs and adds up. What its figures come to is no test's business."""
 
-import json
+import threading
 from contextlib import nullcontext
 from itertools import cycle
 from types import SimpleNamespace
@@ -8,53 +8,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from click.testing import CliRunner
-from PIL import Image
 
 from tests.support import small
-from tests.support.server import run_command
+from triton_omni import Overloaded
 from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.layers.packed import OneDnnLinear, PlainLinear
-from triton_omni.bench import limits, measures
-from triton_omni.bench.measures import MEASURES
-from triton_omni.bench.memory import MemoryWatch
-from triton_omni.bench.models import BAGEL_7B
-from triton_omni.bench.report import Figure
-from triton_omni.bench.subject import Subject
 from triton_omni.cli.bench import bench
 from triton_omni.kv import copies
-from triton_omni.settings import parse_settings
-
-
-def test_the_command_prints_a_table_and_writes_json_and_a_plot(small_checkpoint, tmp_path):
-    flags = ["--only", "decode", "--only", "weights", "--tokens", 4, "--repeats", 1]
-    done = run_command("bench", "--model", small_checkpoint, "--out", tmp_path / "new", *flags)
-    assert done.returncode == 0, done.stderr
-    report = json.loads((tmp_path / "new/bench.json").read_bytes())
-    assert report["setup"]["width"] == small.CONFIG.transformer.width
-    assert all(figure["name"] in done.stdout for figure in report["figures"])
-
-    rates = {load["clients"]: load["tokens_a_second"] for load in report["loads"]}
-    assert list(rates) == [1, 2, 4, 8, 16]
-    assert report["figures"][0]["ratio"] == pytest.approx(rates[16] / rates[1])
-    assert 42 < report["figures"][-1]["value"] <= 44  # the real model's weights, in GB
-    assert (40, 80, 220) in {color for _, color in Image.open(tmp_path / "new/bench.png").getcolors(1 << 16)}
-
-
-@pytest.mark.parametrize("name", sorted(MEASURES.keys() - {"decode", "weights"}))
-def test_every_other_measure_gives_a_ratio(name, small_checkpoint, small_server):
-    served = []
-
-    def serve(settings):
-        served.append(settings.quantize)
-        return nullcontext(small_server.client)
-
-    settings = parse_settings({"model": str(small_checkpoint), "dtype": "float32", "device": "cpu"})
-    figures = list(MEASURES[name](Subject(small.CONFIG, settings, serve, repeats=1, tokens=4)))
-    assert figures
-    assert all(isinstance(figure, Figure) and figure.name in str(figure) for figure in figures)
-    if name != "memory":  # a server that is not fresh may need none
-        assert all(figure.ratio > 0 for figure in figures)
-    assert ("int8" in served) == (name == "step-cache")
+from triton_omni.runtime.settings import parse_settings
+from triton_omni.tools.bench import limits, measures, overload
+from triton_omni.tools.bench.measures import MEASURES
+from triton_omni.tools.bench.memory import MemoryWatch
+from triton_omni.tools.bench.models import BAGEL_7B
+from triton_omni.tools.bench.report import Delivery, Figure
+from triton_omni.tools.bench.target import BenchTarget
 
 
 @pytest.mark.parametrize(
@@ -68,7 +35,7 @@ def test_a_share_is_of_the_best_rate_in_either_dtype(dtype, bfloat16_rates, best
     monkeypatch.setattr(measures, "seconds", lambda work: next(times))
     monkeypatch.setattr(measures, "draw", lambda *_: None)
     settings = parse_settings({"dtype": dtype, "device": "cpu"})
-    figures = measures.share(Subject(small.CONFIG, settings, nullcontext, repeats=2, tokens=4))
+    figures = measures.share(BenchTarget(small.CONFIG, settings, nullcontext, repeats=2, tokens=4))
     weights = 2 * 128 * (256 + 128 + 3 * 200)
     flops = 2 * weights * (4 * 4 + 2) * 11  # tokens, passes
     assert [figure.ratio for figure in figures] == pytest.approx([flops / 0.25 / best, flops / 0.4 / best])
@@ -149,3 +116,60 @@ def test_flags_that_cannot_be_honoured_are_refused(flags, named):
     result = CliRunner().invoke(bench, flags)
     assert result.exit_code
     assert named in result.output + str(result.exception)
+
+
+class PricedServer:
+    """A stand-in whose requests cost known times on a clock of its own."""
+
+    now, held = 0.0, 0
+
+    def __init__(self, settings=None, **in_process):
+        self._speed = 4 if in_process else 2 if settings.quantize else 1
+        self._salts = set()
+
+    def generate(self, text, *, cache_salt, num_inference_steps=0, max_tokens=0, step_cache=0, **_):
+        cost = (num_inference_steps * (1 - step_cache) + max_tokens) / self._speed
+        cost /= 8 if cache_salt in self._salts else 1
+        cost /= 1 if threading.current_thread() is threading.main_thread() else 2  # beside another
+        self._salts.add(cache_salt)
+        PricedServer.now += cost
+        PricedServer.held = len(text) // 2 + 2
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "ratio"),
+    [("overhead", 4), ("sharing", 0.5), ("span-cache", 8), ("step-cache", 4), ("memory", 10)],
+)
+def test_each_measure_finds_a_known_ratio(name, ratio, monkeypatch):
+    watch = SimpleNamespace(peak_during=lambda work: (work(), PricedServer.held)[1])
+    clock = SimpleNamespace(perf_counter=lambda: PricedServer.now)
+    monkeypatch.setattr("triton_omni.tools.bench.target.time", clock)
+    monkeypatch.setattr(measures, "Pipeline", PricedServer)
+    monkeypatch.setattr(measures, "MemoryWatch", lambda device: watch)
+    settings = parse_settings({"device": "cpu"})
+    target = BenchTarget(small.CONFIG, settings, lambda own: nullcontext(PricedServer(own)), 2, tokens=4)
+    (figure,) = MEASURES[name](target)
+    assert figure.ratio == pytest.approx(ratio)
+    assert f"{ratio:.3f}" in str(figure)
+
+
+def test_overloads_figures_follow_from_the_outcomes(monkeypatch):
+    def in_order(request, times):
+        """A stand-in server that takes 2 s a picture, and refuses what would be late."""
+        deadline_s, free, outcomes = (request.keywords["timeout_ms"] or 1e9) / 1000, 0, []
+        for at in times:
+            late = max(free, at) + 2 > at + deadline_s
+            free = free if late else max(free, at) + 2
+            outcomes.append(overload._Outcome(Overloaded if late else None, at, at + 0.1 if late else free))
+        return outcomes
+
+    monkeypatch.setattr(overload, "_send", in_order)
+    monkeypatch.setattr(overload, "seconds", lambda work: 2)
+    assert [figure.ratio for figure in overload._bursts(print, 32)] == [1, 1]
+    results = list(overload._steady_arrivals(print))
+    loads = [x for each in results if isinstance(each, Delivery) for x in (each.offered, each.delivered)]
+    assert loads == pytest.approx([0.5, 0.5, 1, 1, 2, 1, 3, 1])
+    assert [each.ratio for each in results if isinstance(each, Figure)] == pytest.approx([1, 0.05])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from triton_omni.demo.scoring import SKILLS, make_trials, picture_fault, read_picture, score, text_fault
-from triton_omni.demo.shapes import COLORS, RIDDLES, SHAPES, WHITE, Figure, draw, random_figure
+from triton_omni.tools.demo.scoring import SKILLS, make_trials, picture_fault, read_picture, score, text_fault
+from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES, WHITE, Figure, draw, random_figure
 
 CIRCLE = Figure("red", "circle", 32, 32, 30)
 

@@ -1,17 +1,15 @@
-import re
-import shutil
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support import small
-from tests.support.server import run_command
 from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
-from triton_omni.doctor import memory, system, trial
-from triton_omni.doctor.examination import examine
-from triton_omni.doctor.findings import Verdict
-from triton_omni.settings import parse_settings
+from triton_omni.pipeline.memory import devices
+from triton_omni.pipeline.memory.needs import ar_need, dit_need
+from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.runtime.settings import parse_settings
+from triton_omni.tools.doctor import memory, trial
+from triton_omni.tools.doctor.examination import examine
+from triton_omni.tools.doctor.findings import Verdict
 
 BAGEL_7B = BagelConfig(
     TransformerConfig(28, 3584, 18944, 28, 4, 128, 152064, 32768, 1e6, 1e-6),
@@ -19,24 +17,12 @@ BAGEL_7B = BagelConfig(
     VaeConfig((128, 256, 512, 512), 2, 16),
     64,
 )
-CPU, FIRST, SECOND = torch.device("cpu"), torch.device("cuda", 0), torch.device("cuda", 1)
+CPU, FIRST, SECOND = torch.device("cpu"), "cuda:0", "cuda:1"
 
 
 def findings(checkpoint, requests=True, **values):
     settings = parse_settings({"model": str(checkpoint), "device": "cpu", **values})
     return {finding.subject: finding for finding in examine(settings, requests=requests)}
-
-
-def test_a_sound_installation_passes(small_checkpoint):
-    done = run_command("doctor", "--model", small_checkpoint, "--device", "cpu")
-    assert done.returncode == 0, done.stdout + done.stderr
-    for line in ("torch", "tritonserver", "/dev/shm", "memory of cpu", r"engine pytorch .* edited a 64x64"):
-        assert re.search(rf"^ok +{line}", done.stdout, re.M), done.stdout
-    assert re.search(
-        r"^skipped +engine trtllm +TensorRT-LLM (is not installed|needs a GPU)", done.stdout, re.M
-    )
-    assert re.search(r"^ok +kernels +plain$", done.stdout, re.M)
-    assert done.stdout.endswith("nothing is broken\n")
 
 
 @pytest.mark.parametrize(
@@ -52,17 +38,6 @@ def test_a_sound_installation_passes(small_checkpoint):
 def test_a_gpu_that_lost_its_fused_kernels_is_a_warning(ran, values, verdict, monkeypatch):
     monkeypatch.setattr(trial, "choose_device", lambda name: torch.device(name or "cuda"))
     assert trial.judge_kernels(ran, parse_settings(values)).verdict is verdict
-
-
-def test_a_fault_that_only_a_request_shows_fails_the_command(small_checkpoint, tmp_path):
-    shutil.copytree(small_checkpoint, tmp_path, dirs_exist_ok=True)
-    weights = load_file(small_checkpoint / "ae.safetensors")
-    weights["decoder.conv_out.bias"] = weights["decoder.conv_out.bias"] * torch.nan
-    save_file(weights, tmp_path / "ae.safetensors")
-    done = run_command("doctor", "--model", tmp_path, "--device", "cpu")
-    assert done.returncode == 1
-    assert re.search(r"^BROKEN +engine pytorch .*the picture is not finite", done.stdout, re.M), done.stdout
-    assert done.stderr.endswith("broken: engine pytorch\n")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +57,7 @@ def test_what_is_broken_is_named_and_no_server_is_started(small_checkpoint, valu
 
 
 def test_a_model_that_cannot_fit_is_not_loaded(small_checkpoint, monkeypatch):
-    monkeypatch.setattr(system, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(devices, "free_on_host", lambda: 1000)
     found = findings(small_checkpoint)
     assert (found["memory of cpu"].verdict, found["engine pytorch"].verdict) == (
         Verdict.BROKEN,
@@ -112,8 +87,34 @@ def test_the_chosen_engine_is_tried_even_where_it_is_missing():
     ],
 )
 def test_placements_of_the_real_model(free, verdicts):
-    settings, devices = parse_settings({}), list(free)
-    needs = [memory.ar_need(BAGEL_7B, settings, devices[0]), memory.dit_need(BAGEL_7B, settings, devices[-1])]
+    settings, names = PlannedSettings.parse({}), list(free)
+    needs = [ar_need(BAGEL_7B, settings, names[0]), dit_need(BAGEL_7B, settings, names[-1])]
     assert [round(need.weights / 1e9, 1) for need in needs] == [15.2, 27.2]
     assert needs[0].kv == 2 * 32768 * 57344
     assert [finding.verdict for finding in memory.judge(needs, free)][2:] == verdicts
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        ({"ar_engine": "trtllm"}, Verdict.BROKEN),
+        ({"ar_engine": "trtllm", "kv_cache_tokens": "16384"}, Verdict.OK),
+        ({}, Verdict.OK),
+    ],
+)
+def test_tensorrt_llm_takes_its_activations_at_start(values, verdict):
+    need = ar_need(BAGEL_7B, PlannedSettings.parse(values), FIRST)
+    assert [finding.verdict for finding in memory.judge([need], {FIRST: 22e9})][1:] == [verdict]
+
+
+def test_a_size_is_planned_as_a_gpu_on_any_machine():
+    def examined(size):
+        settings = parse_settings({"device_memory": size})
+        return {finding.subject: finding for finding in examine(settings, requests=False)}
+
+    found = examined("24GB")
+    assert "no sharing or offloading" in found["memory plan"].detail
+    assert "of cuda:0's 24.0 GB" in found["memory plan"].detail
+    assert "shared weights and the image expert offloaded" in found["BAGEL-7B's plan"].detail
+    assert Verdict.BROKEN not in {finding.verdict for finding in found.values()}
+    assert examined("1MB")["memory plan"].verdict is Verdict.BROKEN

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.ar.pytorch.messages import Piece
+from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.bagel.layers.attention import Causal
 from triton_omni.bagel.layers.cache import CachedAttention
@@ -15,10 +15,10 @@ from triton_omni.bagel.layers.cache import CachedAttention
 class Chunks(CachedAttention):
     """Causal attention for prefill chunks whose tokens lie one after another."""
 
-    def __init__(self, pool: KvPool, pieces: Sequence[Piece], written: Tensor) -> None:
+    def __init__(self, pool: KvPool, chunks: Sequence[ScheduledChunk], written: Tensor) -> None:
         super().__init__(pool.layers, written)
-        self._pool, self._tokens = pool, [piece.tokens for piece in pieces]
-        self._seen = [(pool.rows(p.blocks, range(p.first_slot + p.tokens)), Causal()) for p in pieces]
+        self._pool, self._tokens = pool, [chunk.tokens for chunk in chunks]
+        self._seen = [(pool.rows(p.blocks, range(p.first_slot + p.tokens)), Causal()) for p in chunks]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         pairs = zip(queries.split(self._tokens), self._seen, strict=True)
@@ -29,10 +29,10 @@ class Chunks(CachedAttention):
 class SeparateRows(CachedAttention):
     """One token for each job. Each attends in a shape of its own, so its bits owe nothing to the others."""
 
-    def __init__(self, pool: KvPool, pieces: Sequence[Piece], written: Tensor) -> None:
+    def __init__(self, pool: KvPool, chunks: Sequence[ScheduledChunk], written: Tensor) -> None:
         super().__init__(pool.layers, written)
         self._pool = pool
-        self._seen = [pool.rows(piece.blocks, range(piece.first_slot + 1)) for piece in pieces]
+        self._seen = [pool.rows(chunk.blocks, range(chunk.first_slot + 1)) for chunk in chunks]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         # Heads that share keys become extra queries. That is done once, as this loop is Python's main cost.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from triton_omni.ar.pytorch.messages import Piece
+from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
@@ -30,9 +30,9 @@ class BatchShapes:
             if not gathers or rows == 1 or rows * blocks * BLOCK_TOKENS <= _GATHERED_SLOTS
         ]
 
-    def split(self, pieces: Sequence[Piece]) -> Iterator[tuple[list[Piece], Shape]]:
+    def split(self, chunks: Sequence[ScheduledChunk]) -> Iterator[tuple[list[ScheduledChunk], Shape]]:
         """The longest rows first, as many at a time as a shape of their width holds."""
-        rest = sorted(pieces, key=lambda piece: -piece.first_slot)
+        rest = sorted(chunks, key=lambda chunk: -chunk.first_slot)
         while rest:
             needed = blocks_for(rest[0].first_slot + 1)
             width = next(shape.blocks for shape in self.all if shape.blocks >= needed)

@@ -1,7 +1,10 @@
-"""Who holds which blocks of the KV pool."""
+"""Who holds which blocks of the KV pool. A job's are adjacent if they can be, which spares a gather."""
 
-import heapq
+import re
 from collections.abc import Iterable
+
+_FREE = b"\1"
+_FREE_RUN = re.compile(_FREE + b"+")
 
 
 class BlockPool:
@@ -9,20 +12,36 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # Lowest first: neighbours make runs that need no gathering, and the pool's far end is never touched.
-        self._free = list(range(size))
+        self._free = bytearray(_FREE * size)
         self._holders: dict[int, int] = {}
 
     @property
     def in_use(self) -> int:
         return len(self._holders)
 
-    def allocate(self, count: int) -> tuple[int, ...] | None:
-        if count > len(self._free):
-            return None
-        blocks = tuple(heapq.heappop(self._free) for _ in range(count))
-        self._holders.update(dict.fromkeys(blocks, 1))
-        return blocks
+    @property
+    def free(self) -> int:
+        return self.size - self.in_use
+
+    def allocate(self, count: int, most: int = 0, avoid: Iterable[range] = ()) -> tuple[int, ...]:
+        """If possible, blocks with room to grow to `most`, outside the room that others hope for."""
+        most, spare = max(count, most), self._free.copy()
+        for room in avoid:
+            spare[room.start : room.stop] = bytes(len(spare[room.start : room.stop]))
+        start = spare.find(_FREE * most)  # lowest first, so that the pool's far end stays untouched
+        if start < 0:
+            longest = max((range(*run.span()) for run in _FREE_RUN.finditer(self._free)), key=len)
+            if len(longest) < count:
+                return tuple(self._take(self._free.index(_FREE)) for _ in range(count))
+            # Whoever lies before this run grows into it too, so leave that one half of what is over.
+            start = longest.stop - min(most, (len(longest) + count) // 2)
+        return tuple(map(self._take, range(start, start + count)))
+
+    def extend(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
+        """One more: the next, or else the last, which is the least in the way of others' growth."""
+        following = blocks[-1] + 1
+        is_free = following < self.size and self._free[following]
+        return (*blocks, self._take(following if is_free else self._free.rindex(_FREE)))
 
     def retain(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -33,4 +52,8 @@ class BlockPool:
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
-                heapq.heappush(self._free, block)
+                self._free[block] = True
+
+    def _take(self, block: int) -> int:
+        self._free[block], self._holders[block] = False, 1
+        return block

@@ -1,7 +1,6 @@
 """Carries out the scheduler's decisions: steps on one thread in order, copies on threads of their own."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,39 +8,43 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from triton_omni.api.errors import Cancelled, RequestError, StageFailed, blame
 from triton_omni.ar.contract import why_unrunnable
 from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.graphs import CudaCapture, eagerly
 from triton_omni.ar.pytorch.messages import (
     Abort,
     Decision,
+    DropSwapped,
     Input,
     Install,
     Load,
-    Piece,
     Save,
+    ScheduledChunk,
     Stale,
     Step,
     StepDone,
+    SwapIn,
+    SwapOut,
     TimedOut,
     TransferDone,
 )
-from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.pool import KvPool, Swapped
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
 from triton_omni.bagel.config import blocks_for
 from triton_omni.bagel.models import TextModel
-from triton_omni.errors import Cancelled, RequestError, StageFailed, blame
-from triton_omni.inbox import Inbox
-from triton_omni.jobs import Decoding, Emit, Failed, Finished, TextJob, Tokens
 from triton_omni.kv.copies import Download, report_if_broken, side_stream
-from triton_omni.kv.ledger import Ledger
 from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.ticket import Ticket
-from triton_omni.metrics import Metric, Metrics
-from triton_omni.settings import Settings
+from triton_omni.kv.transfers import TransferTracker
+from triton_omni.runtime.inbox import Inbox
+from triton_omni.runtime.jobs import Emit, Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.threads import spawn, spawn_copy
+from triton_omni.runtime.ticket import Ticket
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -62,6 +65,7 @@ class PyTorchEngine:
         self._spans, self._metrics = spans, metrics
         self._blocks = BlockPool(blocks_for(settings.pool_tokens(config.context)))
         self._pool = KvPool(config, self._blocks.size, weight.device, weight.dtype)
+        self._swapped: dict[str, Swapped] = {}  # only the runner's thread touches it
         self._kernels = str(model.text_expert.kernels)
         self._stream = StageStream(weight.device, urgent=True)  # or a token would wait for two DiT steps
         self._device = ThreadPoolExecutor(1, "ar-runner", self._stream.adopt)
@@ -69,7 +73,7 @@ class PyTorchEngine:
         self._runner = self._device.submit(self._start_runner, model, settings).result()
         self._scheduler = Scheduler(
             self._blocks,
-            Ledger(transfer_timeout_s),
+            TransferTracker(transfer_timeout_s),
             max_batch_tokens=settings.max_batch_tokens,
             steps_in_flight=2 if settings.async_scheduling else 1,
             # A GPU ends a short chunk before the host has queued it. Half leaves room for decoding rows.
@@ -77,23 +81,23 @@ class PyTorchEngine:
         )
         self._record_gauges()
         metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
+        metrics.record(Metric.PREEMPTIONS_TOTAL, 0)
         self._emitters: dict[str, Emit] = {}
         self._warned_of_stale = False
         self._inbox: Inbox[Input | None] = Inbox()
-        self._thread = threading.Thread(target=self._loop, name="ar-scheduler", daemon=True)
-        self._thread.start()
+        self._thread = spawn("ar-scheduler", self._loop)
 
     def _start_runner(self, model: TextModel, settings: Settings) -> Runner:
         """On the runner's thread, as libraries keep their handles and workspaces by thread and stream."""
         runner = Runner(model, self._pool)
         if self._pool.kv.is_cuda:
             runner = GraphRunner(model, self._pool, CudaCapture() if settings.cuda_graphs else eagerly)
-        runner.run(Step(0, (Piece("warm-up", (0,), 0, 0, (0, 0), Decoding(1), 0),))).wait()
+        runner.run(Step(0, (ScheduledChunk("warm-up", (0,), 0, 0, (0, 0), SamplingParams(1), 0),))).wait()
         return runner
 
     def submit(self, job: TextJob, emit: Emit) -> None:
         if reason := why_unrunnable(job, self._pool.config.vocabulary):
-            emit(Failed(job.id, str(StageFailed(f"ar: {reason}"))))
+            emit(Failed.of(job.id, StageFailed(f"ar: {reason}")))
             return
         self._emitters[job.id] = emit
         self._inbox.put(job)
@@ -129,7 +133,14 @@ class PyTorchEngine:
             case Step():
                 self._device.submit(self._run, decision)
             case Install():
-                self._device.submit(self._install, decision)
+                self._copy_in_order(decision.job_id, lambda: self._pool.install(decision.blocks, decision.kv))
+            case SwapOut():
+                self._metrics.record(Metric.PREEMPTIONS_TOTAL)
+                self._copy_in_order(decision.job_id, lambda: self._swap_out(decision), "ar: swapping KV out")
+            case SwapIn():
+                self._copy_in_order(decision.job_id, lambda: self._swap_in(decision), "ar: swapping KV in")
+            case DropSwapped():
+                self._device.submit(self._swapped.pop, decision.job_id, None)
             case Load():
                 device = self._pool.kv.device
                 self._transfer(decision.transfer_id, lambda: self._spans.load(decision.prefix, device))
@@ -151,9 +162,21 @@ class PyTorchEngine:
                         "ignored a late completion of %s; later ones are only counted", decision.what
                     )
 
-    def _install(self, install: Install) -> None:
-        if error := _attempt(lambda: self._pool.install(install.blocks, install.kv)):
-            self._inbox.put(Abort(install.job_id, error))  # heard before any step that read the prefix
+    def _copy_in_order(self, job_id: str, copy: Callable[[], None], name: str = "ar") -> None:
+        """On the steps' own thread and stream, so it follows the earlier ones and precedes the later."""
+
+        def attempt() -> None:
+            if error := _attempt(copy, name):
+                self._inbox.put(Abort(job_id, error))  # heard before any step that read those blocks
+
+        self._device.submit(attempt)
+
+    def _swap_out(self, swap: SwapOut) -> None:
+        self._swapped[swap.job_id] = self._pool.swap_out(swap.blocks, swap.slots)
+
+    def _swap_in(self, swap: SwapIn) -> None:
+        if swap.job_id in self._swapped:  # or swapping out failed, and has ended the job
+            self._pool.swap_in(swap.blocks, self._swapped.pop(swap.job_id))
 
     def _run(self, step: Step) -> None:
         """Another thread waits for the tokens, so that this one can queue the next step behind this."""
@@ -173,19 +196,18 @@ class PyTorchEngine:
             return self._spans.publish(save.key, save.prefix, kv, positions=len(save.slots))
 
     def _transfer(self, transfer_id: int, copy: Callable[[], object]) -> None:
-        """A thread each, so that a copy that is stuck delays neither its retry nor any other."""
-
         def report() -> None:
             self._stream.adopt()
             self._inbox.put(TransferDone(transfer_id, _attempt(copy)))
 
-        threading.Thread(target=report, name=f"ar-transfer-{transfer_id}", daemon=True).start()
+        if isinstance(
+            error := _attempt(lambda: spawn_copy(f"ar-transfer-{transfer_id}", report)), RequestError
+        ):
+            self._inbox.put(TransferDone(transfer_id, error))
 
 
-def _attempt(work: Callable[[], _Result]) -> _Result | RequestError:
+def _attempt(work: Callable[[], _Result], name: str = "ar") -> _Result | RequestError:
     try:
         return work()
     except Exception as error:
-        if not isinstance(error, RequestError):
-            _log.exception("the AR engine failed")
-        return blame("ar", error)
+        return blame(name, error)

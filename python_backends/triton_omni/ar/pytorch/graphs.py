@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
 
 _one_capture = threading.Lock()  # torch allows one at a time in a process
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from triton_omni.errors import RequestError
-from triton_omni.jobs import Decoding, Failed, Finished, TextJob, Tokens
-from triton_omni.kv.ledger import Direction
-from triton_omni.kv.ticket import Prefix
+from triton_omni.api.errors import RequestError
+from triton_omni.kv.transfers import Direction
+from triton_omni.runtime.jobs import Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.runtime.ticket import Prefix
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Abort:
 @dataclass(frozen=True)
 class StepDone:
     step_id: int
-    result: list[int] | RequestError  # a token for each piece that samples
+    result: list[int] | RequestError  # a token for each chunk that samples
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TransferDone:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ScheduledChunk:
     """One job's share of a step. It says all that the runner needs, whatever earlier steps held."""
 
     job_id: str
@@ -36,7 +36,7 @@ class Piece:
     first_slot: int
     first_position: int
     ids: tuple[int, ...]  # empty for the job's pending token, which lies in its own blocks at `first_slot`
-    decoding: Decoding | None  # set if a token is sampled after the piece
+    decoding: SamplingParams | None  # set if a token is sampled after the chunk
     draw: int
 
     @property
@@ -47,7 +47,7 @@ class Piece:
 @dataclass(frozen=True)
 class Step:
     id: int
-    pieces: tuple[Piece, ...]
+    chunks: tuple[ScheduledChunk, ...]
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,28 @@ class Install:
     job_id: str
     blocks: tuple[int, ...]
     kv: Any
+
+
+@dataclass(frozen=True)
+class SwapOut:
+    """Copy a job's first `slots`, and the pending token after them, to host memory."""
+
+    job_id: str
+    blocks: tuple[int, ...]
+    slots: int
+
+
+@dataclass(frozen=True)
+class SwapIn:
+    """Move what was swapped out into `blocks`."""
+
+    job_id: str
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DropSwapped:
+    job_id: str
 
 
 @dataclass(frozen=True)
@@ -87,4 +109,5 @@ class TimedOut:
 
 
 Input = TextJob | Abort | StepDone | TransferDone
-Decision = Step | Load | Install | Save | Stale | TimedOut | Tokens | Finished | Failed
+Swap = SwapOut | SwapIn | DropSwapped
+Decision = Step | Load | Install | Swap | Save | Stale | TimedOut | Tokens | Finished | Failed

@@ -1,6 +1,7 @@
 """The paged KV cache."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,13 @@ from triton_omni.bagel.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 from triton_omni.kv.copies import upload
 
 Rows = slice | Tensor
+
+
+class Swapped(NamedTuple):
+    """A preempted job's state, in host memory."""
+
+    kv: Tensor
+    pending: int
 
 
 def row_of(blocks: tuple[int, ...], slot: int) -> int:
@@ -53,3 +61,18 @@ class KvPool:
             slots = range(start, start + span.shape[3])
             self.kv[:, :, :, self.rows(blocks, slots)] = span
             start = slots.stop
+
+    def swap_out(self, blocks: tuple[int, ...], slots: int) -> Swapped:
+        """Waits for the device, as `swap_in` does. A layer at a time, as a device has little memory over."""
+        rows = self.rows(blocks, range(slots))
+        kv = torch.empty(self.config.kv_shape(slots), dtype=self.kv.dtype, device="cpu")
+        for layer, target in enumerate(kv):
+            target.copy_(self.layer(layer, rows))
+        return Swapped(kv, int(self.pending[row_of(blocks, slots)]))
+
+    def swap_in(self, blocks: tuple[int, ...], swapped: Swapped) -> None:
+        slots = swapped.kv.shape[3]
+        rows = self.rows(blocks, range(slots))
+        for target, layer in zip(self.layers, swapped.kv, strict=True):
+            target[:, :, rows] = layer.to(self.kv.device)
+        self.pending[row_of(blocks, slots)] = swapped.pending

@@ -11,12 +11,12 @@ from torch import Tensor
 from triton_omni.ar.pytorch.attention import Chunks, SeparateRows
 from triton_omni.ar.pytorch.batch_shapes import BatchShapes, Shape
 from triton_omni.ar.pytorch.graphs import Capture, Work
-from triton_omni.ar.pytorch.messages import Piece, Step
+from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
 from triton_omni.ar.sampling import sample_rows
 from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.cache import PagedRows, PageTable
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.models import TextModel
 from triton_omni.bagel.transformer import TokenGroup, run_layers
 from triton_omni.kv.copies import Download, upload
@@ -35,41 +35,44 @@ class Runner:
 
     @torch.no_grad()
     def run(self, step: Step) -> Download:
-        """A token for each piece that samples, in the step's order. They arrive once all KV is written."""
+        """A token for each chunk that samples, in the step's order. They arrive once all KV is written."""
         last_hidden: LastHidden = {}
-        if chunks := [piece for piece in step.pieces if piece.tokens > 1]:
-            last_hidden |= self._prefill(chunks)
-        if singles := [piece for piece in step.pieces if piece.tokens == 1]:
+        if prefills := [chunk for chunk in step.chunks if chunk.tokens > 1]:
+            last_hidden |= self._prefill(prefills)
+        if singles := [chunk for chunk in step.chunks if chunk.tokens == 1]:
             last_hidden |= self._decode(singles)
 
-        sampling = [(piece, piece.decoding) for piece in step.pieces if piece.decoding]
+        sampling = [(chunk, chunk.decoding) for chunk in step.chunks if chunk.decoding]
         if not sampling:
             return Download(self._pool.pending[:0])
-        rows = torch.stack([last_hidden[piece.job_id] for piece, _ in sampling])
+        rows = torch.stack([last_hidden[chunk.job_id] for chunk, _ in sampling])
         logits = self._model.lm_head(rows, separate_rows=True)
-        tokens = sample_rows(logits, [(decoding, piece.draw) for piece, decoding in sampling])
-        following = [row_of(piece.blocks, piece.first_slot + piece.tokens) for piece, _ in sampling]
+        tokens = sample_rows(logits, [(decoding, chunk.draw) for chunk, decoding in sampling])
+        following = [row_of(chunk.blocks, chunk.first_slot + chunk.tokens) for chunk, _ in sampling]
         self._pool.pending.index_copy_(0, upload(torch.tensor(following), self._device), tokens)
         return Download(tokens)
 
-    def _prefill(self, pieces: Sequence[Piece]) -> LastHidden:
+    def _prefill(self, chunks: Sequence[ScheduledChunk]) -> LastHidden:
         """Each chunk has matrix products of its own, in a shape that only it decides."""
-        return {job: last for piece in pieces for job, last in self._prefill_together([piece]).items()}
+        return {job: last for chunk in chunks for job, last in self._prefill_together([chunk]).items()}
 
-    def _prefill_together(self, pieces: Sequence[Piece]) -> LastHidden:
-        ids, positions, written, _ = upload(torch.tensor(_tokens(pieces)), self._device).T
-        rotation, attention = Rotation(positions, self._pool.config), Chunks(self._pool, pieces, written)
-        embeddings, unread = self._model.embed_tokens(ids), not any(piece.decoding for piece in pieces)
+    def _prefill_together(self, chunks: Sequence[ScheduledChunk]) -> LastHidden:
+        ids, positions, written, _ = upload(torch.tensor(_tokens(chunks)), self._device).T
+        rotation, attention = (
+            RotaryEmbedding(positions, self._pool.config),
+            Chunks(self._pool, chunks, written),
+        )
+        embeddings, unread = self._model.embed_tokens(ids), not any(chunk.decoding for chunk in chunks)
         (hidden,) = run_layers([TokenGroup(self._model.text_expert, embeddings, rotation, attention, unread)])
         if hidden is None:
             return {}
-        ends = accumulate(piece.tokens for piece in pieces)
-        return {piece.job_id: hidden[end - 1] for piece, end in zip(pieces, ends, strict=True)}
+        ends = accumulate(chunk.tokens for chunk in chunks)
+        return {chunk.job_id: hidden[end - 1] for chunk, end in zip(chunks, ends, strict=True)}
 
-    def _decode(self, pieces: Sequence[Piece]) -> LastHidden:
-        ids, positions, written, _ = upload(torch.tensor(_tokens(pieces)), self._device).T
-        hidden = _run_rows(self._model, self._pool, ids, positions, SeparateRows(self._pool, pieces, written))
-        return dict(zip((piece.job_id for piece in pieces), hidden, strict=True))
+    def _decode(self, chunks: Sequence[ScheduledChunk]) -> LastHidden:
+        ids, positions, written, _ = upload(torch.tensor(_tokens(chunks)), self._device).T
+        hidden = _run_rows(self._model, self._pool, ids, positions, SeparateRows(self._pool, chunks, written))
+        return dict(zip((chunk.job_id for chunk in chunks), hidden, strict=True))
 
 
 class GraphRunner(Runner):
@@ -85,24 +88,24 @@ class GraphRunner(Runner):
             table = upload(self._table([], shape), self._device)
             self._graphs[shape] = table, capture(partial(_run_table, model, pool, table))
 
-    def _prefill(self, pieces: Sequence[Piece]) -> LastHidden:
-        return self._prefill_together(pieces)
+    def _prefill(self, chunks: Sequence[ScheduledChunk]) -> LastHidden:
+        return self._prefill_together(chunks)
 
-    def _decode(self, pieces: Sequence[Piece]) -> LastHidden:
+    def _decode(self, chunks: Sequence[ScheduledChunk]) -> LastHidden:
         last_hidden: LastHidden = {}
-        for batch, shape in self._shapes.split(pieces):
+        for batch, shape in self._shapes.split(chunks):
             table, replay = self._graphs[shape]
             used = self._table(batch, Shape(shape.rows, blocks_for(batch[0].first_slot + 1)))
             table[:, : used.shape[1]] = upload(used, self._device)
-            last_hidden.update(zip((piece.job_id for piece in batch), replay(), strict=False))
+            last_hidden.update(zip((chunk.job_id for chunk in batch), replay(), strict=False))
         return last_hidden
 
-    def _table(self, pieces: Sequence[Piece], shape: Shape) -> Tensor:
+    def _table(self, chunks: Sequence[ScheduledChunk], shape: Shape) -> Tensor:
         """Each token's facts and then its blocks. Spare rows run a first token in the scratch block."""
         table, scratch = np.zeros((shape.rows, _FACTS + shape.blocks), np.int64), self._pool.scratch_block
         table[:, : _FACTS + 1] = 0, 0, scratch * BLOCK_TOKENS, 1, scratch
-        for row, piece, facts in zip(table, pieces, _tokens(pieces), strict=False):
-            own = facts + piece.blocks[: blocks_for(piece.first_slot + 1)]
+        for row, chunk, facts in zip(table, chunks, _tokens(chunks), strict=False):
+            own = facts + chunk.blocks[: blocks_for(chunk.first_slot + 1)]
             row[: len(own)] = own
         return torch.from_numpy(table)
 
@@ -119,7 +122,7 @@ def _run_rows(
     model: TextModel, pool: KvPool, ids: Tensor, positions: Tensor, attention: SeparateRows | PagedRows
 ) -> Tensor:
     embeddings = model.embed_tokens(torch.where(ids == _PENDING, pool.pending[attention.written], ids))
-    rotation = Rotation(positions, pool.config)
+    rotation = RotaryEmbedding(positions, pool.config)
     (hidden,) = run_layers(
         [TokenGroup(model.text_expert, embeddings, rotation, attention, separate_rows=True)]
     )
@@ -127,15 +130,15 @@ def _run_rows(
     return hidden
 
 
-def _tokens(pieces: Sequence[Piece]) -> list[tuple[int, ...]]:
+def _tokens(chunks: Sequence[ScheduledChunk]) -> list[tuple[int, ...]]:
     """For each token: its id, its position, its row in the pool, and how many slots it sees."""
     return [
         (
             token,
-            piece.first_position + n,
-            row_of(piece.blocks, piece.first_slot + n),
-            piece.first_slot + n + 1,
+            chunk.first_position + n,
+            row_of(chunk.blocks, chunk.first_slot + n),
+            chunk.first_slot + n + 1,
         )
-        for piece in pieces
-        for n, token in enumerate(piece.ids or (_PENDING,))
+        for chunk in chunks
+        for n, token in enumerate(chunk.ids or (_PENDING,))
     ]

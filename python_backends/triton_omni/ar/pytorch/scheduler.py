@@ -1,35 +1,38 @@
 """Continuous batching as a pure state machine: no torch, no threads, no clock.
 
-It relies on one promise from whoever carries out its decisions: `Step`s and `Install`s run in the order
-given. So a step that was launched past a job's end is over before the next holder of those blocks writes.
+It relies on one promise from whoever carries out its decisions: steps, installs and swaps run in the order
+given. So a step that was launched past a job's end, or a swap that reads a preempted job's blocks, is over
+before the next holder of those blocks writes.
 """
 
-import itertools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from triton_omni.api.errors import RequestError, StageFailed, Timeout
 from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import (
     Abort,
     Decision,
+    DropSwapped,
     Input,
     Install,
     Load,
-    Piece,
     Save,
+    ScheduledChunk,
     Stale,
     Step,
     StepDone,
+    SwapIn,
+    SwapOut,
     TimedOut,
     TransferDone,
 )
-from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, Phase, Sequence
-from triton_omni.bagel.config import blocks_for
-from triton_omni.errors import RequestError, StageFailed, Timeout
-from triton_omni.jobs import Failed, Finished, TextJob, Tokens
-from triton_omni.kv.ledger import Direction, Ledger, Transfer
-from triton_omni.kv.ticket import Ticket
+from triton_omni.ar.pytorch.preemption import Overcommit, choose_victims, pause_steps
+from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS, Phase, Sequence
+from triton_omni.kv.transfers import Direction, Transfer, TransferTracker
+from triton_omni.runtime.jobs import Failed, Finished, TextJob, Tokens
+from triton_omni.runtime.ticket import Ticket
 
 _LOAD_ATTEMPTS = 3
 
@@ -45,25 +48,25 @@ class Scheduler:
     def __init__(
         self,
         pool: BlockPool,
-        ledger: Ledger,
+        transfers: TransferTracker,
         *,
         max_batch_tokens: int,
         steps_in_flight: int,
         chunk_tokens: int = CHUNK_TOKENS,
     ) -> None:
         """Synchronous scheduling is one step in flight."""
-        self._pool, self._ledger = pool, ledger
+        self._pool, self._transfers = pool, transfers
         self._max_batch_tokens, self._steps_in_flight = max_batch_tokens, steps_in_flight
         self._chunk_tokens = chunk_tokens
         self._sequences: dict[str, Sequence] = {}  # in order of arrival
         self._launched: deque[_Launched] = deque()
-        self._step_ids = itertools.count()
+        self._next_step = 0
         self._decisions: list[Decision] = []
         self._now = 0.0
 
     @property
     def waiting(self) -> int:
-        return len(self._in(Phase.WAITING))
+        return sum(not sequence.blocks for sequence in self._sequences.values())
 
     def advance(self, inputs: Iterable[Input], now: float) -> list[Decision]:
         """Take in what has happened, which may be nothing but time, and say what to do."""
@@ -80,52 +83,102 @@ class Scheduler:
                     self._transfer_done(item)
         self._expire()
         self._commit_steps()
-        self._admit()
-        while len(self._launched) < self._steps_in_flight and self._launch():
+        victims = self._allocate()
+        while len(self._launched) < self._steps_in_flight and self._launch(victims):
             pass
         decisions, self._decisions = self._decisions, []
         return decisions
 
     def _add(self, job: TextJob) -> None:
-        sequence = self._sequences[job.id] = Sequence(job, self._now)
-        if blocks_for(sequence.slots_needed) > self._pool.size:
+        sequence = self._sequences[job.id] = Sequence(job, self._now, self._next_step)
+        if sequence.most_blocks > self._pool.size:
             self._fail(job.id, StageFailed(f"ar: a job of {sequence.slots_needed} tokens exceeds the pool"))
 
-    def _admit(self) -> None:
-        """First come, first served. A job gets all its blocks at once, so none ever waits while holding."""
-        for sequence in self._in(Phase.WAITING):
-            blocks = self._pool.allocate(blocks_for(sequence.slots_needed))
-            if blocks is None:
-                return
-            sequence.blocks = blocks
-            if sequence.job.prefix:
-                self._load(sequence, attempt=1)
-            else:
-                self._run(sequence)
+    # Sharing the pool
+
+    def _allocate(self) -> list[Sequence]:
+        """Give blocks to those that lack them. Return the victims that still have a step in flight."""
+        sequences = self._sequences.values()
+        line = sorted(
+            (s for s in sequences if s.lacks_blocks and s.phase is not Phase.SAVING), key=lambda s: s.due
+        )
+        if not line:
+            return []
+        overcommit = Overcommit(sequences, self._pool.size)
+        # Growth may pass the line: whoever grows has had its turn, so the block can be taken back.
+        for sequence in line:
+            if sequence.blocks and self._pool.free and overcommit.allows(sequence):
+                self._grant(sequence, overcommit)
+        for sequence in line:
+            if not sequence.lacks_blocks or not overcommit.allows(sequence):
+                continue
+            shortfall = sequence.blocks_wanted - len(sequence.blocks) - self._pool.free
+            victims = choose_victims(sequence, shortfall, sequences, overcommit, self._next_step)
+            if victims is None:
+                if sequence.due <= self._next_step:
+                    break  # no new turn begins until it is served, so it cannot starve
+                continue
+            if any(victim.launched > victim.confirmed for victim in victims):
+                return victims  # only confirmed KV is swapped, and the step may yet end the job
+            for victim in victims:
+                self._preempt(victim)
+            self._grant(sequence, overcommit)
+        return []
+
+    def _grant(self, sequence: Sequence, overcommit: Overcommit) -> None:
+        overcommit.grant(sequence)
+        if sequence.blocks:
+            sequence.blocks = self._pool.extend(sequence.blocks)
+            return
+        rooms = [
+            range(s.blocks[0], s.blocks[0] + s.most_blocks) for s in self._sequences.values() if s.blocks
+        ]
+        sequence.blocks = self._pool.allocate(sequence.granted, sequence.most_blocks, rooms)
+        sequence.resident_since, sequence.turn_ends = self._next_step, sequence.steps + TURN_STEPS
+        if sequence.phase is Phase.SWAPPED:
+            self._decisions.append(SwapIn(sequence.job.id, sequence.blocks))
+            self._run(sequence)
+        elif sequence.job.prefix:
+            self._load(sequence, attempt=1)
+        else:
+            self._run(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._decisions.append(SwapOut(sequence.job.id, sequence.blocks, sequence.confirmed_slots))
+        self._pool.release(sequence.blocks)
+        sequence.phase, sequence.blocks = Phase.SWAPPED, ()
+        sequence.due = self._next_step + pause_steps(sequence)
+        sequence.timer.begin("queue", self._now)
 
     # Computing
 
     def _run(self, sequence: Sequence) -> None:
         sequence.phase = Phase.RUNNING
-        sequence.timesheet.begin("prefill", self._now)
+        sequence.timer.begin("prefill" if sequence.confirmed < len(sequence.job.ids) else "decode", self._now)
 
-    def _launch(self) -> bool:
-        """A piece fits whole or waits. Whoever has waited longest goes first, and the first always fits."""
-        ready = [s for s in self._in(Phase.RUNNING) if s.launched < s.most_tokens]
+    def _launch(self, victims: list[Sequence]) -> bool:
+        """A chunk fits whole or waits. Whoever has waited longest goes first, and the first always fits."""
+        ready = [
+            s
+            for s in self._in(Phase.RUNNING)
+            if s.launched < s.most_tokens and not s.lacks_blocks and s not in victims
+        ]
         if not ready:
             return False
-        step_id, room = next(self._step_ids), self._max_batch_tokens
-        pieces: list[Piece] = []
+        step_id, room = self._next_step, self._max_batch_tokens
+        self._next_step += 1
+        chunks: list[ScheduledChunk] = []
         for sequence in sorted(ready, key=lambda s: s.last_step):
-            piece = sequence.next_piece(self._chunk_tokens)
-            if piece.tokens <= room or not pieces:
-                pieces.append(piece)
-                room -= piece.tokens
-                sequence.launched += piece.tokens
-                sequence.last_step = step_id
-        step = Step(step_id, tuple(pieces))
+            chunk = sequence.next_chunk(self._chunk_tokens)
+            if chunk.tokens <= room or not chunks:
+                chunks.append(chunk)
+                room -= chunk.tokens
+                sequence.launched += chunk.tokens
+                sequence.steps += 1
+                sequence.last_step = sequence.due = step_id
+        step = Step(step_id, tuple(chunks))
         # Well after its last job, or every ordinary timeout would make a stale completion.
-        expires_at = max(self._sequences[p.job_id].deadline for p in pieces) + self._ledger.timeout_s
+        expires_at = max(self._sequences[p.job_id].deadline for p in chunks) + self._transfers.timeout_s
         self._launched.append(_Launched(step, expires_at))
         self._decisions.append(step)
         return True
@@ -145,22 +198,22 @@ class Scheduler:
                 return
             self._launched.popleft()
             sampled = iter(oldest.result if isinstance(oldest.result, list) else ())
-            for piece in oldest.step.pieces:
-                token = next(sampled, None) if piece.decoding else None
-                sequence = self._sequences.get(piece.job_id)
+            for chunk in oldest.step.chunks:
+                token = next(sampled, None) if chunk.decoding else None
+                sequence = self._sequences.get(chunk.job_id)
                 if sequence is None or sequence.phase is not Phase.RUNNING:
                     continue  # launched past the job's end
                 if isinstance(oldest.result, list):
-                    self._confirm(sequence, piece, token)
+                    self._confirm(sequence, chunk, token)
                 else:
-                    self._fail(piece.job_id, oldest.result or Timeout("ar: a step never finished"))
+                    self._fail(chunk.job_id, oldest.result or Timeout("ar: a step never finished"))
 
-    def _confirm(self, sequence: Sequence, piece: Piece, token: int | None) -> None:
-        sequence.confirmed += piece.tokens
+    def _confirm(self, sequence: Sequence, chunk: ScheduledChunk, token: int | None) -> None:
+        sequence.confirmed += chunk.tokens
         if token is not None:
-            sequence.timesheet.begin("decode", self._now)
-            self._decisions.append(Tokens(piece.job_id, (token,)))
-        stopped = piece.decoding is not None and token in piece.decoding.stop_ids
+            sequence.timer.begin("decode", self._now)
+            self._decisions.append(Tokens(chunk.job_id, (token,)))
+        stopped = chunk.decoding is not None and token in chunk.decoding.stop_ids
         if stopped or sequence.confirmed == sequence.most_tokens:
             if sequence.job.publish_key is None:
                 self._finish(sequence, None)
@@ -171,20 +224,20 @@ class Scheduler:
 
     def _load(self, sequence: Sequence, attempt: int) -> None:
         sequence.phase = Phase.LOADING
-        sequence.timesheet.begin("transfer", self._now)
-        transfer = self._ledger.begin(sequence.job.id, Direction.LOAD, self._now, attempt=attempt)
+        sequence.timer.begin("transfer", self._now)
+        transfer = self._transfers.begin(sequence.job.id, Direction.LOAD, self._now, attempt=attempt)
         self._decisions.append(Load(transfer.id, sequence.job.prefix))
 
     def _save(self, sequence: Sequence, key: str) -> None:
         sequence.phase = Phase.SAVING
-        sequence.timesheet.begin("transfer", self._now)
+        sequence.timer.begin("transfer", self._now)
         self._pool.retain(sequence.blocks)
-        transfer = self._ledger.begin(sequence.job.id, Direction.SAVE, self._now, pinned=sequence.blocks)
-        slots = range(sequence.first_slot, sequence.first_slot + sequence.confirmed)
+        transfer = self._transfers.begin(sequence.job.id, Direction.SAVE, self._now, pinned=sequence.blocks)
+        slots = range(sequence.first_slot, sequence.confirmed_slots)
         self._decisions.append(Save(transfer.id, key, sequence.job.prefix, sequence.blocks, slots))
 
     def _transfer_done(self, done: TransferDone) -> None:
-        transfer = self._ledger.complete(done.transfer_id)
+        transfer = self._transfers.complete(done.transfer_id)
         if transfer is None:
             self._decisions.append(Stale(f"transfer {done.transfer_id}"))
         elif (sequence := self._unpin(transfer)) is None:
@@ -209,25 +262,28 @@ class Scheduler:
             self._fail(
                 sequence.job.id, Timeout(f"ar: the deadline passed while {sequence.phase.name.lower()}")
             )
-        for transfer in self._ledger.expire(self._now):
+        for transfer in self._transfers.expire(self._now):
             self._decisions.append(TimedOut(transfer.direction))
             if (owner := self._unpin(transfer)) is None:
                 continue
             if transfer.direction is Direction.LOAD and transfer.attempt < _LOAD_ATTEMPTS:
                 self._load(owner, transfer.attempt + 1)
             else:
-                late = f"a KV {transfer.direction.value} took over {self._ledger.timeout_s:g} s"
+                late = f"a KV {transfer.direction.value} took over {self._transfers.timeout_s:g} s"
                 self._fail(transfer.job_id, StageFailed(f"ar: {late} (attempt {transfer.attempt})"))
 
     def _finish(self, sequence: Sequence, ticket: Ticket | None) -> None:
-        sequence.timesheet.begin("ended", self._now)
-        self._end(Finished(sequence.job.id, dict(sequence.timesheet.seconds), ticket))
+        sequence.timer.begin("ended", self._now)
+        self._end(Finished(sequence.job.id, dict(sequence.timer.seconds), ticket))
 
     def _fail(self, job_id: str, error: RequestError) -> None:
-        self._end(Failed(job_id, str(error)))
+        self._end(Failed.of(job_id, error))
 
     def _end(self, ending: Finished | Failed) -> None:
-        self._pool.release(self._sequences.pop(ending.job_id).blocks)
+        sequence = self._sequences.pop(ending.job_id)
+        self._pool.release(sequence.blocks)
+        if sequence.phase is Phase.SWAPPED:
+            self._decisions.append(DropSwapped(ending.job_id))
         self._decisions.append(ending)
 
     def _in(self, phase: Phase) -> list[Sequence]:

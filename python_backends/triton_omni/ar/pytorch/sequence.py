@@ -1,53 +1,87 @@
 """How far one job has come."""
 
 from enum import Enum, auto
+from functools import cached_property
 
-from triton_omni.ar.contract import Timesheet
-from triton_omni.ar.pytorch.messages import Piece
-from triton_omni.jobs import TextJob
-from triton_omni.kv.ticket import next_position, slot_count
+from triton_omni.ar.contract import PhaseTimer
+from triton_omni.ar.pytorch.messages import ScheduledChunk
+from triton_omni.bagel.config import blocks_for
+from triton_omni.runtime.jobs import TextJob
+from triton_omni.runtime.ticket import next_position, slot_count
 
 # Rounding depends on where a prefill is cut, so the cuts may depend on nothing but the span and the settings.
 CHUNK_TOKENS = 256
+# Once admitted or swapped in, a job runs this many steps before it can be preempted.
+TURN_STEPS = 16
 
 
 class Phase(Enum):
     WAITING = auto()
     LOADING = auto()
     RUNNING = auto()
+    SWAPPED = auto()
     SAVING = auto()
 
 
 class Sequence:
     """`launched` and `confirmed` count the job's own tokens. KV exists only for the confirmed ones."""
 
-    def __init__(self, job: TextJob, now: float) -> None:
+    def __init__(self, job: TextJob, now: float, step: int) -> None:
         self.job = job
         self.deadline = now + job.timeout_s
         self.phase = Phase.WAITING
         self.blocks: tuple[int, ...] = ()
+        self.granted = 0  # how many blocks it has, or had when it was swapped out
         self.launched = 0
         self.confirmed = 0
         self.last_step = -1
+        self.due = step  # the step from which it may preempt others, which is also its place in the line
+        self.resident_since = step
+        self.steps = 0
+        self.turn_ends = 0  # in its own `steps`
         self.first_slot = slot_count(job.prefix)
-        self.timesheet = Timesheet(now)
+        self.timer = PhaseTimer(now)
 
-    @property
+    @cached_property
     def most_tokens(self) -> int:
         """How many tokens may be run. The last one sampled never is."""
         return len(self.job.ids) + (self.job.decoding.max_tokens - 1 if self.job.decoding else 0)
 
-    @property
+    @cached_property
     def slots_needed(self) -> int:
         """The last token sampled has no KV, but it is put in a slot like the others."""
         return self.first_slot + self.most_tokens + (self.job.decoding is not None)
 
-    def next_piece(self, chunk_tokens: int) -> Piece:
+    @cached_property
+    def most_blocks(self) -> int:
+        return blocks_for(self.slots_needed)
+
+    @property
+    def blocks_wanted(self) -> int:
+        """Enough for its next step. To enter the pool, enough for a whole turn, so that no turn can stall."""
+        ids = len(self.job.ids)
+        tokens = max(self.launched + 1, ids) if self.blocks else max(self.launched, ids) + TURN_STEPS
+        return blocks_for(min(self.first_slot + tokens + 1, self.slots_needed))
+
+    @property
+    def lacks_blocks(self) -> bool:
+        return len(self.blocks) < self.blocks_wanted
+
+    @property
+    def had_its_turn(self) -> bool:
+        return self.steps >= self.turn_ends
+
+    @property
+    def confirmed_slots(self) -> int:
+        """With the prefix."""
+        return self.first_slot + self.confirmed
+
+    def next_chunk(self, chunk_tokens: int) -> ScheduledChunk:
         job = self.job
         ids = job.ids[self.launched : self.launched + chunk_tokens]
         sampled_before = self.launched + (len(ids) or 1) - len(job.ids)
         decoding = job.decoding if sampled_before >= 0 else None
-        return Piece(
+        return ScheduledChunk(
             job_id=job.id,
             blocks=self.blocks,
             first_slot=self.first_slot + self.launched,

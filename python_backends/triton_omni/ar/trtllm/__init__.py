@@ -1,1 +1,1 @@
-"""The TensorRT-LLM AR engine. Only `library` and `connector` import the library, and they decide nothing."""
+"""The TensorRT-LLM AR engine. Only `client` and `connector` import the library, and they decide nothing."""

@@ -3,7 +3,7 @@
 from triton_omni.ar.trtllm.limits import Limits
 
 
-class Room:
+class BlockAdmission:
     """First come, first served, with all of a job's blocks at once.
 
     The library would queue jobs too, but each would wait there with its whole prefix in memory.

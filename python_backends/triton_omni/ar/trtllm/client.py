@@ -3,19 +3,23 @@
 import os
 import secrets
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from pathlib import Path
 
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.inputs.utils import get_cache_salt_id
-from tensorrt_llm.llmapi.llm_args import KvCacheConfig, KvCacheConnectorConfig
+from tensorrt_llm.llmapi.llm_args import CudaGraphConfig, KvCacheConfig, KvCacheConnectorConfig
 from torch import Tensor
 
-from triton_omni.ar.exchange import Exchange, Handoff
-from triton_omni.ar.foreign_pool import BLOCK_TOKENS, ForeignPool
+from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm import connector
+from triton_omni.ar.trtllm.handoff import Handoff, HandoffRegistry
+from triton_omni.ar.trtllm.kv_pool import TOKENS_PER_BLOCK, TrtllmKvPool
 from triton_omni.ar.trtllm.limits import Limits
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.errors import SetupError
+from triton_omni.runtime.settings import Settings
+
+_MEMORY_FRACTION = 0.99  # of what its trial run leaves, for the pool; `max_tokens` is the cap that counts
 
 
 class _Chooser:
@@ -33,18 +37,20 @@ class _Chooser:
         return object, ()  # the copy is thrown away, and an error while making it would end the executor
 
 
-class Library:
-    def __init__(self, folder: Path, config: TransformerConfig, dtype: str, limits: Limits) -> None:
+class TrtllmClient:
+    def __init__(self, folder: Path, config: TransformerConfig, settings: Settings, limits: Limits) -> None:
         """Load the Qwen3 model in `folder`."""
         os.environ["TLLM_WORKER_USE_SINGLE_PROCESS"] = "1"  # or the connector would live in an MPI worker
-        self._exchange = Exchange()
-        with connector.wired(self._exchange) as wiring:
+        self._handoffs = HandoffRegistry()
+        # A replay skips only the connector's layer hooks, which are empty. Padding would take a block.
+        graphs = CudaGraphConfig(max_batch_size=limits.jobs, enable_padding=False)
+        with connector.using(self._handoffs):
             self._llm = LLM(
                 model=str(folder),
-                dtype=dtype,
+                dtype=settings.dtype,
                 skip_tokenizer_init=True,
                 attn_backend="TRTLLM",  # decides the order inside a block
-                cuda_graph_config=None,
+                cuda_graph_config=graphs if settings.cuda_graphs else None,
                 disable_overlap_scheduler=True,  # a step must know the last one's token to draw its own
                 enable_chunked_prefill=False,
                 max_batch_size=limits.jobs,
@@ -52,8 +58,9 @@ class Library:
                 max_num_tokens=limits.job_tokens,  # a prompt must fit whole, with its placeholders
                 kv_cache_config=KvCacheConfig(
                     enable_block_reuse=True,  # without it the connector is never asked for a prefix
-                    tokens_per_block=BLOCK_TOKENS,
-                    max_tokens=(limits.blocks + 1) * BLOCK_TOKENS,  # one spare, for the library's rounding
+                    tokens_per_block=TOKENS_PER_BLOCK,
+                    max_tokens=(limits.blocks + 1) * TOKENS_PER_BLOCK,  # one spare, as the library rounds
+                    free_gpu_memory_fraction=_MEMORY_FRACTION,
                 ),
                 kv_connector_config=KvCacheConnectorConfig(
                     connector_module=connector.__name__,
@@ -61,17 +68,20 @@ class Library:
                     connector_worker_class=connector.Worker.__name__,
                 ),
             )
+        with suppress(AttributeError):  # it is private, and only memory is at stake
+            manager = self._llm._executor.engine.kv_connector_manager
+            self._handoffs.library_records = manager.scheduler_output_manager.requests
         try:
-            if not wiring.pools:
+            if self._handoffs.pool_tensor is None:
                 raise SetupError("it gave the connector no KV pool")
-            self.pool = self._exchange.pool = ForeignPool(wiring.pools[-1], config)
+            self.pool = self._handoffs.pool = TrtllmKvPool(self._handoffs.pool_tensor, config)
         except SetupError:
             self.close()
             raise
 
     @property
     def silent_s(self) -> float:
-        return self._exchange.silent_s
+        return self._handoffs.silent_s
 
     async def generate(self, handoff: Handoff) -> AsyncGenerator[list[int] | None, None]:
         """Yield all the tokens so far at each step, then None. Closing this withdraws the hand-off."""
@@ -86,7 +96,7 @@ class Library:
         )
         # Reuse is keyed on ids and salt, and all placeholders look alike: no two jobs may share a salt.
         salt = secrets.token_hex(16)
-        with self._exchange.offering(get_cache_salt_id(salt), handoff):
+        with self._handoffs.offering(get_cache_salt_id(salt), handoff):
             prompt = {"prompt_token_ids": list(handoff.prompt)}
             request = self._llm.generate_async(prompt, parameters, streaming=True, cache_salt=salt)
             try:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from tensorrt_llm._torch.pyexecutor.kv_cache_connector import (
@@ -12,71 +11,73 @@ from tensorrt_llm._torch.pyexecutor.kv_cache_connector import (
 )
 from torch import Tensor
 
-from triton_omni.ar.exchange import Exchange
+from triton_omni.ar.trtllm.handoff import HandoffRegistry
 
 _Loads = list[tuple[int, list[int]]]  # a request's salt and its blocks
 
 
-@dataclass(frozen=True)
-class Wiring:
-    exchange: Exchange
-    pools: list[Tensor] = field(default_factory=list)  # as the library registers them
-
-
 _one_at_a_time = threading.Lock()
-_wiring: list[Wiring] = []
+_registries: list[HandoffRegistry] = []
 
 
 @contextmanager
-def wired(exchange: Exchange) -> Iterator[Wiring]:
-    """Connectors made within the block use `exchange`. The library makes them by name, with no options."""
+def using(handoffs: HandoffRegistry) -> Iterator[None]:
+    """Connectors made within the block use `handoffs`. The library makes them by name, with no options."""
     with _one_at_a_time:
-        _wiring.append(Wiring(exchange))
+        _registries.append(handoffs)
         try:
-            yield _wiring[0]
+            yield
         finally:
-            _wiring.clear()
+            _registries.clear()
 
 
-def _current_wiring() -> Wiring:
-    if not _wiring:
+def _current_registry() -> HandoffRegistry:
+    if not _registries:
         raise RuntimeError("the KV connector was made in another process than the AR stage's")
-    return _wiring[0]
+    return _registries[0]
 
 
 class Scheduler(KvCacheConnectorScheduler):  # type: ignore[misc]
     def __init__(self, llm_args: object) -> None:
         super().__init__(llm_args)
-        self._exchange = _current_wiring().exchange
+        self._handoffs = _current_registry()
         self._loads: _Loads = []
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        return self._exchange.match(_salt_id(request), num_computed_tokens), False
+        return self._handoffs.match(_salt_id(request), num_computed_tokens), False
 
     def update_state_after_alloc(self, request: Any, block_ids: list[int]) -> None:
         self._loads.append((_salt_id(request), list(block_ids)))
 
-    def build_connector_meta(self, scheduler_output: object) -> _Loads:
-        self._exchange.stirred()  # it is called at every step
+    def build_connector_meta(self, scheduler_output: Any) -> _Loads:
+        self._handoffs.note_progress()  # it is called at every step
+        self._drop_unscheduled_records(scheduler_output)
         loads, self._loads = self._loads, []
         return loads
 
     def request_finished(self, request: Any, cache_block_ids: list[int]) -> bool:
-        self._exchange.extract(_salt_id(request), cache_block_ids, request.get_tokens(0))
+        self._handoffs.extract(_salt_id(request), cache_block_ids, request.get_tokens(0))
         return False  # the copy is over, so the blocks are free
+
+    def _drop_unscheduled_records(self, step: Any) -> None:
+        """The library never deletes one. They only feed `step`, and it makes a missing one again."""
+        if step is not None:
+            scheduled = {request.request_id for request in (*step.new_requests, *step.cached_requests)}
+            for request_id in self._handoffs.library_records.keys() - scheduled:
+                del self._handoffs.library_records[request_id]
 
 
 class Worker(KvCacheConnectorWorker):  # type: ignore[misc]
     def __init__(self, llm_args: object) -> None:
         super().__init__(llm_args)
-        self._wiring = _current_wiring()
+        self._handoffs = _current_registry()
 
     def register_kv_caches(self, kv_cache_tensor: Tensor) -> None:
-        self._wiring.pools.append(kv_cache_tensor)
+        self._handoffs.pool_tensor = kv_cache_tensor
 
     def start_load_kv(self, stream: object) -> None:
         for salt_id, blocks in self.get_connector_meta() or ():
-            self._wiring.exchange.load(salt_id, blocks)
+            self._handoffs.load(salt_id, blocks)
 
     def wait_for_layer_load(self, layer_idx: int, stream: object) -> None:
         pass

@@ -6,15 +6,17 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from triton_omni.api.errors import Cancelled, RequestError, StageFailed, Timeout, blame
 from triton_omni.ar.contract import why_unrunnable
-from triton_omni.ar.foreign_pool import blocks_for
+from triton_omni.ar.trtllm.admission import BlockAdmission
+from triton_omni.ar.trtllm.job_runner import EngineParts, ExecutorHung, JobRunner
+from triton_omni.ar.trtllm.kv_pool import TOKENS_PER_BLOCK
 from triton_omni.ar.trtllm.limits import Limits
-from triton_omni.ar.trtllm.room import Room
-from triton_omni.ar.trtllm.run import Run, Services, Silence
-from triton_omni.errors import Cancelled, RequestError, StageFailed, Timeout, blame
-from triton_omni.jobs import Emit, Failed, Finished, TextJob
-from triton_omni.kv.ticket import slot_count
-from triton_omni.metrics import Metric
+from triton_omni.bagel.config import blocks_for
+from triton_omni.runtime.jobs import Emit, Failed, Finished, TextJob
+from triton_omni.runtime.metrics import Metric
+from triton_omni.runtime.threads import spawn
+from triton_omni.runtime.ticket import slot_count
 
 _log = logging.getLogger(__name__)
 
@@ -22,30 +24,29 @@ _CLOSE_S = 10
 
 
 @dataclass
-class _Open:
-    run: Run
+class _OpenJob:
+    runner: JobRunner
     task: asyncio.Task[Finished]
     deadline: asyncio.TimerHandle
     cut_short: RequestError | None = None
 
 
 class TrtllmEngine:
-    def __init__(self, services: Services, limits: Limits, vocabulary: int) -> None:
-        self._services, self._limits, self._vocabulary = services, limits, vocabulary
-        self._room = Room(limits)
-        self._open: dict[str, _Open] = {}
+    def __init__(self, parts: EngineParts, limits: Limits, vocabulary: int) -> None:
+        self._parts, self._limits, self._vocabulary = parts, limits, vocabulary
+        self._admission = BlockAdmission(limits)
+        self._open: dict[str, _OpenJob] = {}
         self._admit()
-        services.metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
-        self._lock, self._closed = threading.Lock(), False
-        self._silence: Silence | None = None
+        parts.metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
+        self._lock, self._closed = threading.RLock(), False
+        self._hung: ExecutorHung | None = None
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="ar-trtllm", daemon=True)
-        self._thread.start()
+        self._thread = spawn("ar-trtllm", self._serve)
 
     def submit(self, job: TextJob, emit: Emit) -> None:
         refusal = self._refusal(job)
         if refusal or not self._post(lambda: self._start(job, emit)):
-            emit(Failed(job.id, str(StageFailed(f"ar: {refusal or 'the engine has stopped'}"))))
+            emit(Failed.of(job.id, StageFailed(f"ar: {refusal or 'the engine has stopped'}")))
 
     def abort(self, job_id: str) -> None:
         self._post(lambda: self._cut_short(job_id, Cancelled("the job was aborted")))
@@ -54,24 +55,18 @@ class TrtllmEngine:
         self._stop()
         self._thread.join(_CLOSE_S)
         # The library waits for its executor without a limit.
-        closing = threading.Thread(target=self._close_library, name="ar-trtllm-close", daemon=True)
-        closing.start()
-        closing.join(_CLOSE_S)
+        spawn("ar-trtllm-close", self._close_client).join(_CLOSE_S)
 
-    def _close_library(self) -> None:
+    def _close_client(self) -> None:
         try:
-            self._services.library.close()
+            self._parts.client.close()
         except Exception:
             _log.exception("TensorRT-LLM failed to shut down")
 
     def _refusal(self, job: TextJob) -> str | None:
-        if reason := why_unrunnable(job, self._vocabulary):
-            return reason
-        if _tokens(job) > self._limits.job_tokens:
-            return (
-                f"a job of {_tokens(job)} tokens exceeds the pool or the context, {self._limits.job_tokens}"
-            )
-        return None
+        tokens, most = _tokens(job), self._limits.job_tokens
+        too_long = f"a job of {tokens} tokens exceeds the pool or the context, {most}"
+        return why_unrunnable(job, self._vocabulary) or (too_long if tokens > most else None)
 
     def _post(self, call: Callable[[], None]) -> bool:
         with self._lock:
@@ -81,8 +76,7 @@ class TrtllmEngine:
 
     def _stop(self) -> None:
         with self._lock:
-            if not self._closed:
-                self._loop.call_soon_threadsafe(self._stopping.set)
+            self._post(self._stopping.set)
             self._closed = True
 
     # On the loop's thread
@@ -90,25 +84,25 @@ class TrtllmEngine:
     def _serve(self) -> None:
         self._loop.run_until_complete(self._until_stopped())
         self._loop.close()
-        if self._silence:
-            raise self._silence  # a model that loses a thread exits, and `serve` starts another
+        if self._hung:
+            raise self._hung  # a model that loses a thread exits, and `serve` starts another
 
     async def _until_stopped(self) -> None:
         await self._stopping.wait()
-        error = blame("ar", self._silence) if self._silence else Cancelled("the AR stage was closed")
+        error = blame("ar", self._hung) if self._hung else Cancelled("the AR stage was closed")
         for job_id in list(self._open):
             self._cut_short(job_id, error)
         if self._open:
             await asyncio.wait([entry.task for entry in self._open.values()])
 
     def _start(self, job: TextJob, emit: Emit) -> None:
-        run, late = Run(job, emit, self._services), Timeout("ar: the deadline passed")
-        task = self._loop.create_task(run.complete())
+        runner, late = JobRunner(job, emit, self._parts), Timeout("ar: the deadline passed")
+        task = self._loop.create_task(runner.complete())
         # A callback, as a task that is cancelled before its first step runs none of its own code.
         task.add_done_callback(lambda _: self._end(job.id))
         deadline = self._loop.call_later(job.timeout_s, self._cut_short, job.id, late)
-        self._open[job.id] = _Open(run, task, deadline)
-        self._room.join(job.id, blocks_for(_tokens(job)))
+        self._open[job.id] = _OpenJob(runner, task, deadline)
+        self._admission.join(job.id, blocks_for(_tokens(job), TOKENS_PER_BLOCK))
         self._admit()
 
     def _cut_short(self, job_id: str, error: RequestError) -> None:
@@ -119,26 +113,25 @@ class TrtllmEngine:
     def _end(self, job_id: str) -> None:
         entry = self._open.pop(job_id)
         entry.deadline.cancel()
-        self._room.leave(job_id)
+        self._admission.leave(job_id)
         self._admit()  # first, so that whoever hears of the ending finds its blocks free
         try:
             ending: Finished | Failed = entry.task.result()
         except asyncio.CancelledError:
-            ending = Failed(job_id, str(entry.cut_short))
+            assert entry.cut_short
+            ending = Failed.of(job_id, entry.cut_short)
         except Exception as error:
-            if isinstance(error, Silence):
-                self._silence = error
+            if isinstance(error, ExecutorHung):
+                self._hung = error
                 self._stop()
-            elif not isinstance(error, RequestError):
-                _log.exception("request %s failed in TensorRT-LLM", entry.run.job.request_id)
-            ending = Failed(job_id, str(entry.cut_short or blame("ar", error)))
-        entry.run.emit(ending)
+            ending = Failed.of(job_id, entry.cut_short or blame("ar", error, entry.runner.job.request_id))
+        entry.runner.emit(ending)
 
     def _admit(self) -> None:
-        for job_id in self._room.admit():
-            self._open[job_id].run.admitted.set()
-        self._services.metrics.record(Metric.KV_BLOCKS_IN_USE, self._room.blocks_in_use)
-        self._services.metrics.record(Metric.REQUESTS_WAITING, self._room.waiting, stage="ar")
+        for job_id in self._admission.admit():
+            self._open[job_id].runner.admitted.set()
+        self._parts.metrics.record(Metric.KV_BLOCKS_IN_USE, self._admission.blocks_in_use)
+        self._parts.metrics.record(Metric.REQUESTS_WAITING, self._admission.waiting, stage="ar")
 
 
 def _tokens(job: TextJob) -> int:

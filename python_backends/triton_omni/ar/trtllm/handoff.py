@@ -4,7 +4,6 @@ The executor's thread calls in here, and one exception would end it for every re
 on the job's hand-off, where the job finds it before it releases anything.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,14 +11,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from triton_omni.ar.foreign_pool import ForeignPool
+from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.ar.sampling import sample
-from triton_omni.errors import RequestError, StageFailed
-from triton_omni.jobs import Decoding, TextJob
-from triton_omni.kv.shift import key_shift
-from triton_omni.kv.ticket import slot_count
-
-_log = logging.getLogger(__name__)
+from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool, key_shift
+from triton_omni.runtime.jobs import SamplingParams, TextJob
+from triton_omni.runtime.ticket import slot_count
 
 _PLACEHOLDER = 0  # stands for a slot of the prefix; it is never embedded
 
@@ -38,7 +34,8 @@ class Handoff:
     def __init__(self, job: TextJob, prefix: list[Tensor], notify: Callable[[], object]) -> None:
         self.prefix_slots = slot_count(job.prefix)
         self.prompt = (_PLACEHOLDER,) * self.prefix_slots + job.ids
-        self.decoding = job.decoding or Decoding(max_tokens=1)  # the library cannot prefill without sampling
+        # The library cannot prefill without sampling.
+        self.decoding = job.decoding or SamplingParams(max_tokens=1)
         self.receipt: Receipt | None = None
         self._prefix, self._shift, self._notify = prefix, key_shift(job.prefix), notify
         self._wants_kv = job.publish_key is not None
@@ -57,7 +54,7 @@ class Handoff:
         self._matched = True
         return self.prefix_slots
 
-    def load(self, pool: ForeignPool, blocks: Sequence[int]) -> None:
+    def load(self, pool: TrtllmKvPool, blocks: Sequence[int]) -> None:
         if self._matched and self._prefix:
             with self._guard():
                 pool.write(blocks, self._prefix, self._shift)
@@ -71,7 +68,7 @@ class Handoff:
             logits.fill_(-float("inf")).index_fill_(-1, chosen[None], 0)
             self._draws = draw + 1
 
-    def extract(self, pool: ForeignPool, blocks: Sequence[int], tokens: Sequence[int]) -> None:
+    def extract(self, pool: TrtllmKvPool, blocks: Sequence[int], tokens: Sequence[int]) -> None:
         """The last token has no KV. After an error others may lack it too, so the job has the last word."""
         if self._wants_kv:
             with self._guard():
@@ -84,8 +81,6 @@ class Handoff:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, RequestError):
-                _log.exception("the KV connector failed")
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
@@ -94,29 +89,35 @@ class Handoff:
 
     # On the job's side
 
-    def vouch_for(self, decoded: int) -> None:
+    def verify(self, decoded: int) -> None:
         """Raise unless the first `decoded` tokens were conditioned on the prefix, and drawn as asked."""
         if self._fault:
             raise self._fault
         if not self._matched or self._prefix:
-            raise StageFailed("missing KV: the engine ran the job without its prefix from the connector")
+            raise StageFailed(
+                "missing KV: the engine ran the job without its prefix from the connector", Reason.KV_LOST
+            )
         if self.decoding.temperature and self._draws < decoded:
             raise StageFailed("the engine chose a token without the request's temperature and seed")
 
     def confirmed_kv(self, decoded: Sequence[int]) -> Tensor:
-        self.vouch_for(len(decoded))
+        self.verify(len(decoded))
         if self.receipt is None:
-            raise StageFailed("missing KV: the engine finished the job but gave no receipt for its KV")
+            raise StageFailed(
+                "missing KV: the engine finished the job but gave no receipt for its KV", Reason.KV_LOST
+            )
         if self.receipt.tokens != (*self.prompt, *decoded):
             raise StageFailed("foreign KV: the engine's receipt is for other tokens than it returned")
         return self.receipt.kv
 
 
-class Exchange:
+class HandoffRegistry:
     """The open hand-offs, by the number of their salt. A request that has none is left alone."""
 
     def __init__(self) -> None:
-        self.pool: ForeignPool | None = None  # until the library has started
+        self.pool_tensor: Tensor | None = None  # as the library registers it
+        self.pool: TrtllmKvPool | None = None  # until the library has started
+        self.library_records: dict[int, object] = {}  # its copy of each request's tokens and blocks, by id
         self._open: dict[int, Handoff] = {}
         self._quiet_since: float | None = None
 
@@ -126,7 +127,7 @@ class Exchange:
         since = self._quiet_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def stirred(self) -> None:
+    def note_progress(self) -> None:
         self._quiet_since = time.monotonic() if self._open else None
 
     @contextmanager
@@ -139,7 +140,7 @@ class Exchange:
         finally:
             del self._open[salt_id]
             if handoff.answered:
-                self.stirred()
+                self.note_progress()
 
     def match(self, salt_id: int, reused: int) -> int:
         handoff = self._open.get(salt_id)

@@ -1,77 +1,66 @@
 """One job's way through TensorRT-LLM: load its prefix, stream its tokens, await its receipt, publish."""
 
 import asyncio
-import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from triton_omni.ar.contract import Timesheet
-from triton_omni.ar.exchange import Handoff
-from triton_omni.errors import StageFailed
-from triton_omni.jobs import Emit, Finished, TextJob, Tokens
-from triton_omni.kv.ledger import Direction
+from triton_omni.api.errors import StageFailed
+from triton_omni.ar.contract import PhaseTimer
+from triton_omni.ar.trtllm.handoff import Handoff
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.metrics import Metric, Metrics
+from triton_omni.kv.transfers import Direction
+from triton_omni.runtime.jobs import Emit, Finished, TextJob, Tokens
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from triton_omni.ar.trtllm.client import TrtllmClient
 
 _Result = TypeVar("_Result")
 _Stream = AsyncGenerator[list[int] | None, None]
 
 
-class Generator(Protocol):
-    """`library.Library`, which cannot be imported everywhere."""
-
-    @property
-    def silent_s(self) -> float: ...
-
-    def generate(self, handoff: Handoff) -> _Stream: ...
-
-    def close(self) -> None: ...
-
-
 @dataclass(frozen=True)
-class Services:
-    library: Generator
+class EngineParts:
+    client: "TrtllmClient"
     spans: SpanStore
     metrics: Metrics
     transfer_timeout_s: float = 30
     silence_timeout_s: float = 120
 
 
-class Silence(Exception):
+class ExecutorHung(Exception):
     """The library's executor has died, which it tells nobody."""
 
 
-class Run:
-    def __init__(self, job: TextJob, emit: Emit, services: Services) -> None:
-        self.job, self.emit, self._services = job, emit, services
+class JobRunner:
+    def __init__(self, job: TextJob, emit: Emit, parts: EngineParts) -> None:
+        self.job, self.emit, self._parts = job, emit, parts
         self.admitted, self._settled = asyncio.Event(), asyncio.Event()
-        self._timesheet = Timesheet(time.monotonic())
+        self._timer = PhaseTimer(time.monotonic())
 
     async def complete(self) -> Finished:
-        job, spans, loop = self.job, self._services.spans, asyncio.get_running_loop()
+        job, spans, loop = self.job, self._parts.spans, asyncio.get_running_loop()
         await self.admitted.wait()
 
         def notify() -> None:
             with suppress(RuntimeError):  # the engine has closed
                 loop.call_soon_threadsafe(self._settled.set)
 
-        handoff = Handoff(
-            job,
-            await self._copy(Direction.LOAD, lambda: spans.load(job.prefix)) if job.prefix else [],
-            notify,
-        )
+        prefix = await self._copy(Direction.LOAD, lambda: spans.load(job.prefix)) if job.prefix else []
+        handoff = Handoff(job, prefix, notify)
+        del prefix  # the hand-off frees it once it is in the pool
         self._clock("prefill")
         ticket = None
-        async with aclosing(self._services.library.generate(handoff)) as stream:
+        async with aclosing(self._parts.client.generate(handoff)) as stream:
             decoded = await self._decode(stream, handoff)
             if key := job.publish_key:
                 self._clock("transfer")
                 # The last response may come before the library offers the KV, or after it.
-                await _within(self._services.transfer_timeout_s, self._settled.wait())
+                await _within(self._parts.transfer_timeout_s, self._settled.wait())
                 try:
                     kv = handoff.confirmed_kv(decoded)
                 except Exception:
@@ -81,18 +70,18 @@ class Run:
                     Direction.SAVE, lambda: spans.publish(key, job.prefix, kv, positions=kv.shape[3])
                 )
         self._clock("ended")
-        return Finished(job.id, dict(self._timesheet.seconds), ticket)
+        return Finished(job.id, dict(self._timer.seconds), ticket)
 
     async def _decode(self, stream: _Stream, handoff: Handoff) -> list[int]:
         decoded: list[int] = []
-        library, limit_s = self._services.library, self._services.silence_timeout_s
+        client, limit_s = self._parts.client, self._parts.silence_timeout_s
         while True:
-            step = await _within(limit_s / 60, anext(stream), again=lambda: library.silent_s < limit_s)
+            step = await _within(limit_s / 60, anext(stream), again=lambda: client.silent_s < limit_s)
             if step is None:
-                raise Silence(f"TensorRT-LLM sent nothing for {limit_s:g} s")
+                raise ExecutorHung(f"TensorRT-LLM sent nothing for {limit_s:g} s")
             if (tokens := step.result()) is None:
                 break
-            handoff.vouch_for(len(tokens))
+            handoff.verify(len(tokens))
             if self.job.decoding:
                 self._clock("decode")
                 for token in tokens[len(decoded) :]:
@@ -106,27 +95,18 @@ class Run:
     async def _copy(self, direction: Direction, copy: Callable[[], _Result]) -> _Result:
         """On a thread of its own, so that a copy that is stuck delays no other. It never touches the pool."""
         self._clock("transfer")
-        outcome: Future[_Result] = Future()
-
-        def work() -> None:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(copy())
-                except Exception as error:
-                    outcome.set_exception(error)
-
-        threading.Thread(target=work, name=f"ar-transfer-{self.job.id}", daemon=True).start()
-        done = await _within(self._services.transfer_timeout_s, asyncio.wrap_future(outcome))
+        outcome = in_thread(f"ar-transfer-{self.job.id}", copy)
+        done = await _within(self._parts.transfer_timeout_s, asyncio.wrap_future(outcome))
         if done is None:
             self._count_failure(direction)
-            raise StageFailed(f"a KV {direction.value} took over {self._services.transfer_timeout_s:g} s")
+            raise StageFailed(f"a KV {direction.value} took over {self._parts.transfer_timeout_s:g} s")
         return done.result()
 
     def _count_failure(self, direction: Direction) -> None:
-        self._services.metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction.value)
+        self._parts.metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction.value)
 
     def _clock(self, activity: str) -> None:
-        self._timesheet.begin(activity, time.monotonic())
+        self._timer.begin(activity, time.monotonic())
 
 
 async def _within(

@@ -1,26 +1,26 @@
-"""Copies between spans and a KV pool that a library owns, with the key shift on the way."""
+"""Copies between spans and TensorRT-LLM's KV pool, where a key's rotary position is always its cache slot.
+
+An image fills many slots and takes one position. Attention sees only differences of positions, so moving
+every key of a prefix on by `slots - positions` lets such an engine continue it. New keys are moved back.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import TransformerConfig
-from triton_omni.errors import SetupError, StageFailed
-from triton_omni.kv.shift import shift_keys
+from triton_omni.api.errors import Reason, SetupError, StageFailed
+from triton_omni.bagel.config import TransformerConfig, blocks_for
+from triton_omni.runtime.ticket import Prefix, next_position, slot_count
 
-BLOCK_TOKENS = 32
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+TOKENS_PER_BLOCK = 32  # TensorRT-LLM's; the PyTorch engine's blocks are smaller
 
 
-class ForeignPool:
+class TrtllmKvPool:
     """`[blocks, layers, key or value, heads * tokens * head size]`. Copies go a layer at a time."""
 
     def __init__(self, tensor: Tensor, config: TransformerConfig) -> None:
-        block = (config.kv_heads, BLOCK_TOKENS, config.head_size)
+        block = (config.kv_heads, TOKENS_PER_BLOCK, config.head_size)
         expected = [config.layers, 2, block[0] * block[1] * block[2]]
         if list(tensor.shape[1:]) != expected:
             raise SetupError(f"its KV blocks have the shape {list(tensor.shape[1:])}, not {expected}")
@@ -50,14 +50,34 @@ class ForeignPool:
         return span
 
     def _places(self, blocks: Sequence[int], slots: range) -> tuple[Tensor, Tensor]:
-        used = list(blocks[: blocks_for(slots.stop)])
+        needed = blocks_for(slots.stop, TOKENS_PER_BLOCK)
+        used = list(blocks[:needed])
         # Checked here, as a wrong index on a GPU would end every request.
-        if len(used) < blocks_for(slots.stop) or not all(0 <= block < self.blocks for block in used):
-            raise StageFailed(f"short KV: the request's {len(blocks)} blocks do not hold {slots.stop} tokens")
+        if len(used) < needed or not all(0 <= block < self.blocks for block in used):
+            raise StageFailed(
+                f"short KV: the request's {len(blocks)} blocks do not hold {slots.stop} tokens",
+                Reason.KV_LOST,
+            )
         numbers = torch.arange(slots.start, slots.stop, device=self.device)
-        return torch.tensor(used, device=self.device)[numbers // BLOCK_TOKENS], numbers % BLOCK_TOKENS
+        block_ids = torch.tensor(used, device=self.device)
+        return block_ids[numbers // TOKENS_PER_BLOCK], numbers % TOKENS_PER_BLOCK
 
     def _synchronize(self) -> None:
         """The whole device, as the library's streams differ from version to version."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def key_shift(prefix: Prefix) -> int:
+    return slot_count(prefix) - next_position(prefix)
+
+
+def shift_keys(keys: Tensor, shift: int, config: TransformerConfig) -> Tensor:
+    """Move rotated keys, `[..., head size]`, `shift` positions on. The result is rounded only once."""
+    if shift == 0:
+        return keys
+    exponents = torch.arange(0, config.head_size, 2) / config.head_size
+    angles = shift * (1.0 / config.rope_theta**exponents).double()  # thousands of radians need the digits
+    cos, sin = (part.to(keys.device, torch.float32) for part in (angles.cos(), angles.sin()))
+    low, high = keys.float().chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(keys.dtype)

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
+from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm.engine import TrtllmEngine
-from triton_omni.ar.trtllm.limits import OTHER_ENGINE, Limits, check_pool, refuse_unsupported
-from triton_omni.ar.trtllm.run import Services
+from triton_omni.ar.trtllm.job_runner import EngineParts
+from triton_omni.ar.trtllm.limits import Limits, check_pool
+from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
 from triton_omni.bagel.config import TransformerConfig
-from triton_omni.errors import SetupError
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.metrics import Metrics
-from triton_omni.settings import Settings
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -28,9 +29,13 @@ def start_engine(
     metrics: Metrics,
 ) -> TrtllmEngine:
     """`export` gives the Qwen3 folder. It can take minutes, so it is called only if all else is in order."""
-    refuse_unsupported(settings, config, device)
+    refuse_unsupported(settings, config, str(device))
     try:
-        from triton_omni.ar.trtllm.library import Library
+        from tensorrt_llm import __version__ as version
+
+        if not version.startswith("1.2."):  # 1.3 moves the connector, and marks requests in another way
+            raise SetupError(f"version {version} is installed")
+        from triton_omni.ar.trtllm.client import TrtllmClient
     except Exception as error:  # without a driver or MPI, the library raises more than ImportError
         raise SetupError(
             f"ar_engine trtllm needs TensorRT-LLM 1.2, which cannot be imported ({_summary(error)}); "
@@ -40,9 +45,9 @@ def start_engine(
     folder, limits = export(), Limits.of(settings, config)
     try:
         with ExitStack() as cleanup:
-            library = Library(folder, config, settings.dtype, limits)
-            cleanup.callback(library.close)
-            check_pool(library.pool, settings, limits, device)
+            client = TrtllmClient(folder, config, settings, limits)
+            cleanup.callback(client.close)
+            check_pool(client.pool, settings, limits, device)
             cleanup.pop_all()
     except Exception as error:
         raise SetupError(
@@ -51,7 +56,7 @@ def start_engine(
         ) from error
     if settings.async_scheduling:
         _log.info("async_scheduling has no effect on TensorRT-LLM, which runs one step at a time here")
-    return TrtllmEngine(Services(library, spans, metrics), limits, config.vocabulary)
+    return TrtllmEngine(EngineParts(client, spans, metrics), limits, config.vocabulary)
 
 
 def _summary(error: Exception) -> str:

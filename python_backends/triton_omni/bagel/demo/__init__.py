@@ -1,4 +1,4 @@
-"""The bundled miniature BAGEL, and how to score a server that runs it."""
+"""The bundled miniature BAGEL."""
 
 from pathlib import Path
 

@@ -16,6 +16,9 @@ class Attention(Protocol):
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None: ...
 
+    def flush(self, layer: int) -> None:
+        """Let all that attend see what was written, by `write` or by a fused kernel."""
+
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         """Return `[tokens, heads * size]`."""
 
@@ -31,6 +34,9 @@ class CachedAttention:
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self.layers[layer][:, :, self.written] = torch.stack([keys, values]).transpose(1, 2)
+
+    def flush(self, layer: int) -> None:
+        pass
 
 
 @dataclass(frozen=True)

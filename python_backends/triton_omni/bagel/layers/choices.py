@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 import xxhash
 
-from triton_omni.bagel.cache_folder import cache_folder
 from triton_omni.bagel.layers.linear import cpu_has
 from triton_omni.bagel.layers.packed import PackedLinear
 from triton_omni.bagel.layers.timing import ROWS, Workload, fastest
+from triton_omni.runtime.files import cache_folder
 
 _log = logging.getLogger(__name__)
 
@@ -49,9 +49,8 @@ def chosen(kinds: Kinds, dtype: torch.dtype, threads: int) -> Choices:
     }
     try:
         path = cache_folder() / "cpu-kernels" / f"{xxhash.xxh3_64_hexdigest(json.dumps(key).encode())}.json"
-        choices = _read(path, kinds) or _write_once(
-            path, kinds, dtype, key
-        )  # a filled cache may be read-only
+        # Read before locking, as a filled cache may be read-only.
+        choices = _read(path, kinds) or _write_once(path, kinds, dtype, key)
     except OSError as error:
         _log.warning("the CPU's kernels are not chosen by timing, as %s; set XDG_CACHE_HOME", error)
         return dict.fromkeys(ROWS, kinds[0])

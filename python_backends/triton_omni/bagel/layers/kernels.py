@@ -16,7 +16,7 @@ from triton_omni.bagel.layers.attention import KeysAndValues, attend
 from triton_omni.bagel.layers.cache import Attention, PageTable
 from triton_omni.bagel.layers.linear import Product, Rows, scaled
 from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 
 Format = torch.dtype | None
 
@@ -32,7 +32,7 @@ def rope_write(
     qkv: Product,
     kv_heads: int,
     norms: tuple[RMSNorm, RMSNorm],
-    rotation: Rotation,
+    rotation: RotaryEmbedding,
     attention: Attention,
     layer: int,
 ) -> Tensor:
@@ -77,7 +77,7 @@ class Kernels:
     """The back end that an expert computes with. `selection` makes all but the plain one."""
 
     add_norm: Callable[[Tensor, Product | None, RMSNorm, Format], tuple[Tensor, Rows]]
-    rope_write: Callable[[Product, int, tuple[RMSNorm, RMSNorm], Rotation, Attention, int], Tensor]
+    rope_write: Callable[[Product, int, tuple[RMSNorm, RMSNorm], RotaryEmbedding, Attention, int], Tensor]
     swiglu: Callable[[Product, Format, bool], Rows]
     quantise: Callable[[Tensor, Format], Rows]
     paged_attention: Callable[[Tensor, Tensor, PageTable], Tensor]

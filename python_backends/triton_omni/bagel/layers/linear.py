@@ -46,7 +46,7 @@ Product = Tensor | Unscaled  # and what it gives
 def scaled(product: Product) -> Tensor:
     if isinstance(product, Tensor):
         return product
-    y = product.values.float() * product.row_scales[:, None]
+    y = product.values * product.row_scales[:, None]  # in float32, without a widened copy beside it
     y.mul_(product.column_scales)
     return (y if product.bias is None else y.add_(product.bias)).to(product.dtype)
 

@@ -42,6 +42,11 @@ def _rotated(rows: Tensor) -> Tensor:
     return (rows.float().reshape(-1, size) @ _hadamard(size, rows.device)).view(rows.shape)
 
 
+def rotated_weight(weight: Tensor) -> Tensor:
+    """What gives rotated rows the product that `weight` gives plain ones. It is in float32."""
+    return _rotated(weight).div_(_rotated_together(weight.shape[1]))
+
+
 def _peaks(rows: Tensor) -> Tensor:
     return torch.maximum(rows.amax(-1), -rows.amin(-1)).clamp(min=SMALLEST_PEAK)
 
@@ -67,7 +72,7 @@ class _QuantisedLinear(PackedLinear):
         return not weight.is_cuda or all(side % 16 == 0 for side in weight.shape)
 
     def _pack(self, weight: Tensor) -> None:
-        rotated = _rotated(weight).div_(_rotated_together(self.in_features))
+        rotated = rotated_weight(weight)
         self._scales, self._dtype = _peaks(rotated) / self._largest_weight, weight.dtype
         self._store(_rounded(rotated.div_(self._scales[:, None]), self.input_format))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton_omni.bagel.config import TransformerConfig
 
 
-class Rotation:
+class RotaryEmbedding:
     """Half-rotation RoPE at `positions`, `[tokens]`. A position is not a cache slot."""
 
     def __init__(self, positions: Tensor, config: TransformerConfig) -> None:

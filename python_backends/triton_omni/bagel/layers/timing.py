@@ -58,8 +58,8 @@ def _is_faster(linear: Linear, than: Linear, x: Tensor) -> bool:
 
 
 def _seconds(linear: Linear, x: Tensor) -> float:
-    pieces = x.chunk(-(-len(x) // (linear.most_rows(x.device) or len(x))))  # as a layer would cut them
+    chunks = x.chunk(-(-len(x) // (linear.most_rows(x.device) or len(x))))  # as a layer would cut them
     start = perf_counter()
-    for rows in pieces:
+    for rows in chunks:
         linear.product(rows)
     return perf_counter() - start

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel.layers.choices import chosen
 from triton_omni.bagel.layers.linear import Linear, cpu_has
 from triton_omni.bagel.layers.packed import (
@@ -18,7 +19,6 @@ from triton_omni.bagel.layers.packed import (
 from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
 from triton_omni.bagel.layers.timing import Workload
 from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
-from triton_omni.errors import SetupError
 
 _PROBE_TOLERANCE = 0.1  # above any format's rounding, and far below a wrong result
 _WORTH_TIMING = 1 << 20  # weights; a model with no such projection starts without waiting for it

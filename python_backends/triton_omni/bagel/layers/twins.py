@@ -13,7 +13,7 @@ from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN, Format, Kernel
 from triton_omni.bagel.layers.linear import Product, Quantised, Rows, Unscaled
 from triton_omni.bagel.layers.norm import RMSNorm
 from triton_omni.bagel.layers.quantised import quantise
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 
 # Relative errors, by the dtype of a result. In 8 bits, twins round a few values to different neighbours.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.01, torch.int8: 0.015, torch.float8_e4m3fn: 0.025}
@@ -92,7 +92,7 @@ class _Calls:
         norms = self._norm(config.head_size), self._norm(config.head_size)
         cache = self._normal(*config.kv_shape(2 * _ROWS)[1:])
         attention = _WriteOnly([cache], torch.tensor([5, 0, 3], device=device))
-        rotation = Rotation(torch.tensor(_LENGTHS, device=device), config)
+        rotation = RotaryEmbedding(torch.tensor(_LENGTHS, device=device), config)
         yield kernels.rope_write(qkv, config.kv_heads, norms, rotation, attention, 0), None
         yield cache, None
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
 
 
 def describe(device: torch.device) -> str:

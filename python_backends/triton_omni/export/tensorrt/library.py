@@ -1,5 +1,6 @@
 """Every call to TensorRT, and nothing else. It is the part that needs a GPU to be tested for real."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_omni.errors import SetupError, StageFailed
+from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.export.onnx_writer import INPUT, OUTPUT
-from triton_omni.trt import gpu
+from triton_omni.export.tensorrt import gpu
 
 Shape = tuple[int, ...]
 
@@ -18,7 +19,7 @@ def version() -> str:
     return str(_tensorrt().__version__)
 
 
-def build(graph: Path, shapes: tuple[Shape, Shape, Shape], device: torch.device, *, tf32: bool) -> bytes:
+def build(graph: Path, shapes: Sequence[Shape], device: torch.device, *, tf32: bool) -> bytes:
     """`shapes` are the input's smallest, usual and largest. The plan computes in the graph's own types."""
     trt = _tensorrt()
     with gpu.working_on(device):
@@ -31,6 +32,9 @@ def build(graph: Path, shapes: tuple[Shape, Shape, Shape], device: torch.device,
         profile, config = builder.create_optimization_profile(), builder.create_builder_config()
         profile.set_shape(INPUT, *shapes)
         config.add_optimization_profile(profile)
+        # Without it, the scratch memory of every shape is that of the largest. TensorRT 10.10 added it.
+        if (resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None)) is not None:
+            config.set_preview_feature(resize, True)
         if not tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         plan = builder.build_serialized_network(network, config)

@@ -5,12 +5,13 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from triton_omni.errors import SetupError
-from triton_omni.trt.profiles import Profile
+from triton_omni.api.errors import SetupError
+from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.runtime.files import write_atomically
 
 REBUILD = "build it again with build_scripts/build_plans.py"
 
-_CHECKOUT = Path(__file__).resolve().parents[3]
+_CHECKOUT = Path(__file__).resolve().parents[4]
 _LABELS = {"gpu": "GPU", "tensorrt": "TensorRT", "dtype": "dtype", "checkpoint": "checkpoint"}
 
 
@@ -34,14 +35,8 @@ def default_folder(fingerprint: str, dtype: str) -> Path:
 
 def write_plan(path: Path, plan: bytes, target: Target, profile: Profile) -> None:
     record = msgspec.json.encode(_Record(target, profile, xxhash.xxh3_64_hexdigest(plan)))
-    try:
-        # The plan comes last, as its presence is what makes the stage use it.
-        for file, content in ((path.with_suffix(".json"), msgspec.json.format(record)), (path, plan)):
-            draft = file.with_name(f".{file.name}.partial")
-            draft.write_bytes(content)
-            draft.replace(file)
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+    write_atomically(path.with_suffix(".json"), msgspec.json.format(record))
+    write_atomically(path, plan)  # last, as its presence is what makes the stage use it
 
 
 def read_plan(path: Path, target: Target) -> tuple[bytes, Profile]:

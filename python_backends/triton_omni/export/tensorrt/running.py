@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.parts import Part, parts
-from triton_omni.errors import SetupError, StageFailed
-from triton_omni.settings import Settings
-from triton_omni.trt import gpu
-from triton_omni.trt.plan_files import REBUILD, Target, default_folder, read_plan
-from triton_omni.trt.profiles import Profile
+from triton_omni.export.tensorrt import gpu
+from triton_omni.export.tensorrt.plan_files import REBUILD, Target, default_folder, read_plan
+from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.runtime.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def use_plans(model: ImageModel, plans: dict[Part, Path], fingerprint: str, dtyp
     """Each plan must first agree with the module that it replaces."""
     if not plans:
         return
-    from triton_omni.trt import library  # imports onnx, which a stage without plans does not need
+    from triton_omni.export.tensorrt import library  # imports onnx, which a stage without plans does not need
 
     device = model.markers.device
     target = Target(gpu.describe(device), library.version(), dtype, fingerprint)

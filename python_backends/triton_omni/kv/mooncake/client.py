@@ -12,8 +12,8 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_omni.errors import SetupError, StageFailed
-from triton_omni.settings import Settings
+from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.runtime.settings import Settings, split_address
 
 Buffer = NDArray[np.uint8]
 
@@ -60,27 +60,22 @@ class Client:
         """Lend Mooncake `segment_bytes` of this process's memory, which may be none."""
         assert settings.mooncake_master
         self._library = _import_library()
-        if settings.mooncake_protocol == "rdma" and not any(_RDMA_DEVICES.glob("uverbs*")):
-            # Mooncake would start all the same, and say nothing.
-            raise SetupError(f"mooncake_protocol is rdma, but {_RDMA_DEVICES} has no device; use tcp")
-        own_address = _address_towards(settings.mooncake_master)
+        if settings.mooncake_protocol == "rdma":
+            if not any(_RDMA_DEVICES.glob("uverbs*")):
+                raise SetupError(f"mooncake_protocol is rdma, but {_RDMA_DEVICES} has no device; use tcp")
+            os.environ["MC_FORCE_HCA"] = "1"  # or with no usable adapter it would take TCP, and say nothing
+        master, devices = settings.mooncake_master, settings.mooncake_devices
+        own_address = _address_towards(master)
         host, protocol = settings.mooncake_host or own_address, settings.mooncake_protocol
         self._native = self._library.MooncakeDistributedStore()
         self._idle, self._calls, self._closed = threading.Condition(), 0, False
-        no_staging_buffer = 0
-        if code := self._native.setup(
-            host,
-            "P2PHANDSHAKE",
-            segment_bytes,
-            no_staging_buffer,
-            protocol,
-            settings.mooncake_devices,
-            settings.mooncake_master,
-        ):
+        no_staging = 0
+        code = self._native.setup(host, "P2PHANDSHAKE", segment_bytes, no_staging, protocol, devices, master)
+        if code:
             self._native.close()
             raise SetupError(
                 f"Mooncake did not start on {host} over {protocol} (its error {code}); check that "
-                f"{settings.mooncake_master} is a master of this version, and the other --mooncake flags"
+                f"{master} is a master of this version, and the other --mooncake flags"
             )
         self.segment: str = self._native.get_hostname()
 
@@ -97,18 +92,18 @@ class Client:
         placement = self._library.ReplicateConfig()
         placement.preferred_segment, placement.with_hard_pin = segment, pinned
         arrays = [array for part in parts if (array := np.frombuffer(part, np.uint8)).size]
-        with self._call(), self._lent(arrays) as lent:
-            addresses, sizes = [array.ctypes.data for array in lent], [array.size for array in lent]
+        with self._call(), self._registered(arrays) as buffers:
+            addresses, sizes = [each.ctypes.data for each in buffers], [each.size for each in buffers]
             _checked(self._native.batch_put_from_multi_buffers([name], [addresses], [sizes], placement)[0])
 
     def read(self, name: str, size: int) -> Buffer:
         """Always into new memory, so that a read that nobody waits for any more can harm nothing."""
-        with self._call(), self._lent([np.empty(size, np.uint8)]) as (data,):
+        with self._call(), self._registered([np.empty(size, np.uint8)]) as (data,):
             _checked_read(self._native.get_into(name, data.ctypes.data, size))
             return data
 
     def read_part(self, name: str, offset: int, size: int) -> bytes:
-        with self._call(), self._lent([np.empty(size, np.uint8)]) as (data,):
+        with self._call(), self._registered([np.empty(size, np.uint8)]) as (data,):
             codes = self._native.get_into_ranges(
                 [data.ctypes.data], [[name]], [[[0]]], [[[offset]]], [[[size]]]
             )
@@ -141,21 +136,21 @@ class Client:
                 self._idle.notify_all()
 
     @contextmanager
-    def _lent(self, arrays: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
+    def _registered(self, arrays: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
         """Register the memory, as RDMA and partial reads need."""
-        started, lent = time.monotonic(), []
+        started, registered = time.monotonic(), []
         with ExitStack() as registrations:
             for array in arrays:
                 if self._native.register_buffer(array.ctypes.data, array.size):
                     array = array.copy()  # another call has it, and no memory can be registered twice
                     _checked(self._native.register_buffer(array.ctypes.data, array.size))
                 registrations.callback(self._native.unregister_buffer, array.ctypes.data)
-                lent.append(array)
+                registered.append(array)
             try:
-                yield lent
+                yield registered
             except Unavailable:
                 if time.monotonic() - started >= _ABANDONED_AFTER_S:
-                    _abandoned.append(lent)
+                    _abandoned.append(registered)
                 raise
 
 
@@ -178,11 +173,9 @@ def _import_library() -> ModuleType:
         os.environ.setdefault(name, str(value))
     try:
         import mooncake.store
+    except ModuleNotFoundError:
+        raise SetupError("kv_store mooncake needs an extra: pip install 'triton-omni[mooncake]'") from None
     except ImportError as error:
-        if isinstance(error, ModuleNotFoundError):
-            raise SetupError(
-                "kv_store mooncake needs an extra: pip install 'triton-omni[mooncake]'"
-            ) from None
         raise SetupError(
             f"Mooncake does not load ({error}); on Debian or Ubuntu, install libibverbs1 libcurl4 libnuma1"
         ) from None
@@ -192,9 +185,8 @@ def _import_library() -> ModuleType:
 
 def _address_towards(master: str) -> str:
     """Also proves that the master is there, which Mooncake would find out slowly, holding the GIL."""
-    host, _, port = master.rpartition(":")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), _SILENCE_S) as connection:
+        with socket.create_connection(split_address(master), _SILENCE_S) as connection:
             return str(connection.getsockname()[0])
     except OSError as error:
         raise SetupError(

@@ -1,9 +1,9 @@
-"""What a slot's key stands for in Mooncake. Keys are secrets, and the master lists and logs names."""
+"""What a key stands for in Mooncake. Keys are secrets, and the master lists and logs names."""
 
 import hashlib
 import secrets
 
-_UNCONFIRMED = "?"
+UNCONFIRMED = "?"  # starts a key that was handed out before the master had its mark
 
 
 def new_key(segment: str) -> str:
@@ -11,17 +11,8 @@ def new_key(segment: str) -> str:
     return f"{secrets.token_hex(16)}@{segment}"
 
 
-def unconfirmed(key: str) -> str:
-    """The same slot, handed out before the master had its mark."""
-    return _UNCONFIRMED + key
-
-
-def is_unconfirmed(key: str) -> bool:
-    return key.startswith(_UNCONFIRMED)
-
-
 def plain(key: str) -> str:
-    return key.removeprefix(_UNCONFIRMED)
+    return key.removeprefix(UNCONFIRMED)
 
 
 def segment_of(key: str) -> str:
@@ -33,12 +24,12 @@ def entry(key: str) -> str:
 
 
 def mark(key: str) -> str:
-    """Exists while the slot is open."""
+    """Exists while the key is open."""
     return _name("mark", plain(key))
 
 
-def roll(segment: str) -> str:
-    """Exists while the segment's owner has open slots and the master knows of them."""
+def owner_mark(segment: str) -> str:
+    """Exists while the segment's owner has open keys and the master knows of them."""
     return _name("roll", segment)
 
 

@@ -1,4 +1,4 @@
-"""The owner's slots. One thread brings the master into line with them, however long the master is away."""
+"""The owner's keys. One thread brings the master into line with them, however long the master is away."""
 
 import logging
 import threading
@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from itertools import compress
 
-from triton_omni.errors import StageFailed
+from triton_omni.api.errors import StageFailed
 from triton_omni.kv.mooncake import names
 from triton_omni.kv.mooncake.client import Absent, Client, Unavailable
+from triton_omni.runtime.threads import spawn
 
 _log = logging.getLogger(__name__)
 
@@ -18,30 +19,29 @@ _REMOVE_AGAIN_S = 1.0
 _SECOND_SWEEP_S = 10.0  # for a writer that saw the mark just before the release, wrote, and then died
 
 
-class Slots:
+class OpenKeys:
     def __init__(self, client: Client) -> None:
-        self._client, self._roll = client, names.roll(client.segment)
+        self._client, self._owner_mark = client, names.owner_mark(client.segment)
         self._changed = threading.Condition()  # over the next six
         self._open: set[str] = set()
         self._marked: set[str] = set()
         self._released: dict[str, float] = {}  # when each is due for removal
         self._news = False
-        self._in_touch = True
+        self._reachable = True
         self._closing = False
         self._swept: dict[str, float] = {}  # when each is due for its second sweep
-        self._roll_may_exist = False
-        self._thread = threading.Thread(target=self._run, name="mooncake-slots", daemon=True)
-        self._thread.start()
+        self._owner_mark_may_exist = False
+        self._thread = spawn("mooncake-keys", self._run)
 
     def open(self) -> str:
-        """Never fails: if the master is away, the slot is marked when it returns."""
+        """Never fails: if the master is away, the key is marked when it returns."""
         key = names.new_key(self._client.segment)
         with self._changed:
             self._open.add(key)
             self._announce()
-            if not self._changed.wait_for(lambda: key in self._marked or not self._in_touch, _MARK_WAIT_S):
-                self._set_in_touch(False, "it is slow to answer")
-            return key if key in self._marked else names.unconfirmed(key)
+            if not self._changed.wait_for(lambda: key in self._marked or not self._reachable, _MARK_WAIT_S):
+                self._set_reachable(False, "it is slow to answer")
+            return key if key in self._marked else names.UNCONFIRMED + key
 
     def release(self, key: str) -> None:
         key = names.plain(key)
@@ -73,10 +73,10 @@ class Slots:
                 self._remove_released()
                 if self._open:
                     self._mark_open()
-                elif self._roll_may_exist:
-                    self._roll_may_exist = not all(self._client.remove(self._roll))
+                elif self._owner_mark_may_exist:
+                    self._owner_mark_may_exist = not all(self._client.remove(self._owner_mark))
             except (Unavailable, Absent) as error:
-                self._set_in_touch(False, str(error))
+                self._set_reachable(False, str(error))
             except StageFailed:  # the client was closed while we waited for the master
                 return
 
@@ -98,24 +98,24 @@ class Slots:
         return list(compress(keys, self._client.remove(*map(name_of, keys)))) if keys else []
 
     def _mark_open(self) -> None:
-        self._roll_may_exist = True
+        self._owner_mark_may_exist = True
         # A master that restarted, or lost sight of us, has dropped the marks with all else.
-        (remembered,) = self._client.exist(self._roll)
+        (remembered,) = self._client.exist(self._owner_mark)
         with self._changed:
             unmarked = self._open - self._marked if remembered else set(self._open)
-        for name in [*map(names.mark, unmarked), *([] if remembered else [self._roll])]:
+        for name in [*map(names.mark, unmarked), *([] if remembered else [self._owner_mark])]:
             self._client.write(name, [b"1"], self._client.segment, pinned=True)
         with self._changed:
             self._marked |= unmarked & self._open
-            self._set_in_touch(True)
+            self._set_reachable(True)
 
-    def _set_in_touch(self, in_touch: bool, reason: str = "") -> None:
+    def _set_reachable(self, reachable: bool, reason: str = "") -> None:
         with self._changed:
-            if in_touch and not self._in_touch:
-                _log.info("Mooncake takes slots again")
-            elif self._in_touch and not in_touch:
-                _log.warning("cannot open slots in Mooncake, and will keep trying: %s", reason)
-            self._in_touch = in_touch
+            if reachable and not self._reachable:
+                _log.info("Mooncake takes keys again")
+            elif self._reachable and not reachable:
+                _log.warning("cannot open keys in Mooncake, and will keep trying: %s", reason)
+            self._reachable = reachable
             self._changed.notify_all()
 
 

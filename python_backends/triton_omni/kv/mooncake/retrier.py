@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
-from triton_omni.errors import StageFailed
+from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.kv.mooncake.client import Unavailable
+from triton_omni.kv.store import ABANDONED
+from triton_omni.runtime.threads import in_thread
 
 _Result = TypeVar("_Result")
 
@@ -16,7 +18,7 @@ _LONGEST_S = 60.0
 _PAUSE_S = 0.1
 
 
-class Patience:
+class Retrier:
     def __init__(self, seconds: float) -> None:
         """`seconds` is how long an outage is ridden out. Bytes to copy add to the wait."""
         self._seconds = seconds
@@ -27,7 +29,6 @@ class Patience:
         with self._lock:
             self._bytes_under_way += size  # copies share connections, so a small one waits for the others
             limit_s = min(self._seconds + self._bytes_under_way / _SLOWEST_BYTES_PER_S, _LONGEST_S)
-        outcome: Future[_Result] = Future()
         deadline, reason = time.monotonic() + limit_s, f"Mooncake gave no answer in {limit_s:.0f} s"
 
         def persist() -> _Result:
@@ -39,19 +40,15 @@ class Patience:
                     deadline, reason = min(deadline, time.monotonic() + self._seconds), str(error)
                 time.sleep(_PAUSE_S)
                 if time.monotonic() >= deadline:
-                    raise StageFailed(f"the KV store failed: {reason}")
-
-        def report() -> None:
-            try:
-                outcome.set_result(persist())
-            except Exception as error:
-                outcome.set_exception(error)
+                    raise StageFailed(f"the KV store failed: {reason}", Reason.STORE_DOWN)
 
         try:
-            threading.Thread(target=report, name="mooncake-copy", daemon=True).start()
+            outcome = in_thread("mooncake-copy", persist)
             while not wait([outcome], _PAUSE_S).done:
+                if (abandoned := ABANDONED.get()) and abandoned.is_set():
+                    deadline, reason = 0, "the copy was abandoned"
                 if time.monotonic() >= deadline:
-                    raise StageFailed(f"the KV store failed: {reason}")
+                    raise StageFailed(f"the KV store failed: {reason}", Reason.STORE_DOWN)
             return outcome.result()
         finally:
             with self._lock:

@@ -1,20 +1,19 @@
-"""The Mooncake store. Entries lie in the memory of their slot's owner, so a stage's death loses none."""
+"""The Mooncake store. Entries lie in the memory of their key's owner, so a stage's death loses none."""
 
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from triton_omni.errors import StageFailed
-from triton_omni.kv.checksum import check_bytes, check_size, describe
+from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.kv.mooncake import names
 from triton_omni.kv.mooncake.client import Absent, Buffer, Client, Unavailable
-from triton_omni.kv.mooncake.patience import Patience
-from triton_omni.kv.mooncake.slots import Slots
-from triton_omni.kv.store import ALREADY_FILLED, SharedMemoryStore
-from triton_omni.kv.ticket import Blob
-from triton_omni.settings import Settings
+from triton_omni.kv.mooncake.open_keys import OpenKeys
+from triton_omni.kv.mooncake.retrier import Retrier
+from triton_omni.kv.store import ALREADY_FILLED, SharedMemoryStore, check_bytes, check_size, describe
+from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.ticket import Blob
 
-_PATIENCE_S = 5.0
+_OUTAGE_S = 5.0
 # Mooncake reports success for a put that it ignored. An entry's last bytes tell whose put it is.
 _SIGNATURE_BYTES = 16
 # Its allocator rounds sizes up by as much as an eighth and leaves holes, and it evicts from 90% full.
@@ -23,34 +22,34 @@ _SEGMENT_PER_BUDGET, _SEGMENT_EXTRA_BYTES = 1.5, 16 << 20
 
 class MooncakeStore:
     def __init__(self, settings: Settings, folder: Path, budget: int | None) -> None:
-        """With a `budget` in bytes it is an owner, which lends memory and opens slots."""
+        """With a `budget` in bytes it is an owner, which lends memory and opens keys."""
         segment_bytes = 0 if budget is None else int(_SEGMENT_PER_BUDGET * budget) + _SEGMENT_EXTRA_BYTES
         self._client = Client(settings, segment_bytes)
-        self._slots = None if budget is None else Slots(self._client)
-        self._patience, self._folder = Patience(_PATIENCE_S), folder
+        self._keys = None if budget is None else OpenKeys(self._client)
+        self._retrier, self._folder = Retrier(_OUTAGE_S), folder
 
-    def open_slot(self) -> str:
-        assert self._slots, "only an owner has slots"
-        return self._slots.open()
+    def open_key(self) -> str:
+        assert self._keys, "only an owner has keys"
+        return self._keys.open()
 
     def release(self, key: str) -> None:
-        assert self._slots, "only an owner has slots"
-        self._slots.release(key)
+        assert self._keys, "only an owner has keys"
+        self._keys.release(key)
 
     def require_room(self, size: int) -> None:
         SharedMemoryStore(self._folder).require_room(size)
 
     def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
         blob, signature = describe(key, parts, label), secrets.token_bytes(_SIGNATURE_BYTES)
-        self._patience.run(blob.size, lambda: self._write(blob, parts, signature))
+        self._retrier.run(blob.size, lambda: self._write(blob, parts, signature))
         return blob
 
     def get(self, blob: Blob, label: bytes = b"") -> Buffer:
-        return self._patience.run(max(blob.size, 0), lambda: self._read(blob, label))
+        return self._retrier.run(max(blob.size, 0), lambda: self._read(blob, label))
 
     def close(self) -> None:
-        if self._slots:
-            self._slots.close()
+        if self._keys:
+            self._keys.close()
         self._client.close()
 
     def _write(self, blob: Blob, parts: Sequence[bytes | memoryview], signature: bytes) -> None:
@@ -66,14 +65,15 @@ class MooncakeStore:
             raise Unavailable("Mooncake dropped the entry while it was being written") from None
 
     def _require_open(self, key: str) -> None:
-        roll_is_kept, is_marked = self._client.exist(names.roll(names.segment_of(key)), names.mark(key))
+        owner_mark = names.owner_mark(names.segment_of(key))
+        owner_is_marked, is_marked = self._client.exist(owner_mark, names.mark(key))
         if is_marked:
             return
         self._client.remove(names.entry(key))  # the owner may have looked for it before it was there
-        if roll_is_kept and not names.is_unconfirmed(key):
-            raise StageFailed("missing KV: the store has no such slot")
+        if owner_is_marked and not key.startswith(names.UNCONFIRMED):
+            raise StageFailed("missing KV: the store has no such key", Reason.KV_LOST)
         # Either the master was away and the mark is on its way, or no request is waiting for us.
-        raise Unavailable("Mooncake has no open slot of the coordinator's")
+        raise Unavailable("Mooncake has no open key of the coordinator's")
 
     def _read(self, blob: Blob, label: bytes) -> Buffer:
         name = names.entry(blob.key)
@@ -81,7 +81,7 @@ class MooncakeStore:
             check_size(blob, self._client.size(name) - _SIGNATURE_BYTES)
             data = self._client.read(name, blob.size + _SIGNATURE_BYTES)[: blob.size]
         except Absent:
-            raise StageFailed("missing KV: the store has no such entry") from None
+            raise StageFailed("missing KV: the store has no such entry", Reason.KV_LOST) from None
         try:
             check_bytes(blob, [data.data], label)
         except StageFailed:

@@ -9,30 +9,31 @@ import queue
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from triton_omni.api.errors import StageFailed
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers.attention import Causal
 from triton_omni.bagel.layers.cache import CachedAttention
 from triton_omni.bagel.layers.kernels import on_device
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.tensor_names import EMBEDDINGS
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.bagel.transformer import TokenGroup, run_layers
-from triton_omni.errors import StageFailed, parse_error
-from triton_omni.jobs import Decoding, Event, Failed, Finished, TextJob, Tokens, Worker
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.ticket import Prefix, Ticket
-from triton_omni.settings import Settings
+from triton_omni.runtime.jobs import Event, Failed, Finished, SamplingParams, TextJob, Tokens, Worker
+from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.ticket import Prefix, Ticket
 
 Findings = dict[str, Tensor]
 
 _TEXT = "A red circle lies to the left of a blue square, and a small green triangle stands above them both. "
-_OPENING_TOKENS = 37  # so that no span ends where a block does
+_OPENING_TOKENS = 45  # no span ends where a block does, and decoding takes a new block, at slot 96
 _SEQUEL_TOKENS = _DECODED_TOKENS = 4
 _SMALLEST_POOL = 16
 _JOB_TIMEOUT_S = 300
@@ -56,13 +57,13 @@ class Probe:
 
 def ask_engine(probe: Probe, engine: Worker[TextJob], spans: SpanStore) -> Findings:
     """Run the probe as ordinary jobs. Raise a `RequestError` if one fails."""
-    with ExitStack() as slots:
+    with ExitStack() as keys:
 
-        def slot() -> str:
-            slots.callback(spans.blobs.release, key := spans.blobs.open_slot())
+        def open_key() -> str:
+            keys.callback(spans.blobs.release, key := spans.blobs.open_key())
             return key
 
-        def run(name: str, prefix: Prefix, ids: Sequence[int], decoding: Decoding | None) -> _Outcome:
+        def run(name: str, prefix: Prefix, ids: Sequence[int], decoding: SamplingParams | None) -> _Outcome:
             job = TextJob(
                 id=f"self-check-{name}",
                 request_id="self-check",
@@ -70,18 +71,17 @@ def ask_engine(probe: Probe, engine: Worker[TextJob], spans: SpanStore) -> Findi
                 prefix=prefix,
                 ids=tuple(ids),
                 decoding=decoding,
-                publish_key=slot(),
+                publish_key=open_key(),
             )
-            ticket, tokens = _run(engine, job)
-            return _Outcome(ticket, tokens, spans.load((*prefix, ticket))[-1])
+            return _run(engine, job, spans)
 
         opening = run("opening", (), probe.opening, None)
-        prefix = (opening.ticket, spans.publish(slot(), (opening.ticket,), opening.kv, positions=1))
-        decoded = run("decode", prefix, probe.sequel, Decoding(_DECODED_TOKENS))
+        prefix = (opening.ticket, spans.publish(open_key(), (opening.ticket,), opening.kv, positions=1))
+        decoded = run("decode", prefix, probe.sequel, SamplingParams(_DECODED_TOKENS))
         # The DiT stage cannot know these tokens in advance, so their KV is held against the engine's prefill.
         prefilled = run("prefill", prefix, (*probe.sequel, *decoded.tokens[:-1]), None)
         # Sampling and stop tokens take other paths through an engine. So small a top_p leaves one choice.
-        sampling = Decoding(_DECODED_TOKENS, (decoded.tokens[0],), temperature=1.0, top_p=1e-9)
+        sampling = SamplingParams(_DECODED_TOKENS, (decoded.tokens[0],), temperature=1.0, top_p=1e-9)
         sampled = run("sample", prefix, probe.sequel, sampling)
     return {
         "opening": opening.kv,
@@ -93,14 +93,13 @@ def ask_engine(probe: Probe, engine: Worker[TextJob], spans: SpanStore) -> Findi
     }
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     ticket: Ticket
     tokens: list[int]
     kv: Tensor
 
 
-def _run(engine: Worker[TextJob], job: TextJob) -> tuple[Ticket, list[int]]:
+def _run(engine: Worker[TextJob], job: TextJob, spans: SpanStore) -> _Outcome:
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     engine.submit(job, events.put)
     tokens: list[int] = []
@@ -110,7 +109,7 @@ def _run(engine: Worker[TextJob], job: TextJob) -> tuple[Ticket, list[int]]:
     except queue.Empty:
         raise StageFailed("a job never ended") from None
     if isinstance(event, Failed):
-        raise parse_error(event.message)
+        raise event.failure.error
     if not isinstance(event, Finished) or event.ticket is None:
         raise StageFailed("a job ended without a ticket")
     wanted = 0
@@ -119,7 +118,7 @@ def _run(engine: Worker[TextJob], job: TextJob) -> tuple[Ticket, list[int]]:
         wanted = next(stops, job.decoding.max_tokens)
     if len(tokens) != wanted:
         raise StageFailed(f"a job gave {len(tokens)} tokens, not {wanted}")
-    return event.ticket, tokens
+    return _Outcome(event.ticket, tokens, spans.load((*job.prefix, event.ticket))[-1])
 
 
 @torch.no_grad()
@@ -144,7 +143,7 @@ def _forward(
     """The KV of `ids`, and the last one's final state."""
     embeddings = torch.cat([checkpoint.read(EMBEDDINGS, slice(token, token + 1)) for token in ids]).to(prefix)
     config = model.config.transformer
-    rotation = Rotation(torch.arange(position, position + len(ids), device=prefix.device), config)
+    rotation = RotaryEmbedding(torch.arange(position, position + len(ids), device=prefix.device), config)
     attention = _CausalAttention(prefix, len(ids), config)
     with on_device(prefix.device):
         (hidden,) = run_layers([TokenGroup(model.text_expert, embeddings, rotation, attention)])

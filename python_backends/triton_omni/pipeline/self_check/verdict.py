@@ -1,13 +1,13 @@
 """Whether the two stages' findings agree, and if not, where they part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from triton_omni.errors import SetupError
-from triton_omni.self_check.probe import Findings
-from triton_omni.settings import Settings
+from triton_omni.api.errors import SetupError
+from triton_omni.pipeline.self_check.probe import Findings
+from triton_omni.runtime.settings import Settings
 
 # Relative errors. bfloat16's rounding reaches 0.03 in 28 layers; keys that are one position off, 0.2.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}
@@ -18,9 +18,9 @@ _QUANTISED_TOLERANCES = {"int8": 0.1, "fp8": 0.15}
 def errors(engine: Findings, expert: Findings) -> Iterator[tuple[str, float]]:
     """Each comparison and its error, causes before their effects."""
     against_dit = "differ from the DiT stage's text expert"
-    yield from _kv_errors(engine["opening"], expert["opening"], f"of a plain prefill {against_dit}")
-    yield from _kv_errors(engine["sequel"], expert["sequel"], f"after a loaded prefix {against_dit}")
-    yield from _kv_errors(engine["decoded"], engine["prefilled"], "of decoded tokens differ from a prefill's")
+    yield from kv_errors(engine["opening"], expert["opening"], f"of a plain prefill {against_dit}")
+    yield from kv_errors(engine["sequel"], expert["sequel"], f"after a loaded prefix {against_dit}")
+    yield from kv_errors(engine["decoded"], engine["prefilled"], "of decoded tokens differ from a prefill's")
     # Rounding may pick another token than the likeliest, but only one that is nearly as likely.
     logits = expert["logits"]
     for name in ("greedy token", "sampled token"):
@@ -32,25 +32,34 @@ def errors(engine: Findings, expert: Findings) -> Iterator[tuple[str, float]]:
         )
 
 
-def _kv_errors(found: Tensor, expected: Tensor, what: str) -> Iterator[tuple[str, float]]:
+def kv_errors(found: Tensor, expected: Tensor, what: str) -> Iterator[tuple[str, float]]:
     if found.shape != expected.shape:
         yield f"the token counts {what} ({found.shape[3]} and {expected.shape[3]})", torch.inf
         return
     for layer, pair in enumerate(zip(found.float(), expected.float(), strict=True)):
         for part, ours, theirs in zip(("keys", "values"), *pair, strict=True):
-            error = (ours - theirs).norm() / theirs.norm().clamp(min=1e-12)
-            yield f"layer {layer}'s {part} {what}", float(error)
+            yield f"layer {layer}'s {part} {what}", relative_error(ours, theirs)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
 def judge(engine: Findings, expert: Findings, settings: Settings) -> float:
+    return largest(errors(engine, expert), settings, lambda reason: failure(reason, settings))
+
+
+def largest(
+    found: Iterable[tuple[str, float]], settings: Settings, fail: Callable[[str], SetupError]
+) -> float:
     """Return the largest error, or raise at the first that is too large."""
     tolerance = _QUANTISED_TOLERANCES[settings.quantize] if settings.quantize else TOLERANCES[settings.dtype]
-    largest = 0.0
-    for what, error in errors(engine, expert):
+    most = 0.0
+    for what, error in found:
         if not error <= tolerance:  # NaN too
-            raise failure(f"{what}: relative error {error:.3g}, allowed {tolerance:g}", settings)
-        largest = max(largest, error)
-    return largest
+            raise fail(f"{what}: relative error {error:.3g}, allowed {tolerance:g}")
+        most = max(most, error)
+    return most
 
 
 def failure(reason: str, settings: Settings) -> SetupError:

@@ -1,51 +1,53 @@
-"""One replica in another server: vetted, used until it is lost, and then vetted again."""
+"""One replica in another server: after a handshake it is used until it is lost, and then greeted again."""
 
 import logging
 import secrets
 import threading
-from contextlib import closing
+from functools import partial
 
-from triton_omni.coordinator.errand import Displaced
-from triton_omni.errors import Overloaded, RequestError, StageFailed
-from triton_omni.jobs import Emit, Job
-from triton_omni.metrics import Metric, Metrics
-from triton_omni.serving import wire
-from triton_omni.serving.cluster.channel import Channel
-from triton_omni.serving.cluster.vetting import Line, Vetting
-from triton_omni.serving.remote import RemoteWorker
+from triton_omni.api.errors import Overloaded, RequestError, StageFailed
+from triton_omni.client.endpoint import Endpoint
+from triton_omni.client.over_grpc import GrpcTransport
+from triton_omni.rpc import wire
+from triton_omni.rpc.cluster.handshake import Handshake, StageCaller
+from triton_omni.rpc.remote import RemoteWorker
+from triton_omni.runtime.jobs import Displaced, Emit, Job
+from triton_omni.runtime.metrics import Metrics, record_counts
+from triton_omni.runtime.threads import spawn
 
 _log = logging.getLogger(__name__)
 
 _ROUND_S = 0.25
 _REFUSED_S = 2
-_UNVETTED = "it has not been vetted yet"
+_CALL_S = 8  # longer than the store retries, so that a stage can say that it has none
+_NO_HANDSHAKE = "its handshake has not ended yet"
 
 
-class Link:
+class ReplicaConnection:
     def __init__(
-        self, stage: str, name: str, address: str, secret: str, vetting: Vetting, metrics: Metrics
+        self, stage: str, name: str, address: str, secret: str, handshake: Handshake, metrics: Metrics
     ) -> None:
-        self.line: Line | None = None  # from its self-check until it is lost
+        self.caller: StageCaller | None = None  # from its self-check until it is lost
         self.other_jobs = 0
         self.listed = True  # if not, it gets no new job, and is dropped after its last one
-        self._stage, self._name, self._address, self._secret = stage, name, address, secret
-        self._vetting, self._metrics = vetting, metrics
-        self._caller = secrets.token_hex(8)
+        self._stage, self._name, self._secret = stage, name, secret
+        self._transport = GrpcTransport(Endpoint(address))
+        self._handshake, self._metrics = handshake, metrics
+        self._caller_id = secrets.token_hex(8)
         self._worker: RemoteWorker | None = None
-        self._doubt: str | None = _UNVETTED
+        self._suspended: str | None = _NO_HANDSHAKE
         self._draining = False
-        self._reported: str | None = _UNVETTED
+        self._reported: str | None = _NO_HANDSHAKE
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep_in_touch, name=f"link-{name}", daemon=True)
-        self._thread.start()
+        self._thread = spawn(f"replica-{name}", self._run)
 
     @property
-    def trouble(self) -> str | None:
+    def unavailable(self) -> str | None:
         if self._draining:
             return "it is shutting down"
         if not self.listed:
             return "its URL no longer leads to it"
-        return self._doubt or (worker.lost if (worker := self._worker) else _UNVETTED)
+        return self._suspended or (worker.lost if (worker := self._worker) else _NO_HANDSHAKE)
 
     @property
     def has_ended(self) -> bool:
@@ -55,14 +57,14 @@ class Link:
         if worker := self._worker:
             worker.submit(job, emit)
         else:
-            emit(Displaced(job.id, str(StageFailed(f"{self._stage}: {self._name}: {self.trouble}"))))
+            emit(Displaced.of(job.id, StageFailed(f"{self._stage}: {self._name}: {self.unavailable}")))
 
     def abort(self, job_id: str) -> None:
         if worker := self._worker:
             worker.abort(job_id)
 
-    def doubt(self, reason: str) -> None:
-        self._doubt = reason
+    def suspend(self, reason: str) -> None:
+        self._suspended = reason
 
     def close(self) -> None:
         self._closed.set()
@@ -70,63 +72,63 @@ class Link:
     def join(self) -> None:
         self._thread.join(2 * wire.POLL_WAIT_S)
 
-    def _keep_in_touch(self) -> None:
+    def _run(self) -> None:
         while self.listed and not self._closed.is_set():
             pause_s = _ROUND_S
             try:
-                with closing(Channel(self._address, self._stage)) as channel:
-                    self._hold_session(Line(channel, self._secret))
+                model = f"{self._handshake.settings.name}_{self._stage}"
+                call = partial(self._transport.call, model, timeout_s=_CALL_S)
+                self._hold_session(StageCaller(call, self._secret))
             except (ConnectionError, Overloaded) as error:
-                self._doubt = getattr(error, "detail", str(error))
+                self._suspended = getattr(error, "detail", str(error))
             except RequestError as error:
-                self._doubt, pause_s = error.detail, _REFUSED_S
-            self.line, self._draining = None, False
+                self._suspended, pause_s = error.detail, _REFUSED_S
+            self.caller, self._draining = None, False
             self._report()
             self._closed.wait(pause_s)
 
-    def _hold_session(self, line: Line) -> None:
-        session = self._vetting.greet(self._stage, line, self._caller)
-        self._vetting.self_check(self._stage, line, self._name)
-        self.line = line
+    def _hold_session(self, caller: StageCaller) -> None:
+        session = self._handshake.greet(self._stage, caller, self._caller_id)
+        self._handshake.self_check(self._stage, caller, self._name)
+        self.caller = caller
         worker = RemoteWorker(
             f"{self._stage}: {self._name}",
-            line.call,
-            line.secret,
-            caller=self._caller,
+            caller.call,
+            caller.secret,
+            caller=self._caller_id,
             session=session,
-            on_heartbeat=self._note,
+            on_heartbeat=self._on_heartbeat,
         )
-        self._doubt, self._worker = self._doubt or _UNVETTED, worker
+        self._suspended, self._worker = self._suspended or _NO_HANDSHAKE, worker
         worker.start()
         try:
-            self._tend(worker, line)
+            self._monitor(worker, caller)
         except (ConnectionError, RequestError) as error:
             worker.lose(getattr(error, "detail", str(error)))
             raise
         finally:
-            worker.lose(self.trouble or "the server is stopping")
-            self._doubt = worker.lost
+            worker.lose(self.unavailable or "the server is stopping")
+            self._suspended = worker.lost
 
-    def _tend(self, worker: RemoteWorker, line: Line) -> None:
+    def _monitor(self, worker: RemoteWorker, caller: StageCaller) -> None:
         while not worker.lost and (worker.busy or (self.listed and not self._draining)):
-            if self._doubt:
-                self._doubt = self._vetting.check_store(line)
+            if self._suspended:
+                self._suspended = self._handshake.check_store(caller)
             self._report()
             if self._closed.wait(_ROUND_S):
                 break
         if self._draining and not worker.lost:
             self._closed.wait(_ROUND_S)  # it waits to hear that its last ending has arrived
 
-    def _note(self, heartbeat: wire.Events) -> None:
+    def _on_heartbeat(self, heartbeat: wire.Events) -> None:
         self._draining, self.other_jobs = heartbeat.draining, heartbeat.other_jobs
-        for name, labels, increase in heartbeat.counts:
-            self._metrics.record(Metric[name], increase, **labels)
+        record_counts(self._metrics, heartbeat.counts)
 
     def _report(self) -> None:
-        trouble = self.trouble
-        if trouble != self._reported and not self._closed.is_set():
-            if trouble:
-                _log.warning("the %s replica %s is left out: %s", self._stage, self._name, trouble)
+        unavailable = self.unavailable
+        if unavailable != self._reported and not self._closed.is_set():
+            if unavailable:
+                _log.warning("the %s replica %s is left out: %s", self._stage, self._name, unavailable)
             else:
                 _log.info("the %s replica %s takes work", self._stage, self._name)
-        self._reported = trouble
+        self._reported = unavailable

@@ -5,65 +5,67 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from triton_omni.serving.cluster.link import Link
-from triton_omni.serving.cluster.vetting import Line
+from triton_omni.rpc.cluster.connection import ReplicaConnection
+from triton_omni.rpc.cluster.handshake import StageCaller
+from triton_omni.runtime.settings import split_address
+from triton_omni.runtime.threads import spawn
 
 _RESOLVE_S = 2
 
 
-class Roster:
+class ReplicaDiscovery:
     def __init__(
-        self, fixed: Mapping[str, str], urls: Sequence[str], link: Callable[[str, str], Link]
+        self, fixed: Mapping[str, str], urls: Sequence[str], connect: Callable[[str, str], ReplicaConnection]
     ) -> None:
-        """`fixed` gives addresses by name. `link` takes a name and an address."""
-        self._fixed, self._link = fixed, link
+        """`fixed` gives addresses by name. `connect` takes a name and an address."""
+        self._fixed, self._connect = fixed, connect
         self._resolved: dict[str, list[str]] = {url: [] for url in urls}
-        self._links: dict[str, Link] = {}  # replaced and never changed, so that any thread may read it
+        # Replaced and never changed, so that any thread may read it.
+        self._connections: dict[str, ReplicaConnection] = {}
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._follow_urls, name="roster", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        spawn("discovery", self._follow_urls)
 
-    def links(self) -> Mapping[str, Link]:
-        return self._links
+    def connections(self) -> Mapping[str, ReplicaConnection]:
+        return self._connections
 
-    def any_line(self) -> Line | None:
-        return next(filter(None, (link.line for link in self._links.values())), None)
+    def any_caller(self) -> StageCaller | None:
+        return next(filter(None, (connection.caller for connection in self._connections.values())), None)
 
     def close(self) -> None:
         self._closed.set()
-        for link in self._links.values():
-            link.close()
-        for link in self._links.values():
-            link.join()
+        for connection in self._connections.values():
+            connection.close()
+        for connection in self._connections.values():
+            connection.join()
 
     def _follow_urls(self) -> None:
-        self._enrol()  # a slow name server must not hold up this host's own replicas
+        self._update_connections()  # a slow name server must not hold up this host's own replicas
         while not self._closed.is_set():
             for url in self._resolved:
                 # A name server's failure is no reason to drop replicas. One that has died is left out anyway.
                 with suppress(OSError, UnicodeError):
                     self._resolved[url] = _addresses_of(url)
-            self._enrol()
+            self._update_connections()
             self._closed.wait(_RESOLVE_S)
 
-    def _enrol(self) -> None:
+    def _update_connections(self) -> None:
         found = {address: address for addresses in self._resolved.values() for address in addresses}
         wanted = {**self._fixed, **found}
-        links = {name: link for name, link in self._links.items() if not link.has_ended}
-        for name, link in links.items():
-            link.listed = name in wanted
+        alive = {name: each for name, each in self._connections.items() if not each.has_ended}
+        for name, connection in alive.items():
+            connection.listed = name in wanted
         if not self._closed.is_set():
-            links |= {name: self._link(name, wanted[name]) for name in wanted if name not in links}
-        self._links = links
+            alive |= {name: self._connect(name, wanted[name]) for name in wanted if name not in alive}
+        self._connections = alive
 
 
 def _addresses_of(url: str) -> list[str]:
     """IPv4's if there are any, or a server with both kinds would count twice."""
-    host, _, port = url.rpartition(":")
+    host, port = split_address(url)
     try:
-        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
         if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):  # an answer: the last address has left
             return []

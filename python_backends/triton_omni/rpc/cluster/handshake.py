@@ -2,80 +2,120 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from triton_omni.api.errors import Reason, StageFailed, quote
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.errors import StageFailed
 from triton_omni.kv.store import Store
-from triton_omni.kv.ticket import Blob
-from triton_omni.serving import wire
-from triton_omni.serving.cluster.identity import identity
-from triton_omni.settings import Settings
+from triton_omni.rpc import wire
+from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.ticket import Blob
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Line:
+class StageCaller:
     """How to ask one stage."""
 
     call: Callable[[bytes], bytes]
     secret: str
 
+    def ask(self, inquiry: wire.Inquiry, expected: Any = None) -> Any:
+        return wire.read_reply(self.call(wire.encode(inquiry)), expected)
 
-class Vetting:
+
+@dataclass(frozen=True)
+class Handshake:
     """Each check raises a `RequestError` or a `ConnectionError` unless it passes."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, store: Store, line_to: Callable[[str], Line | None]
-    ) -> None:
-        """`line_to` gives a line to any replica of a stage that has passed `self_check`."""
-        self._checkpoint, self._settings, self._store, self._line_to = checkpoint, settings, store, line_to
+    checkpoint: Checkpoint
+    settings: Settings
+    store: Store
+    caller_for: Callable[[str], StageCaller | None]  # any replica of a stage that has passed `self_check`
+    failures: dict[str, str | None] = field(default_factory=dict)  # of each replica's self-check
 
-    def greet(self, stage: str, line: Line, caller: str) -> str:
+    @property
+    def engine_failure(self) -> str | None:
+        """Once one replica has agreed with the AR engine, a difference is the other replica's fault."""
+        failures = list(self.failures.values())
+        return failures[0] if failures and all(failures) else None
+
+    def greet(self, stage: str, caller: StageCaller, caller_id: str) -> str:
         """Return the id of a new session. A stage that differs from this server refuses."""
-        hello = wire.Hello(line.secret, caller, identity(stage, self._checkpoint, self._settings))
-        return line.call(wire.encode(hello)).decode(errors="replace")
+        hello = wire.Hello(caller.secret, caller_id, identity(stage, self.checkpoint, self.settings))
+        return caller.call(wire.encode(hello)).decode(errors="replace")
 
-    def self_check(self, stage: str, line: Line, name: str) -> None:
+    def self_check(self, stage: str, caller: StageCaller, name: str) -> None:
         """Have the replica compare itself with the other stage.
 
         A DiT replica waits for the AR stage, so that each is compared. An AR stage that returns meets one.
         """
-        if not self._settings.self_check:
+        if not self.settings.self_check:
             return
-        if (other := self._line_to("dit" if stage == "ar" else "ar")) is None:
+        if (other := self.caller_for("dit" if stage == "ar" else "ar")) is None:
             if stage == "dit":
                 raise ConnectionError("its self-check waits for the AR stage")
             return
-        findings = wire.decode(other.call(wire.encode(wire.ShowFindings(other.secret))), wire.Findings)
-        engine = self._settings.ar_engine
-        error = wire.decode(line.call(wire.encode(wire.Compare(line.secret, findings, engine))), float | None)
+        findings = other.ask(wire.ShowFindings(other.secret), wire.Findings)
+        engine = self.settings.ar_engine
+        try:
+            error = caller.ask(wire.Compare(caller.secret, findings, engine), float | None)
+        except StageFailed as failure:
+            if failure.reason is Reason.SELF_CHECK:
+                self.failures.setdefault(name, failure.detail)
+            raise
+        self.failures[name] = None
         if error is None:
             _log.warning("no self-check with %s: one stage has it off, or too small a pool", name)
         else:
             _log.info("the %s AR engine passed its self-check with %s, within %.2g", engine, name, error)
 
-    def check_store(self, line: Line) -> str | None:
-        """Have the replica read from this server's store. If the store itself fails, return the reason."""
-        with ExitStack() as slot:
+    def check_store(self, caller: StageCaller) -> str | None:
+        """Have the replica read from this server's store. Return why it must wait: for that, or a rank."""
+        with ExitStack() as cleanup:
             try:
-                blob = slot.enter_context(sample(self._store))
+                blob = cleanup.enter_context(sample(self.store))
             except StageFailed as error:
                 return error.detail
             try:
-                line.call(wire.encode(wire.Read(line.secret, blob)))
+                caller.ask(wire.Read(caller.secret, blob))
             except StageFailed as error:
+                if error.reason is Reason.RANK_LOST:
+                    return error.detail
                 raise StageFailed(f"it cannot read the front's KV store: {error.detail}") from None
         return None
 
 
 @contextmanager
 def sample(store: Store) -> Iterator[Blob]:
-    key = store.open_slot()
+    key = store.open_key()
     try:
         yield store.put(key, secrets.token_bytes(16))
     finally:
         store.release(key)
+
+
+def identity(stage: str, checkpoint: Checkpoint, settings: Settings) -> dict[str, str]:
+    """What a coordinator and a stage must agree on before they work together."""
+    common = {**checkpoint.identity(settings), "protocol": str(wire.PROTOCOL)}
+    if stage != "ar":
+        adapters = sorted(checkpoint.adapters.items())
+        digests = {f"lora {name}": adapter.digest for name, adapter in adapters}
+        return {**common, "lora": ", ".join(name for name, _ in adapters), **digests}
+    # The coordinator reports the engine in every answer, and plans for the pool.
+    context = checkpoint.config.transformer.context
+    longest = min(context, settings.pool_tokens(context))
+    return {**common, "ar_engine": settings.ar_engine, "kv_cache_tokens, up to the context": str(longest)}
+
+
+def mismatch(stage: Mapping[str, str], front: Mapping[str, str]) -> str | None:
+    differences = [
+        f"{name} ({quote(value)} on the stage, {quote(front.get(name))} on the front)"
+        for name, value in stage.items()
+        if front.get(name) != value
+    ]
+    return f"they differ in {' and '.join(differences)}" if differences else None

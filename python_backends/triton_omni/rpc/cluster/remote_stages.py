@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from functools import partial
 
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.coordinator.replicas import Replicas
 from triton_omni.kv.store import Store
-from triton_omni.metrics import Metrics
-from triton_omni.run_folder import RunFolder
-from triton_omni.serving.cluster.link import Link
-from triton_omni.serving.cluster.roster import Roster
-from triton_omni.serving.cluster.vetting import Line, Vetting
-from triton_omni.serving.placement import ReplicaPlace, cluster_secret, local_replicas
-from triton_omni.settings import Settings
+from triton_omni.rpc.cluster.connection import ReplicaConnection
+from triton_omni.rpc.cluster.discovery import ReplicaDiscovery
+from triton_omni.rpc.cluster.handshake import Handshake, StageCaller
+from triton_omni.rpc.cluster.replica_pool import ReplicaPool
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.placement import ReplicaPlace, cluster_secret, local_replicas
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.settings import Settings
 
 _FIRST_CONTACT_S = 3
 
 
-class Outposts:
+class RemoteStages:
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -27,35 +27,36 @@ class Outposts:
         folder: RunFolder,
         store: Store,
         metrics: Metrics,
-        inner: Mapping[str, Line],
+        inner: Mapping[str, StageCaller],
     ) -> None:
         """`inner` has the stages that are models of this server. `stages` gets the others."""
         self._inner = inner
-        vetting = Vetting(checkpoint, settings, store, self._line_to)
+        self.handshake = handshake = Handshake(checkpoint, settings, store, self._caller_for)
         places = [ReplicaPlace(folder, index) for index in local_replicas(settings)]
         local = {place.name(settings): place.address for place in places}
         own_secret, shared_secret = folder.secret(), cluster_secret(settings)
 
-        def link(stage: str, name: str, address: str) -> Link:
+        def connect(stage: str, name: str, address: str) -> ReplicaConnection:
             secret = own_secret if name in local else shared_secret
-            return Link(stage, name, address, secret, vetting, metrics)
+            return ReplicaConnection(stage, name, address, secret, handshake, metrics)
 
-        self._rosters: dict[str, Roster] = {}
+        self._discoveries: dict[str, ReplicaDiscovery] = {}
         urls = {"ar": [settings.ar_url or ""], "dit": list(settings.dit_url)}
-        self.stages: dict[str, Replicas] = {}
+        self.stages: dict[str, ReplicaPool] = {}
         for stage in sorted(urls.keys() - inner.keys()):
-            roster = Roster(local if stage == "dit" else {}, urls[stage], partial(link, stage))
-            self._rosters[stage], self.stages[stage] = roster, Replicas(stage, roster.links, metrics)
+            fixed = local if stage == "dit" else {}
+            self._discoveries[stage] = ReplicaDiscovery(fixed, urls[stage], partial(connect, stage))
+            self.stages[stage] = ReplicaPool(stage, self._discoveries[stage].connections, metrics)
         self._lock = threading.Lock()
         self._started_at: float | None = None
 
     def start(self) -> None:
-        """Not done on construction, as vetting calls the inner stages, and Triton allows that only later."""
+        """Not on construction: the handshake calls the inner stages, and Triton allows that only later."""
         with self._lock:
             if self._started_at is None:
                 self._started_at = time.monotonic()
-                for roster in self._rosters.values():
-                    roster.start()
+                for discovery in self._discoveries.values():
+                    discovery.start()
 
     def check_health(self) -> None:
         """After `start`. Raise unless every stage has a replica that takes work."""
@@ -67,9 +68,9 @@ class Outposts:
                 time.sleep(0.05)
 
     def close(self) -> None:
-        for stage, roster in self._rosters.items():
-            roster.close()
+        for stage, discovery in self._discoveries.items():
+            discovery.close()
             self.stages[stage].close()
 
-    def _line_to(self, stage: str) -> Line | None:
-        return self._inner.get(stage) or self._rosters[stage].any_line()
+    def _caller_for(self, stage: str) -> StageCaller | None:
+        return self._inner.get(stage) or self._discoveries[stage].any_caller()

@@ -1,6 +1,5 @@
 """Any number of replicas of a stage, as one worker."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,29 +8,39 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from triton_omni.coordinator.errand import Displaced
-from triton_omni.coordinator.routing import Router
-from triton_omni.errors import Cancelled, Overloaded, RequestError, StageFailed, parse_error
-from triton_omni.inbox import Inbox
-from triton_omni.jobs import DenoiseJob, Emit, Ending, Event, Failed, Finished, ImageSpanJob, StageJob, Worker
-from triton_omni.metrics import Metric, Metrics
+from triton_omni.api.errors import Cancelled, Overloaded, Reason, RequestError, StageFailed
+from triton_omni.rpc.cluster.routing import Router
+from triton_omni.runtime.inbox import Inbox
+from triton_omni.runtime.jobs import (
+    DenoiseJob,
+    Displaced,
+    Emit,
+    Ending,
+    Event,
+    Failed,
+    Finished,
+    ImageSpanJob,
+    StageJob,
+    Worker,
+)
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.threads import spawn
 
 _TICK_S = 0.1
 _REASONS_SHOWN = 3
-_STORE_FAULTS = ("the KV store failed", "/dev/shm is full")
 
 
 class Replica(Worker[Any], Protocol):
     @property
-    def trouble(self) -> str | None:
+    def unavailable(self) -> str | None:
         """Why it takes no work now, if it does not."""
 
     @property
     def other_jobs(self) -> int:
         """How many it runs for other fronts."""
 
-    def doubt(self, reason: str) -> None:
-        """Take no work until the store has been reached again."""
+    def suspend(self, reason: str) -> None:
+        """Take no work until it has read from the store again, which it refuses while it lacks a rank."""
 
 
 @dataclass
@@ -43,7 +52,7 @@ class _Task:
     aborted: bool = False
 
 
-class Replicas:
+class ReplicaPool:
     """All its state belongs to one thread, as a replica calls back with its own lock held."""
 
     def __init__(
@@ -51,17 +60,16 @@ class Replicas:
         stage: str,
         members: Callable[[], Mapping[str, Replica]],
         metrics: Metrics,
-        patience_s: float = 4,
+        wait_s: float = 4,
     ) -> None:
-        """`members` gives the replicas of the moment. With none that works, a job waits for `patience_s`."""
-        self._stage, self._members, self._metrics, self._patience_s = stage, members, metrics, patience_s
+        """`members` gives the replicas of the moment. With none that works, a job waits for `wait_s`."""
+        self._stage, self._members, self._metrics, self._wait_s = stage, members, metrics, wait_s
         self._router = Router()
         self._tasks: dict[str, _Task] = {}
         self._inbox: Inbox[_Task | Ending | str | None] = Inbox()
         metrics.record(Metric.JOBS_DISPLACED_TOTAL, 0, stage=stage)
         self._route()
-        self._thread = threading.Thread(target=self._loop, name=f"{stage}-replicas", daemon=True)
-        self._thread.start()
+        self._thread = spawn(f"{stage}-replicas", self._loop)
 
     def submit(self, job: StageJob, emit: Emit) -> None:
         self._inbox.put(_Task(job, emit, time.monotonic()))
@@ -73,13 +81,16 @@ class Replicas:
         self._inbox.put(None)
         self._thread.join()
 
+    def count(self) -> int:
+        return max(1, sum(not replica.unavailable for replica in self._members().values()))
+
     def outage(self) -> StageFailed | None:
         """The error of a job that finds no replica, if one would find none now."""
-        troubles = {name: replica.trouble for name, replica in self._members().items()}
-        return None if None in troubles.values() else self._no_replica()
+        reasons = {name: replica.unavailable for name, replica in self._members().items()}
+        return None if None in reasons.values() else self._no_replica()
 
     def _no_replica(self) -> StageFailed:
-        reasons = [f"{name}: {replica.trouble}" for name, replica in self._members().items()]
+        reasons = [f"{name}: {replica.unavailable}" for name, replica in self._members().items()]
         shown = "; ".join(reasons[:_REASONS_SHOWN]) or "its URL resolves to no address"
         return StageFailed(f"{self._stage}: no replica takes work: {shown}")
 
@@ -88,16 +99,16 @@ class Replicas:
             for item in items:
                 if isinstance(item, _Task):
                     self._tasks[item.job.id] = item
-                    self._router.add(item.job.id, item.arrived + self._patience_s, _dit_reads(item.job))
+                    self._router.add(item.job.id, item.arrived + self._wait_s, _dit_reads(item.job))
                 elif isinstance(item, str):
                     self._abort(item)
                 elif item:
-                    self._end(self._excused(item))
+                    self._end(self._as_displaced(item))
             self._route()
 
     def _route(self) -> None:
         members, now = self._members(), time.monotonic()
-        usable = {name: replica.other_jobs for name, replica in members.items() if not replica.trouble}
+        usable = {name: replica.other_jobs for name, replica in members.items() if not replica.unavailable}
         for job_id, name in self._router.place(usable):
             task = self._tasks[job_id]
             task.replica = members[name]
@@ -123,21 +134,21 @@ class Replicas:
             else:
                 self._fail(job_id, Cancelled("the job was aborted"))
 
-    def _excused(self, ending: Ending) -> Ending:
+    def _as_displaced(self, ending: Ending) -> Ending:
         """Mark a failure that says nothing about the job, and that another replica need not repeat."""
         task = self._tasks[ending.job_id]
         if (replica := task.replica) is None or task.aborted or not isinstance(ending, Failed):
             return ending
-        error = parse_error(ending.message)
-        if any(fault in error.detail for fault in _STORE_FAULTS):
-            replica.doubt(error.detail.removeprefix(f"{self._stage}: "))
+        error = ending.failure.error
+        if error.reason in (Reason.STORE_DOWN, Reason.STORE_FULL, Reason.RANK_LOST):
+            replica.suspend(error.detail.removeprefix(f"{self._stage}: "))
         elif not (isinstance(error, Overloaded) or isinstance(ending, Displaced)):
             return ending
         self._metrics.record(Metric.JOBS_DISPLACED_TOTAL, stage=self._stage)
-        return Displaced(ending.job_id, ending.message)
+        return Displaced(ending.job_id, ending.failure)
 
     def _fail(self, job_id: str, error: RequestError) -> None:
-        self._end(Failed(job_id, str(error)))
+        self._end(Failed.of(job_id, error))
 
     def _end(self, ending: Ending) -> None:
         task = self._tasks.pop(ending.job_id)

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from triton_omni.errors import SetupError
+from triton_omni.api.errors import SetupError
 
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -20,10 +21,20 @@ class Installation:
     environment: dict[str, str]
 
     def has_flag(self, flag: str) -> bool:
+        return flag.encode() in self._usage
+
+    def flags_without_pools(self, gpus: int) -> list[str]:
+        """Our models' tensors stay on the CPU, and by default Triton takes memory on every GPU for them."""
+        flags = [f"--cuda-memory-pool-byte-size={index}:0" for index in range(gpus)]
+        flags += ["--pinned-memory-pool-byte-size=0", "--enable-peer-access=false"]
+        return [flag for flag in flags if self.has_flag(flag.partition("=")[0])]
+
+    @cached_property
+    def _usage(self) -> bytes:
         usage = subprocess.run(
             [self.command[0], "--help"], env=self.environment, capture_output=True, timeout=60, check=False
         )
-        return flag.encode() in usage.stdout + usage.stderr
+        return usage.stdout + usage.stderr
 
 
 def find_tritonserver(scratch: Path) -> Installation:
@@ -43,9 +54,8 @@ def find_tritonserver(scratch: Path) -> Installation:
     _link(scratch / "backends/python", stub, backend / "libtriton_python.so")
     _link(scratch / "backends/python", backend / "triton_python_backend_utils.py")
     _link(scratch / "lib", _libpython())
-    environment["LD_LIBRARY_PATH"] = ":".join(
-        filter(None, [f"{scratch}/lib", os.environ.get("LD_LIBRARY_PATH")])
-    )
+    libraries = f"{scratch}/lib", os.environ.get("LD_LIBRARY_PATH")
+    environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
     return Installation([f"{root}/bin/tritonserver", f"--backend-directory={scratch}/backends"], environment)
 
 

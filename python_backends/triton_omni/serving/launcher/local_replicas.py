@@ -5,11 +5,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from triton_omni.errors import SetupError
-from triton_omni.run_folder import RunFolder
-from triton_omni.serving.placement import local_replicas
-from triton_omni.serving.process import TritonProcess
-from triton_omni.settings import Settings
+from triton_omni.api.errors import SetupError
+from triton_omni.runtime.placement import local_replicas
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.launcher.process import TritonProcess
 
 _log = logging.getLogger(__name__)
 

@@ -16,14 +16,20 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from triton_omni.errors import SetupError
-from triton_omni.owned_store import store_budget
-from triton_omni.run_folder import ENVIRONMENT_VARIABLE, RunFolder
-from triton_omni.serving import repository
-from triton_omni.serving.control import Instruction, Status, instruct
-from triton_omni.serving.installation import find_tritonserver
-from triton_omni.serving.placement import REPLICA_VARIABLE, ReplicaPlace, inner_stages
-from triton_omni.settings import CLUSTER_KEY_VARIABLE, Settings
+from triton_omni.api.errors import SetupError
+from triton_omni.api.names import PARTS
+from triton_omni.kv.opening import store_budget
+from triton_omni.pipeline.memory.devices import gpu_count
+from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.rpc.control import Instruction, Status, instruct
+from triton_omni.runtime.loaded_models import LoadedModels
+from triton_omni.runtime.metrics import BufferedMetrics
+from triton_omni.runtime.placement import REPLICA_VARIABLE, ReplicaPlace, inner_stages
+from triton_omni.runtime.run_folder import ENVIRONMENT_VARIABLE, RunFolder
+from triton_omni.runtime.settings import CLUSTER_KEY_VARIABLE, Settings
+from triton_omni.runtime.threads import spawn
+from triton_omni.serving.launcher import repository
+from triton_omni.serving.launcher.installation import find_tritonserver
 
 TICK_S = 0.05
 
@@ -47,44 +53,41 @@ class TritonProcess:
         It is killed when the calling thread ends, so call from one that lasts.
         """
         self._folder, self._replica = folder, None if replica is None else ReplicaPlace(folder, replica)
+        self._has_fallback = PlannedSettings.of(settings).fallback is not None
         with ExitStack() as cleanup:
             if self._replica:
-                cleanup.callback(_clear_away, self._replica)
-                self._steered = [self._replica.label]
+                cleanup.callback(_remove_files, self._replica)
+                self._controlled = [self._replica.label]
             elif settings.runs("coordinator"):
                 store_budget(settings, self._folder)
-                self._steered = ["coordinator"]
+                self._controlled = ["coordinator"]
             else:
-                self._steered = inner_stages(settings)
+                self._controlled = inner_stages(settings)
             if self._folder.free_bytes() < _LEAST_FREE_BYTES:
                 raise SetupError("/dev/shm is full; free or enlarge it (docker run --shm-size)")
-            tripwire, our_end = os.pipe()
-            cleanup.callback(os.close, tripwire)
+            hangup_pipe, our_end = os.pipe()
+            cleanup.callback(os.close, hangup_pipe)
             cleanup.callback(os.close, our_end)
-            self._process = self._spawn(settings, extra_flags, tripwire)
-            _kill_group_on_hangup(tripwire, self._process.pid)
+            self._process = self._spawn(settings, extra_flags, hangup_pipe)
+            _kill_group_on_hangup(hangup_pipe, self._process.pid)
             self._cleanup = cleanup.pop_all()
-        self._models: dict[str, psutil.Process] = {}
+        self._loaded = LoadedModels((self._replica or folder).path)
+        self._models: dict[str, psutil.Process] = {}  # as `dead_part` last found them
         self._log_lock = threading.Lock()
         self._held_log: deque[bytes] | None = deque(maxlen=_HELD_LINES)
-        self._log_reader = threading.Thread(target=self._read_log, name="triton-log", daemon=True)
-        self._log_reader.start()
+        self._log_reader = spawn("triton-log", self._read_log)
 
     def _spawn(
-        self, settings: Settings, extra_flags: Sequence[str], tripwire: int
+        self, settings: Settings, extra_flags: Sequence[str], hangup_pipe: int
     ) -> subprocess.Popen[bytes]:
         home = self._replica or self._folder
         installation = find_tritonserver(home.path)
         repository.render(settings, home.path / "models", replica=bool(self._replica))
-        environment = {
-            **installation.environment,
-            ENVIRONMENT_VARIABLE: self._folder.id,
-            REPLICA_VARIABLE: "",
-        }
+        environment = {**installation.environment, ENVIRONMENT_VARIABLE: self._folder.id}
+        environment[REPLICA_VARIABLE] = str(self._replica.index) if self._replica else ""
         if settings.cluster_key:
             environment[CLUSTER_KEY_VARIABLE] = settings.cluster_key.get_secret_value()
         if self._replica:
-            environment[REPLICA_VARIABLE] = str(self._replica.index)
             address = f"--grpc-address={self._replica.grpc_host}", f"--grpc-port={self._replica.PORT}"
             extra_flags = [*address, "--allow-http=false", "--allow-metrics=false"]
         flags = [
@@ -92,6 +95,7 @@ class TritonProcess:
             f"--backend-config=python,shm-region-prefix-name={home.region_prefix}",
             "--exit-timeout-secs=10",  # for unloading; the requests have been drained by then
             "--model-load-thread-count=7",  # all at once
+            *installation.flags_without_pools(gpu_count()),
         ]
         body = 2 * settings.max_images * settings.max_image_bytes + 32 * settings.max_text_bytes
         if installation.has_flag("--http-max-input-size"):  # newer servers stop at 64 MB, below our limits
@@ -108,7 +112,7 @@ class TritonProcess:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=[tripwire],
+            pass_fds=[hangup_pipe],
             start_new_session=True,  # so Ctrl-C reaches us alone, and we drain first
             preexec_fn=before_exec,
         )
@@ -121,12 +125,12 @@ class TritonProcess:
                 raise SetupError(error.decode(errors="replace"))
             with suppress(psutil.Error):
                 if self._is_listening(server):
-                    self._models = {_model_name(stub): stub for stub in server.children()}
+                    self.dead_part()
                     return not give_up.wait(2 * TICK_S)  # it opens its ports one after the other
                 # Triton waits for ever for a model whose process died before it said anything.
                 died = [stub for stub in server.children() if _is_dead(stub) and _stays_dead(stub)]
                 if (died or self._has_exited()) and not report.exists():
-                    self.stop(grace_s=0)
+                    self.close()
                     self.show_log()
                     raise SetupError(
                         "tritonserver or one of its models ended while starting; its log is above"
@@ -146,23 +150,36 @@ class TritonProcess:
 
     def instruct(self, instruction: Instruction, model: str | None = None) -> Status | None:
         """Tell `model`, or else those that hold requests or jobs. None means that one does not answer."""
-        models = [model] if model else self._steered
+        models = list(filter(self._is_loaded, [model] if model else self._controlled))
         answers = [status for name in models if (status := self._ask(name, instruction))]
         if len(answers) < len(models):
             return None
-        return Status(any(status.busy for status in answers), answers[0].lost_stages)
+        return Status(any(status.busy for status in answers), ())
+
+    def _is_loaded(self, model: str) -> bool:
+        return self._loaded.pid("dit" if self._replica else model) is not None
 
     def _ask(self, model: str, instruction: Instruction) -> Status | None:
         return instruct(self._folder.control_socket(model), instruction)
 
-    def watch(self, stop: threading.Event) -> str | None:
-        """Return the name of the first part that dies or falls silent, or None once `stop` is set."""
-        silent = dict.fromkeys(self._steered, 0)
+    def watch(self, stop: threading.Event, metrics: BufferedMetrics | None = None) -> str | None:
+        """Return the name of the first part that dies or falls silent, or None once `stop` is set.
+
+        If an engine that has a fallback fails its self-check with another host, raise that.
+        """
+        others = ["preprocess", "postprocess", "stream"] if "coordinator" in self._controlled else []
+        silent = dict.fromkeys([*self._controlled, *others], 0)
         while not stop.wait(_WATCH_S):
             if dead := self.dead_part():
                 return dead
             for model in silent:
-                status = self._ask(model, Instruction())
+                if not self._is_loaded(model):  # through Triton's model control
+                    silent[model] = 0
+                    continue
+                counts = metrics.take() if metrics and model == "coordinator" else ()
+                status = self._ask(model, Instruction(counts=counts))
+                if status and status.engine_failure and self._has_fallback:
+                    raise SetupError(status.engine_failure)
                 if status and status.lost_stages:
                     return status.lost_stages[0]
                 silent[model] = 0 if status else silent[model] + 1
@@ -174,9 +191,18 @@ class TritonProcess:
         """The name of a process that has died, which Triton itself would never notice."""
         if self._has_exited():
             return "tritonserver"
-        return next((name for name, stub in self._models.items() if _is_dead(stub)), None)
+        for part in PARTS:
+            if pid := self._loaded.pid(part):
+                with suppress(psutil.NoSuchProcess):
+                    if part not in self._models or self._models[part].pid != pid:
+                        self._models[part] = psutil.Process(pid)
+                    if not _is_dead(self._models[part]):
+                        continue
+                if self._loaded.pid(part) == pid:  # or it has been unloaded this very moment
+                    return part
+        return None
 
-    def stop(self, grace_s: float) -> None:
+    def close(self, grace_s: float = 0) -> None:
         """Let Triton send what it has, then end every process of it and remove what they leave."""
         if self._process.returncode is not None:
             return
@@ -193,11 +219,8 @@ class TritonProcess:
         self._log_reader.join(1)
         self._cleanup.close()
 
-    def close(self) -> None:
-        self.stop(grace_s=0)
-
     def _has_exited(self) -> bool:
-        # Not reaped before `stop`, so that its id cannot pass to a process that is not ours.
+        # Not reaped before `close`, so that its id cannot pass to a process that is not ours.
         return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def _read_log(self) -> None:
@@ -221,7 +244,7 @@ def _kill_group_on_hangup(pipe: int, group: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _clear_away(replica: ReplicaPlace) -> None:
+def _remove_files(replica: ReplicaPlace) -> None:
     """The run folder lives on, and so would these."""
     shutil.rmtree(replica.path, ignore_errors=True)
     for region in replica.path.parents[1].glob(f"{replica.region_prefix}*"):
@@ -241,12 +264,6 @@ def _write(output: bytes) -> None:
     with suppress(OSError):  # a closed log must not stop us reading, or Triton would block
         sys.stderr.buffer.write(output)
         sys.stderr.buffer.flush()
-
-
-def _model_name(stub: psutil.Process) -> str:
-    """A stub's first argument is REPOSITORY/bagel_NAME/1/model.py."""
-    scripts = [argument for argument in stub.cmdline() if argument.endswith("/1/model.py")]
-    return scripts[0].split("/")[-3].removeprefix("bagel_") if scripts else f"process {stub.pid}"
 
 
 def _is_dead(process: psutil.Process) -> bool:

@@ -5,39 +5,49 @@ import re
 import shutil
 from pathlib import Path
 
-from triton_omni import demo
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
+from triton_omni.api.errors import SetupError
+from triton_omni.api.names import DEFAULT_NAME
+from triton_omni.bagel.hub import open_checkpoint, with_local_paths
 from triton_omni.bagel.tokenizer import Tokenizer
-from triton_omni.errors import SetupError
-from triton_omni.serving.placement import inner_stages
-from triton_omni.settings import OPENAI_SETTINGS, Settings
+from triton_omni.pipeline.engine_choice import choose_engine
+from triton_omni.pipeline.memory.devices import Devices
+from triton_omni.pipeline.memory.plan import as_asked, fit_to_memory
+from triton_omni.runtime.placement import inner_stages
+from triton_omni.runtime.settings import LAUNCHER, OPENAI, Settings, marked
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_LAUNCH_SETTINGS = {"host", "http_port", "grpc_port", "metrics_port", "drain_timeout_s", *OPENAI_SETTINGS}
-_STEWARD = """from triton_omni.serving.triton.steward import Steward
+_PACKAGE = Path(__file__).resolve().parents[2]
+_CONFIG, _SCRIPT = "config.pbtxt", "1/model.py"
+_BYTECODE = "1/__pycache__"
+_NO_BYTECODE = "A file, so that Python writes no bytecode here: Triton would take that for a new model.\n"
+_HEALTH_MODEL = """from triton_omni.serving.triton.health import HealthModel
 
 
-class TritonPythonModel(Steward):
+class TritonPythonModel(HealthModel):
     pass
 """
 
 
-def with_local_model(settings: Settings) -> Settings:
-    """Fetch the model, and check what can be checked without torch, before any process is started."""
-    folder = locate(settings.model, settings.revision)
-    Tokenizer(Checkpoint(folder))
-    return settings.model_copy(
-        update={"model": None if folder == demo.CHECKPOINT else str(folder), "revision": None}
-    )
+def resolve(settings: Settings, *, runs_here: bool = True) -> Settings:
+    """The settings that Triton's models get: with a local model, and with the plan for the devices' memory.
+
+    What is free here and now says nothing of a server that starts elsewhere or later.
+    """
+    settings = with_local_paths(settings)
+    Tokenizer(checkpoint := open_checkpoint(settings))  # what can be checked without torch
+    if not runs_here and settings.ar_engine == "auto":
+        raise SetupError("ar_engine auto needs serve, which can fall back; give pytorch or trtllm")
+    if not (runs_here or settings.device_memory):
+        return settings
+    devices = None if runs_here else Devices.of_size(settings)
+    return fit_to_memory(choose_engine(as_asked(settings, checkpoint, devices)))
 
 
-def render(settings: Settings, destination: Path, *, replica: bool = False) -> None:
+def render(settings: Settings, destination: Path, *, replica: bool = False) -> bool:
     """Write the models of this host's main server, or of a `replica`'s, into `destination`.
 
-    Earlier copies of our models go, and nothing else there is touched.
+    Earlier models of this name go, and nothing else there is touched. Return whether they differed.
     """
-    values = settings.model_dump(mode="json", exclude=_LAUNCH_SETTINGS, exclude_none=True)
+    values = settings.model_dump(mode="json", exclude={*marked(LAUNCHER, OPENAI)}, exclude_none=True)
     parameters = "".join(_parameter(key, value) for key, value in values.items() if value != [])
     installed = _PACKAGE / "model_repository"
     templates = installed if installed.is_dir() else _PACKAGE.parents[1] / "model_repository"
@@ -49,25 +59,52 @@ def render(settings: Settings, destination: Path, *, replica: bool = False) -> N
     if destination.resolve() == templates:
         raise SetupError(f"{destination} holds the templates; choose another folder")
     try:
+        files = {}
         for config in sorted(templates.glob("*/config.pbtxt")):
-            folder, script = destination / config.parent.name, config.parent / "1" / "model.py"
-            if not _is_loaded(folder.name, settings, replica):
-                if (folder / config.name).exists():
-                    shutil.rmtree(folder)
-                continue
-            (folder / "1").mkdir(parents=True, exist_ok=True)
-            (folder / config.name).write_text(
-                config.read_text() + (f"\n{parameters}" if script.exists() else "")
-            )
-            if script.exists():
-                stewards = folder.name == "bagel_coordinator" and not settings.runs("coordinator")
-                (folder / "1" / script.name).write_text(_STEWARD if stewards else script.read_text())
+            folder = destination / config.parent.name.replace(DEFAULT_NAME, settings.name, 1)
+            files[folder] = _files_of(config.parent, settings, parameters, replica)
+        earlier = {folder: _earlier_config(folder) for folder in files}
+        for folder, texts in files.items():
+            if texts:
+                (folder / "1").mkdir(parents=True, exist_ok=True)
+            elif earlier[folder]:
+                shutil.rmtree(folder)
+            if (folder / _BYTECODE).is_dir() and texts:
+                shutil.rmtree(folder / _BYTECODE)
+            for name, text in texts.items():
+                (folder / name).write_text(text)
     except OSError as error:
         raise SetupError(f"cannot write {error.filename or destination}: {error.strerror}") from None
+    return any(text not in ("", files[folder].get(_CONFIG)) for folder, text in earlier.items())
 
 
-def _is_loaded(model: str, settings: Settings, replica: bool) -> bool:
-    name = model.removeprefix("bagel_")
+def _files_of(template: Path, settings: Settings, parameters: str, replica: bool) -> dict[str, str]:
+    """None, if this server does without the model."""
+    part, script = template.name.removeprefix(f"{DEFAULT_NAME}_"), template / _SCRIPT
+    if not _is_loaded(part, settings, replica):
+        return {}
+    config = (template / _CONFIG).read_text().replace(f'name: "{DEFAULT_NAME}', f'name: "{settings.name}')
+    if not script.exists():
+        return {_CONFIG: config}
+    only_health = part == "coordinator" and not settings.runs("coordinator")
+    source = _HEALTH_MODEL if only_health else script.read_text()
+    return {_BYTECODE: _NO_BYTECODE, _SCRIPT: source, _CONFIG: f"{config}\n{parameters}"}
+
+
+def _earlier_config(folder: Path) -> str:
+    """A name may be that of somebody else's model, which must not be lost."""
+    if not (folder / _CONFIG).exists() and not any(folder.glob("*/*")):
+        return ""
+    config, script = (
+        path.read_text(errors="replace") if path.exists() else ""
+        for path in (folder / _CONFIG, folder / _SCRIPT)
+    )
+    if "triton_omni" not in script and f'"{folder.name}_coordinator"' not in config:
+        raise SetupError(f"{folder} holds another model; choose another --name or --out")
+    return config
+
+
+def _is_loaded(name: str, settings: Settings, replica: bool) -> bool:
     if replica:
         return name == "dit"
     if name in ("ar", "dit"):

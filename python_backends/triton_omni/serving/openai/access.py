@@ -2,11 +2,16 @@
 
 import hmac
 import ipaddress
+import re
+from collections.abc import Iterable
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triton_omni.errors import quote
+from triton_omni.api.errors import SetupError, quote
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.serving.openai.arrival import ID_HEADER
 from triton_omni.serving.openai.errors import ApiError
 
 _RESPONSE_HEADERS = {
@@ -17,11 +22,23 @@ _RESPONSE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # or a browser would mix the scripts of two versions
 }
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, on_loopback: bool) -> None:
-        self._app, self._api_key, self._on_loopback = app, api_key, on_loopback
+class AccessControl:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, on_loopback: bool, origins: Iterable[str], metrics: Metrics
+    ) -> None:
+        self._app, self._api_key, self._on_loopback, self._metrics = app, api_key, on_loopback, metrics
+        self._origins = [_as_browsers_send(origin) for origin in origins]
+        # Around the checks: a preflight carries no key, and a page must be able to read why it was refused.
+        self._with_cors = CORSMiddleware(
+            self._call_if_allowed,
+            allow_origins=self._origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),  # OpenAI's SDKs add their own
+            expose_headers=("Retry-After", "x-should-retry", ID_HEADER),
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -29,21 +46,28 @@ class Guard:
                 MutableHeaders(scope=message).update(_RESPONSE_HEADERS)
             await send(message)
 
+        app = (
+            self._with_cors if Headers(scope=scope).get("origin") in self._origins else self._call_if_allowed
+        )
+        await app(scope, receive, send_with_headers)
+
+    async def _call_if_allowed(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         # The playground's files hold nothing private, and the page must load to ask for the key.
-        if scope["path"] != "/" and not scope["path"].startswith("/playground/"):
+        if scope["path"] not in ("/", "/health") and not scope["path"].startswith("/playground/"):
             try:
                 self._check(Headers(scope=scope))
             except ApiError as error:
-                app = error.response()
-        await app(scope, receive, send_with_headers)
+                app = error.response(scope, self._metrics)
+        await app(scope, receive, send)
 
     def _check(self, headers: Headers) -> None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         # Any page may post a form to a loopback port. The browser says which page it was.
-        same_origin = origin is None or origin.partition("://")[2] == host
-        if not same_origin and headers.get("sec-fetch-site") != "same-origin":  # a proxy may change Host
-            raise ApiError(403, "forbidden_origin", f"Origin is {quote(origin)}: other sites may not call")
+        allowed = origin is None or origin.partition("://")[2] == host or origin in self._origins
+        if not allowed and headers.get("sec-fetch-site") != "same-origin":  # a proxy may change Host
+            advice = "other sites may not call, unless --allowed-origin names them"
+            raise ApiError(403, "forbidden_origin", f"Origin is {quote(origin)}: {advice}")
 
         if self._api_key is not None:
             scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -55,6 +79,17 @@ class Guard:
         elif self._on_loopback and not _cannot_be_rebound(host):
             advice = "use localhost or an IP address, or set --api-key to allow any name"
             raise ApiError(403, "forbidden_host", f"Host is {quote(host)}: {advice}")
+
+
+def _as_browsers_send(origin: str) -> str:
+    """An address that was copied from a browser ends in a slash, and would never match."""
+    pattern = r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::(\d{1,5}))?/?"
+    if not (match := re.fullmatch(pattern, origin.lower(), re.ASCII)):
+        form = "SCHEME://HOST or SCHEME://HOST:PORT in ASCII, with no path or wildcard"
+        raise SetupError(f"allowed_origin is {quote(origin)}: must be {form}, such as http://localhost:3000")
+    scheme, host, port = match.groups()
+    is_default = port is None or int(port) == _DEFAULT_PORTS.get(scheme)
+    return f"{scheme}://{host}" if is_default else f"{scheme}://{host}:{int(port)}"
 
 
 def _cannot_be_rebound(host: str) -> bool:

@@ -14,22 +14,31 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from triton_omni import demo
+from triton_omni.api.errors import quote
+from triton_omni.bagel import demo
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
-from triton_omni.errors import quote
+from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.settings import Settings
 from triton_omni.serving.openai import backend, chat, pictures
 from triton_omni.serving.openai.body import read_fields
+from triton_omni.serving.openai.channel import TritonChannel
 from triton_omni.serving.openai.errors import ApiError, unavailable
-from triton_omni.serving.openai.fields import MODEL_ID, check_model
+from triton_omni.serving.openai.health import Health
+from triton_omni.serving.openai.models import find_model, listed_models
 from triton_omni.serving.openai.replies import StreamedReply, WholeReply
-from triton_omni.settings import Settings
 
 _PLAYGROUND = Path(__file__).resolve().parent / "playground"
 
 
-def create_app(settings: Settings, triton_address: str, ready: threading.Event) -> Starlette:
-    card = _model_card(settings)
+def create_app(
+    settings: Settings, channel: TritonChannel, ready: threading.Event, metrics: Metrics
+) -> Starlette:
+    checkpoint = open_checkpoint(settings, quiet=True)
+    card, triton = _model_card(settings, checkpoint), backend.Backend(channel, settings.name)
+    cards = {
+        name: {"id": name, "parent": model.parent, **card} for name, model in listed_models(settings).items()
+    }
 
     def require_ready() -> None:
         if not ready.is_set():
@@ -37,29 +46,38 @@ def create_app(settings: Settings, triton_address: str, ready: threading.Event) 
 
     async def list_models(request: Request) -> Response:
         require_ready()
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [*cards.values()]})
 
     async def show_model(request: Request) -> Response:
         require_ready()
-        check_model(request.path_params["name"])
-        return JSONResponse(card)
+        return JSONResponse(cards[find_model(request.path_params["name"], settings).id])
 
     async def draw(request: Request, edit: bool) -> Response:
         require_ready()
         fields = await read_fields(request, settings)
         call = await asyncio.to_thread(pictures.read, fields, settings, edit=edit)
-        return WholeReply(backend.run(triton_address, call), partial(pictures.reply, call))
+        events, stride = backend.run(triton, call, request.state.arrival), checkpoint.config.latent_stride
+        if call.streams:
+            return StreamedReply(events, partial(pictures.chunks, call, stride, edit=edit), metrics)
+        return WholeReply(events, partial(pictures.reply, call))
+
+    def read_chat(request: Request, fields: dict[str, Any]) -> chat.Chat:
+        request.state.draws = chat.asks_for_picture(fields, settings)  # for counting a refusal
+        require_ready()
+        return chat.read(fields, settings)
 
     async def converse(request: Request) -> Response:
-        require_ready()
-        asked = await asyncio.to_thread(chat.read, await read_fields(request, settings), settings)
-        events = backend.run(triton_address, asked.call)
-        if asked.streams:
-            return StreamedReply(events, partial(chat.chunks, asked))
+        asked = await asyncio.to_thread(read_chat, request, await read_fields(request, settings))
+        events = backend.run(triton, asked.call, request.state.arrival)
+        if asked.call.streams:
+            return StreamedReply(events, partial(chat.chunks, asked), metrics, ending=b"data: [DONE]\n\n")
         return WholeReply(events, partial(chat.reply, asked.call))
 
     async def show_playground(request: Request) -> Response:
         return FileResponse(_PLAYGROUND / "index.html")
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return _as_api_error(request, error).response(request.scope, metrics)
 
     routes = [
         Route("/v1/models", list_models),
@@ -67,32 +85,33 @@ def create_app(settings: Settings, triton_address: str, ready: threading.Event) 
         Route("/v1/images/generations", partial(draw, edit=False), methods=["POST"]),
         Route("/v1/images/edits", partial(draw, edit=True), methods=["POST"]),
         Route("/v1/chat/completions", converse, methods=["POST"]),
+        Route("/health", Health(triton, ready).answer),
         Route("/", show_playground),
         Mount("/playground", StaticFiles(directory=_PLAYGROUND)),
     ]
     kinds = (ApiError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _answer_error))
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, refuse))
 
 
-def _model_card(settings: Settings) -> dict[str, Any]:
-    checkpoint = Checkpoint(locate(settings.model))
-    card = {"id": MODEL_ID, "object": "model", "created": int(time.time()), "owned_by": "triton-omni"}
+def _model_card(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
+    card = {"object": "model", "created": int(time.time()), "owned_by": "triton-omni"}
     is_demo = checkpoint.folder == demo.CHECKPOINT
     return {
         **card,
         "max_side": checkpoint.config.largest_side,
+        **settings.model_dump(include={"max_steps", "max_images", "max_image_bytes", "max_image_pixels"}),
         "demo_notice": demo.NOTICE if is_demo else None,
     }
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
+def _as_api_error(request: Request, error: Exception) -> ApiError:
     match error:
         case ApiError():
-            return error.response()
+            return error
         case HTTPException():
             message = f"{request.method} {quote(request.scope['path'])}: {error.detail}"
             code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_argument")
-            return ApiError(error.status_code, code, message, headers=error.headers).response()
+            return ApiError(error.status_code, code, message, headers=error.headers)
         case ClientDisconnect():
-            return ApiError(400, "cancelled", "the body ended early").response()
-    return ApiError(500, "internal_error", "the server failed; its log says why").response()
+            return ApiError(400, "cancelled", "the body ended early")
+    return ApiError(500, "internal_error", "the server failed; its log says why")

@@ -8,14 +8,13 @@ from typing import Any
 
 import msgspec
 
-from triton_omni import intake
-from triton_omni.errors import RequestError, quote
-from triton_omni.request import Request
-from triton_omni.serving.openai.errors import ApiError, invalid, translate, unsupported
-from triton_omni.settings import Settings
-from triton_omni.validation import unknown_name
-
-MODEL_ID = "bagel"
+from triton_omni.api.errors import RequestError, quote
+from triton_omni.api.request import Request
+from triton_omni.api.tensors import INPUTS
+from triton_omni.runtime import intake
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.openai.errors import invalid, translate, unknown, unsupported
+from triton_omni.serving.openai.models import Model, find_model
 
 _MOST_RESULTS = 10
 HARMLESS = (
@@ -30,19 +29,11 @@ HARMLESS = (
     "store",
     "user",
 )
+PICTURE_HINTS = ("input_fidelity", "output_compression", "quality", "style")
 
 # For each field that cannot be honoured: the values that ask for nothing, and what to do about the others.
 Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
-
-_FROM_VLLM_OMNI: Unsupported = {
-    "guidance_scale": ((), "use cfg_text_scale"),
-    "true_cfg_scale": ((), "use cfg_text_scale"),
-    "lora": ((), "this server loads no adapters"),
-    "num_outputs_per_prompt": ((1,), "use n"),
-    "repetition_penalty": ((1,), "sampling has temperature and top_p only"),
-    "top_k": ((-1, 0), "sampling has temperature and top_p only; the default is greedy"),
-    "sampling_params_list": ((), "give each setting as a key of its own"),
-}
+PLAIN_SAMPLING = "sampling has temperature, top_k and top_p only"
 
 
 @dataclass(frozen=True)
@@ -55,33 +46,51 @@ class Call:
     first_seed: int
     count: int
     names: Mapping[str, str]  # what the client called Triton's inputs
+    model: Model
+    ignored: list[str]
+    streams: bool
 
 
 class Fields:
     """A route takes the fields that are its own, and `finish` deals with all that are left."""
 
-    def __init__(self, given: dict[str, Any], refused: Unsupported) -> None:
-        self._given = {name: value for name, value in _flattened(given).items() if name not in HARMLESS}
-        self._known = ["images", *Request.model_fields]
+    def __init__(self, given: dict[str, Any], settings: Settings) -> None:
+        self._given = {name: value for name, value in flattened(given).items() if name not in HARMLESS}
+        self._settings = settings
+        self._known = [*INPUTS]
         self._inputs: dict[str, Any] = {}
         self._names: dict[str, str] = {}
         self.sources: list[bytes] = []
-        check_model(self.take("model", MODEL_ID))
-        for name, (neutral, advice) in {**_FROM_VLLM_OMNI, **refused}.items():
-            if name in self._given:
-                value = self._given.pop(name)
-                if not any(value in (allowed, str(allowed).lower()) for allowed in neutral):  # forms are text
-                    raise unsupported(name, advice)
+        self.ignored: list[str] = []
+        self.model = find_model(self.take("model", "bagel"), settings)
+        self.set("lora", self.model.lora, "model")
 
     def take(self, name: str, default: Any = None) -> Any:
         self._known.append(name)
         return self._given.pop(name, default)
 
+    def refuse(self, fields: Unsupported) -> None:
+        for name, (neutral, advice) in fields.items():
+            if name in self._given:
+                value = self._given.pop(name)
+                if not any(_same(value, allowed) for allowed in neutral):
+                    raise unsupported(name, advice)
+
+    def ignore(self, *names: str) -> None:
+        """For hints that BAGEL has no use for. The answer lists those that were given."""
+        self.ignored += [name for name in names if self._given.pop(name, []) != []]
+
+    def rename(self, field: str, name: str) -> None:
+        self.set(name, self.take(field), field)
+
+    def is_set(self, name: str) -> bool:
+        return name in self._inputs
+
     def set(self, name: str, value: object, field: str) -> None:
         """Give Triton's input `name` the value that follows from the client's `field`."""
         if value is None:
             return
-        if name in self._inputs and str(self._inputs[name]) != str(value):
+        if name in self._inputs and not _same(self._inputs[name], value):
             other = f"{self._names[name]}, which gives {quote(self._inputs[name])}"
             raise invalid(field, f"{field} is {quote(value)}: it contradicts {other}")
         self._inputs[name] = value
@@ -101,27 +110,56 @@ class Fields:
                 raise unsupported(f"{field}.file_id", "this server stores no files; send the picture itself")
             self.add_source(source.get("image_url") if isinstance(source, dict) else source, field)
 
-    def finish(self, settings: Settings) -> Call:
+    def finish(self) -> Call:
         self.take_sources("images")
         self._take_size()
-        count = self.take("n", 1)
+        self._take_seed()
+        streams = self._take_stream()
+        self.rename("n", "n")
+        count = self._inputs.pop("n", 1)
         for name, value in self._given.items():
             if name not in Request.model_fields:
-                raise ApiError(400, "unknown_parameter", unknown_name(name, self._known, "field"), name[:100])
+                free = [known for known in self._known if self._names.get(known, known) == known]
+                raise unknown(name, free, "field", name[:100])
             self.set(
                 name, as_json(value, name) if name == "messages" and isinstance(value, list) else value, name
             )
         self._names.setdefault("text_input", "prompt")
         try:
-            request = intake.check(self._inputs, self.sources, settings).request
+            request = intake.check(self._inputs, self.sources, self._settings).request
         except RequestError as error:
             raise translate(error, self._names) from None
+        if request.previews and not streams:
+            request = request.model_copy(update={"previews": 0})
 
-        count = _count(count, request, settings)
+        count = _count(count, self._names.get("n", "n"), request, self._settings)
         seed = secrets.randbits(32) if request.seed is None else request.seed
         if seed + count > 2**63:
             raise invalid("seed", f"seed is {seed}: with n, the last seed must be below 2**63")
-        return Call(secrets.token_hex(8), request, self.sources, seed, count, self._names)
+        return Call(
+            secrets.token_hex(8),
+            request,
+            self.sources,
+            seed,
+            count,
+            self._names,
+            self.model,
+            sorted(self.ignored),
+            streams,
+        )
+
+    def _take_stream(self) -> bool:
+        stream = self.take("stream", False)
+        if not isinstance(stream, bool | str) or not (_same(stream, True) or _same(stream, False)):
+            raise invalid("stream", f"stream is {quote(stream)}: must be true or false")
+        return _same(stream, True)
+
+    def _take_seed(self) -> None:
+        """OpenAI's seeds are signed. `Request` reads -1 as random."""
+        seed = self.take("seed")
+        if isinstance(seed, int | str) and re.fullmatch(r"-[0-9]{1,19}", str(seed)) and int(seed) < -1:
+            seed = int(seed) % 2**63
+        self.set("seed", seed, "seed")
 
     def _take_size(self) -> None:
         if (size := self.take("size", "auto")) == "auto":
@@ -132,12 +170,6 @@ class Fields:
         self.set("height", int(sides[2]), "size.height")
 
 
-def check_model(name: object) -> None:
-    """vLLM-Omni's clients name the checkpoint's Hugging Face id or its folder."""
-    if not isinstance(name, str) or MODEL_ID not in name.lower():
-        raise ApiError(404, "model_not_found", f"model is {quote(name)}: this server has {MODEL_ID}", "model")
-
-
 def as_json(value: object, field: str) -> str:
     try:
         return msgspec.json.encode(value).decode()
@@ -145,7 +177,20 @@ def as_json(value: object, field: str) -> str:
         raise invalid(field, f"{field} is nested too deeply") from None
 
 
-def _flattened(given: dict[str, Any]) -> dict[str, Any]:
+def _same(one: object, other: object) -> bool:
+    """A form's values are text, in which clients write 1 as `1.0` and false as `False` too."""
+    text, value = (one, other) if isinstance(one, str) else (other, one)
+    if not isinstance(text, str) or not isinstance(value, int | float):
+        return one == other
+    if isinstance(value, bool):
+        return text.lower() == str(value).lower()
+    try:
+        return float(text) == value
+    except ValueError:
+        return False
+
+
+def flattened(given: dict[str, Any]) -> dict[str, Any]:
     """vLLM-Omni's clients may put the model's settings one level down."""
     flat = dict(given)
     for holder in ("extra_body", "extra_params"):
@@ -157,12 +202,12 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _count(given: object, request: Request, settings: Settings) -> int:
+def _count(given: object, field: str, request: Request, settings: Settings) -> int:
     """They are admitted together, so more than the server admits at once could never succeed."""
     limits = {"the limit": _MOST_RESULTS, "max_requests": settings.max_requests}
     if request.modality == "image":
         limits["max_image_requests"] = settings.max_image_requests
     name, most = min(limits.items(), key=lambda limit: limit[1])
     if str(given) not in map(str, range(1, most + 1)):
-        raise invalid("n", f"n is {quote(given)}: must be a whole number from 1 to {name}, {most}")
+        raise invalid(field, f"{field} is {quote(given)}: must be a whole number from 1 to {name}, {most}")
     return int(str(given))

@@ -10,7 +10,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from triton_omni.result import Result
+from triton_omni.api.result import Result
+from triton_omni.runtime.metrics import Metrics
 from triton_omni.serving.openai.backend import Events, results
 from triton_omni.serving.openai.errors import ApiError
 from triton_omni.serving.openai.fields import Call
@@ -62,27 +63,39 @@ class WholeReply(_WhileConnected):
 
 
 class StreamedReply(_WhileConnected):
-    def __init__(self, events: Events, render: Callable[[Events], AsyncIterator[dict[str, Any]]]) -> None:
+    """Server-sent events. A chunk's `type` names its event, and an empty chunk only keeps the line open."""
+
+    def __init__(
+        self,
+        events: Events,
+        render: Callable[[Events], AsyncIterator[dict[str, Any]]],
+        metrics: Metrics,
+        ending: bytes = b"",
+    ) -> None:
         super().__init__(events)
-        self._render = render
+        self._render, self._metrics, self._ending = render, metrics, ending
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_event(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
+        async def send_event(chunk: dict[str, Any]) -> None:
+            await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
 
         chunks = self._render(self._events)
         first = await anext(chunks)  # until here, an error has a status of its own
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send_event(_one_line(first))
+        await send_event(first)
         try:
             async for chunk in chunks:
-                await send_event(_one_line(chunk))
+                await send_event(chunk)
         except ApiError as error:
-            await send_event(_one_line(error.body))
-        await send_event(b"[DONE]", more=False)
+            error.record(scope, self._metrics)
+            await send_event(error.body)
+        await send({"type": "http.response.body", "body": self._ending})
 
 
-def _one_line(value: object) -> bytes:
+def _event(chunk: dict[str, Any]) -> bytes:
     """In ASCII, as some clients would break the line at U+2028 in the model's text."""
-    return json.dumps(value, separators=(",", ":")).encode()
+    if not chunk:
+        return b":\n\n"
+    name = f"event: {chunk['type']}\n" if "type" in chunk else ""
+    return f"{name}data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()

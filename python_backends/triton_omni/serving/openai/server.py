@@ -5,45 +5,84 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import uvicorn
 
-from triton_omni.serving.openai.guard import Guard
-from triton_omni.settings import Settings
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.threads import spawn
+from triton_omni.runtime.triton_args import read_triton_args
+from triton_omni.serving.openai.access import AccessControl
+from triton_omni.serving.openai.arrival import noting_arrivals
+from triton_omni.serving.openai.connection import with_read_timeout
+from triton_omni.serving.openai.errors import STATUSES
+
+if TYPE_CHECKING:
+    from triton_omni.serving.openai.channel import TritonChannel
 
 _FLUSH_S = 10  # Triton has been drained by then; this is for slow readers of the last answers
 
 
 @contextmanager
-def serve_routes(settings: Settings, listener: socket.socket, ready: threading.Event) -> Iterator[None]:
-    """Answer on `listener` for the length of the block, with 503 unless `ready` is set."""
+def serve_routes(
+    settings: Settings,
+    listener: socket.socket,
+    ready: threading.Event,
+    stop: threading.Event,
+    metrics: Metrics,
+    triton_args: Sequence[str] = (),
+) -> Iterator["TritonChannel"]:
+    """Answer on `listener` for the length of the block, with 503 unless `ready` is set.
+
+    Once `stop` is set, requests that are half sent are refused, and the others may finish.
+    """
     # Read as gRPC loads. A restart forks only to exec, and gRPC's fork handlers can hang on a live call.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     from triton_omni.serving.openai.app import create_app
+    from triton_omni.serving.openai.channel import TritonChannel
+    from triton_omni.serving.openai.uploads import Uploads
 
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the client is told of its bad form
-    app = create_app(settings, local_address(listener, settings.grpc_port), ready)
+    for status in STATUSES:  # an alert cannot see the first increase of a new counter
+        metrics.record(Metric.OPENAI_ERRORS_TOTAL, 0, status=str(status))
+    channel = TritonChannel(local_address(listener, settings.grpc_port), read_triton_args(triton_args))
+    app = create_app(settings, channel, ready, metrics)
+    uploads = Uploads(app, settings)
+    on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     api_key = settings.api_key.get_secret_value() if settings.api_key else None
     config = uvicorn.Config(
-        Guard(app, api_key, on_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback),
+        noting_arrivals(AccessControl(uploads, api_key, on_loopback, settings.allowed_origin, metrics)),
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+        http=with_read_timeout(settings.read_timeout_s),
         loop="asyncio",
         ws="none",
         lifespan="off",
         log_config=None,
-        access_log=False,  # the coordinator logs every request
+        access_log=False,  # every request is logged where it ends
         server_header=False,
         timeout_graceful_shutdown=_FLUSH_S,
     )
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="openai-routes", daemon=True)
-    thread.start()
+
+    class Server(uvicorn.Server):
+        async def on_tick(self, counter: int) -> bool:
+            should_exit = await super().on_tick(counter)
+            if should_exit or stop.is_set():
+                uploads.close()
+            return should_exit
+
+    config.load()  # on this thread, where a failure ends the start
+    server = Server(config)
+    thread = spawn("openai-routes", server.run, [listener])
     try:
-        yield
+        yield channel
     finally:
         server.should_exit = True
         thread.join(_FLUSH_S + 5)
+        channel.close()
 
 
 def local_address(listener: socket.socket, port: int) -> str:

@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
+from triton_omni.api.request import Request
 from triton_omni.bagel.tokenizer import THOUGHT_CLOSING, THOUGHT_OPENING
-from triton_omni.request import Request
 
 
 class _Place(Enum):

@@ -8,61 +8,104 @@ import time
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import triton_python_backend_utils as pb_utils
 
+from triton_omni.api.errors import RequestError, SetupError, blame
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
-from triton_omni.errors import SetupError
-from triton_omni.run_folder import RunFolder
-from triton_omni.serving.placement import ReplicaPlace
-from triton_omni.serving.triton.metrics import Tally, TritonMetrics
-from triton_omni.settings import parse_settings
+from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.runtime.loaded_models import LoadedModels
+from triton_omni.runtime.metrics import BufferedMetrics, Metrics
+from triton_omni.runtime.placement import ReplicaPlace
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.threads import spawn
+from triton_omni.serving.triton import calls, tensors
+from triton_omni.serving.triton.metrics import TritonMetrics
 
 
 class Model:
+    name: ClassVar[str]  # its part of the deployment
+
     def initialize(self, args: dict[str, str]) -> None:
         logger = logging.getLogger("triton_omni")
         logger.handlers, logger.propagate = [_TritonLog()], False
         logger.setLevel(logging.INFO)
         threading.excepthook = _exit_with_thread
-        threading.Thread(target=_exit_with, args=(os.getppid(),), name="orphan-watch", daemon=True).start()
+        spawn("orphan-watch", _exit_with, os.getppid())
         _make_region_private()
 
         with ExitStack() as self.cleanup:
-            self.folder = RunFolder.of_this_server()
+            self.folder = RunFolder.of_model(args["model_name"], Path(args["model_repository"]))
             self.cleanup.callback(self.folder.close)
             self.replica = ReplicaPlace.of_this_server(self.folder)
+            self.loaded = LoadedModels((self.replica or self.folder).path)
             try:
                 parameters = json.loads(args["model_config"]).get("parameters", {})
-                self.settings = parse_settings(
-                    {key: value["string_value"] for key, value in parameters.items()}
+                # Triton's Python takes file names to be ASCII, whatever the locale.
+                values = {key: os.fsdecode(each["string_value"].encode()) for key, each in parameters.items()}
+                self.settings = PlannedSettings.parse(values)
+                if self.settings.ar_engine == "auto":
+                    raise SetupError("ar_engine auto is for serve; config.pbtxt must say pytorch or trtllm")
+                self.metrics: Metrics = (
+                    BufferedMetrics()
+                    if self.replica
+                    else TritonMetrics(self.settings.name, self._another_serves)
                 )
-                self.metrics = Tally() if self.replica else TritonMetrics()
                 self.cleanup.callback(self.metrics.close)
                 self.start()
             except SetupError as error:
                 report = (self.replica or self.folder).startup_error
                 report.write_bytes(str(error).encode(errors="surrogateescape"))
                 raise
+            self.loaded.add(self.name)
+            self.cleanup.callback(self.loaded.remove, self.name)
+            if isinstance(self.metrics, TritonMetrics):
+                self.metrics.publish_gauges()
+            calls.gate.is_loaded = self._is_loaded
             self._stop = self.cleanup.pop_all().close
 
     def start(self) -> None:
         """Load what the model needs, and put what must be closed on `self.cleanup`."""
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
-        """Return None where responses go out later, through the requests' senders."""
+        (request,) = requests  # Triton batches nothing for a model whose max_batch_size is 0
+        calls.gate.note_request()
+        try:
+            response = self.respond(request)
+        except RequestError as error:
+            response = tensors.failure(error)
+        return None if response is None else [response]
+
+    def respond(self, request: Any) -> Any:
+        """Return the response, or None if it goes out later, through the request's sender."""
         raise NotImplementedError
 
     def finalize(self) -> None:
+        calls.gate.close()
         self._stop()
+
+    def model_name(self, part: str) -> str:
+        return f"{self.settings.name}_{part}"
+
+    def _another_serves(self) -> bool:
+        return self.loaded.pid(self.name) not in (None, os.getpid())
+
+    def _is_loaded(self) -> bool:
+        """A model that has been loaded again is ready under its name, but in another process."""
+        is_latest = self.loaded.pid(self.name) == os.getpid()
+        return is_latest and calls.is_ready(self.model_name(self.name))
+
+    def ping(self, part: str, **inputs: bytes) -> None:
+        try:
+            tensors.ping(self.model_name(part), **inputs)
+        except RequestError as error:
+            raise blame(part, error) from None
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        # Triton's Python takes file names to be ASCII, whatever the locale.
-        model = self.settings.model and os.fsdecode(self.settings.model.encode())
-        return Checkpoint(locate(model, self.settings.revision))
+        return open_checkpoint(self.settings, quiet=True)
 
 
 class _TritonLog(logging.Handler):

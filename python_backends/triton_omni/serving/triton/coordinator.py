@@ -1,112 +1,151 @@
 """`bagel_coordinator`. Both public models go through it, so there is one admission and one store budget."""
 
 import logging
-import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from triton_omni import demo
+from msgspec.structs import replace
+
+from triton_omni.api.errors import StageFailed, blame
+from triton_omni.api.request import HEALTH
+from triton_omni.bagel import demo
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
-from triton_omni.errors import StageFailed, parse_error
-from triton_omni.jobs import Answer, Event, Failed, Order, RequestJob, Worker
-from triton_omni.metrics import Metric
-from triton_omni.owned_store import open_owned_store
-from triton_omni.serving import wire
-from triton_omni.serving.cluster.vetting import Line, sample
-from triton_omni.serving.control import ControlServer, Instruction, Status, instruct
-from triton_omni.serving.placement import ReplicaPlace, inner_stages, local_replicas
-from triton_omni.serving.remote import RemoteWorker
-from triton_omni.serving.triton import tensors
-from triton_omni.serving.triton.worker import WorkerModel, reply_later
+from triton_omni.kv.opening import open_store, store_budget
+from triton_omni.rpc import wire
+from triton_omni.rpc.cluster.handshake import StageCaller, identity, sample
+from triton_omni.rpc.control import ControlServer, Instruction, Status, instruct
+from triton_omni.rpc.remote import RemoteWorker
+from triton_omni.runtime.jobs import Answer, Event, Failed, RequestPayload, Worker
+from triton_omni.runtime.metrics import Metric, record_counts
+from triton_omni.runtime.placement import ReplicaPlace, inner_stages, local_replicas, shares_a_process
+from triton_omni.serving.triton import calls, tensors
+from triton_omni.serving.triton.load_order import require_loaded, servers_args
+from triton_omni.serving.triton.worker import Service, WorkerModel, reply_later
 
 if TYPE_CHECKING:
-    from triton_omni.serving.cluster.outposts import Outposts
+    from triton_omni.rpc.cluster.remote_stages import RemoteStages
+    from triton_omni.serving.triton.tracing import Tracing
 
 _log = logging.getLogger(__name__)
 
 
 class CoordinatorModel(WorkerModel):
+    name = "coordinator"
+
     def start(self) -> None:
+        require_loaded(self.settings.name, inner_stages(self.settings), self.loaded)
         if self.checkpoint.folder == demo.CHECKPOINT:
             _log.info(demo.NOTICE)
-        self._store, store_bytes = open_owned_store(self.settings, self.folder, self.metrics)
+        store_bytes = store_budget(self.settings, self.folder)
+        self._store = open_store(self.settings, self.folder.path, self.metrics, store_bytes)
         self.cleanup.callback(self._store.close)
         secret = self.folder.secret()
-        inner = {name: Line(tensors.caller(f"bagel_{name}"), secret) for name in inner_stages(self.settings)}
-        self._stages = {name: RemoteWorker(name, line.call, secret) for name, line in inner.items()}
-        self._outposts = None if len(inner) == 2 else self._find_outposts(inner)
+        inner = {
+            name: StageCaller(tensors.caller(self.model_name(name)), secret)
+            for name in inner_stages(self.settings)
+        }
+        self._stages = {
+            name: RemoteWorker(
+                name, caller.call, secret, identity=identity(name, self.checkpoint, self.settings)
+            )
+            for name, caller in inner.items()
+        }
+        self._remote = None if len(inner) == 2 else self._find_remote_stages(inner)
         workers: dict[str, Worker[Any]] = {
             **self._stages,
-            **(self._outposts.stages if self._outposts else {}),
+            **(self._remote.stages if self._remote else {}),
         }
-        stages = Stages(workers["ar"], workers["dit"], self._store)
+        if tracing := self._start_tracing():
+            workers = {name: tracing.of_stage(worker) for name, worker in workers.items()}
+        pool = self._remote and self._remote.stages.get("dit")
+        stages = Stages(workers["ar"], workers["dit"], self._store, pool.count if pool else lambda: 1)
         self._coordinator = Coordinator(self.checkpoint, stages, self.settings, store_bytes, self.metrics)
-        self.serve(self._coordinator)
+        self._requests = tracing.of_coordinator(self._coordinator) if tracing else self._coordinator
+        self.accept_calls()
+        self._service = Service(self._requests, self.metrics)
+        self.cleanup.callback(self._service.close)
+        self._coordinator.decoder.start()
         self._probes = self.cleanup.enter_context(ThreadPoolExecutor(2, "health"))
-        self.cleanup.callback(ControlServer(self.folder.control_socket("coordinator"), self._follow).close)
-        for part in filter(None, [*self._stages.values(), self._outposts]):
+        self.cleanup.callback(ControlServer(self.folder.control_socket("coordinator"), self._control).close)
+        for part in filter(None, [*self._stages.values(), self._remote]):
             self.cleanup.callback(part.close)  # added last, to close first
 
-    def _find_outposts(self, inner: dict[str, Line]) -> "Outposts":
-        from triton_omni.serving.cluster.outposts import Outposts  # a single server does without gRPC
+    def _start_tracing(self) -> "Tracing | None":
+        """A model is told of its request's trace, but not of where the server sends it."""
+        options = servers_args().opentelemetry
+        if options is None:
+            return None
+        from triton_omni.serving.triton.tracing import Tracing  # slow to import
+
+        return self.cleanup.enter_context(closing(Tracing(options)))
+
+    def _find_remote_stages(self, inner: dict[str, StageCaller]) -> "RemoteStages":
+        from triton_omni.rpc.cluster.remote_stages import RemoteStages  # a single server does without gRPC
 
         for index in local_replicas(self.settings):  # Triton is ready once this returns
             while not ReplicaPlace(self.folder, index).socket.exists():
                 time.sleep(0.05)
         if "ar" not in inner:
             self.metrics.record(Metric.KV_BLOCKS_IN_USE, 0)  # every server has the three idle gauges
-        return Outposts(self.checkpoint, self.settings, self.folder, self._store, self.metrics, inner)
+        return RemoteStages(self.checkpoint, self.settings, self.folder, self._store, self.metrics, inner)
 
-    def respond(self, request: Any, message: bytes) -> Any:
-        if self._outposts:
-            self._outposts.start()
-        if message == wire.HEALTH:
+    def respond(self, request: Any) -> Any:
+        if self._remote:
+            self._remote.start()
+        if (message := tensors.read_message(request)) == HEALTH:
             reply_later(request, self._probes, self._check_health)
             return None
-        call = wire.decode(message, Order | wire.Command)
-        if not isinstance(call, Order):
-            return self.obey(request, call)
+        call = wire.decode(message, RequestPayload | wire.Command)
+        if not isinstance(call, RequestPayload):
+            return self.handle(request, call, self._service.carry_out)
 
-        sender = request.get_response_sender()
+        sender = tensors.sender_of(request)
 
         def send_ending(event: Event) -> None:
             if isinstance(event, Answer):
                 tensors.finish(sender, tensors.reply(wire.encode(event)))
             elif isinstance(event, Failed):
-                tensors.finish(sender, tensors.failure(parse_error(event.message)))
+                tensors.finish(sender, tensors.failure(event.failure.error))
 
-        job = RequestJob(id=secrets.token_hex(8), request_id=tensors.request_id(request), order=call)
-        self._coordinator.submit(job, send_ending)
+        unwatched = replace(call, inputs={**call.inputs, "previews": 0})
+        self._requests.submit(tensors.request_job(request, unwatched), send_ending)
         return None
 
     def _check_health(self) -> bytes:
         if refusal := self._coordinator.refusal:  # so that a balancer stops sending to a server that drains
-            raise parse_error(refusal)
+            raise refusal.error
         for stage in self._stages.values():
             stage.ping()
         if "mooncake" in self.settings.kv_store:
             with sample(self._store):
                 pass
-        if self._outposts:
-            self._outposts.check_health()
-        tensors.ping("preprocess", text_input=b"", modality=b"text")
-        tensors.ping("postprocess", message=wire.HEALTH)
+        if self._remote:
+            self._remote.check_health()
+        self.ping("preprocess", text_input=b"", modality=b"text")
+        self.ping("postprocess", message=HEALTH)
+        if self.loaded.pid("stream") is None:
+            raise blame("stream", calls.not_loaded(self.model_name("stream")))
         if instruct(self.folder.control_socket("stream"), Instruction()) is None:
             raise StageFailed("stream: it does not answer")
         return b"ok"
 
-    def _follow(self, instruction: Instruction) -> Status:
-        for part in filter(None, [*self._stages.values(), self._outposts]):
+    def _control(self, instruction: Instruction) -> Status:
+        for part in filter(None, [*self._stages.values(), self._remote]):
             part.start()
+        record_counts(self.metrics, instruction.counts)
         if instruction.refuse_new:
             self._coordinator.refuse_new(instruction.refuse_new)
         if dead := self._stages.get(instruction.dead_stage or ""):
             dead.lose("its process died")
+            if dead.name == "ar" and shares_a_process(self.settings):
+                self._stages["dit"].lose("the process that it shares with ar died")
         if instruction.fail_admitted:
             self._coordinator.fail_admitted(instruction.fail_admitted)
         return Status(
-            busy=self._coordinator.busy or self.endpoint.busy,
+            busy=self._coordinator.busy or self._service.endpoint.busy,
             lost_stages=tuple(name for name, stage in self._stages.items() if stage.lost),
+            engine_failure=self._remote.handshake.engine_failure if self._remote else None,
         )

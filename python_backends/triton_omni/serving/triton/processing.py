@@ -4,34 +4,38 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_omni.errors import RequestError, blame
-from triton_omni.jobs import Answer
-from triton_omni.result import to_result
-from triton_omni.serving import wire
+from triton_omni.api.errors import blame
+from triton_omni.api.request import HEALTH
+from triton_omni.rpc import wire
+from triton_omni.rpc.control import ControlServer, Status
+from triton_omni.runtime.jobs import Answer
 from triton_omni.serving.triton import tensors
 from triton_omni.serving.triton.base import Model
 
 
-class Preprocess(Model):
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return list(map(self._respond, requests))
+class _Watched(Model):
+    """Its control socket only tells the launcher that it is not frozen."""
 
-    def _respond(self, request: Any) -> Any:
-        try:
-            return tensors.reply(wire.encode(tensors.read_order(request, self.settings, self.metrics)))
-        except RequestError as error:
-            return tensors.failure(error)
+    def start(self) -> None:
+        socket = self.folder.control_socket(self.name)
+        self.cleanup.callback(ControlServer(socket, lambda _: Status(busy=False, lost_stages=())).close)
 
 
-class Postprocess(Model):
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return list(map(self._respond, requests))
+class Preprocess(_Watched):
+    name = "preprocess"
 
-    def _respond(self, request: Any) -> Any:
-        if (message := tensors.read_message(request)) == wire.HEALTH:
+    def respond(self, request: Any) -> Any:
+        return tensors.reply(wire.encode(tensors.read_payload(request, self.settings, self.metrics)))
+
+
+class Postprocess(_Watched):
+    name = "postprocess"
+
+    def respond(self, request: Any) -> Any:
+        if (message := tensors.read_message(request)) == HEALTH:
             return pb_utils.InferenceResponse([])
         try:
-            result = to_result(wire.decode(message, Answer))
+            result = wire.decode(message, Answer).to_result()
         except Exception as error:
-            return tensors.failure(blame("postprocess", error))
+            raise blame("postprocess", error) from None
         return tensors.outputs(result.info, result.text, result.image_bytes, result.latent)

@@ -1,55 +1,57 @@
 """`bagel_stream`: the ensemble's three steps in one decoupled model, with progress and cancellation."""
 
-import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from triton_omni.errors import RequestError, blame, parse_error
-from triton_omni.jobs import Answer, Event, Failed, Progress, RequestJob
-from triton_omni.result import to_result
-from triton_omni.serving.control import ControlServer, Instruction, Status
-from triton_omni.serving.remote import RemoteWorker
-from triton_omni.serving.triton import tensors
+from triton_omni.api.errors import RequestError, blame
+from triton_omni.rpc.control import ControlServer, Instruction, Status
+from triton_omni.rpc.remote import RemoteWorker
+from triton_omni.runtime.jobs import Answer, Event, Failed, Progress
+from triton_omni.runtime.threads import spawn
+from triton_omni.serving.triton import calls, tensors
 from triton_omni.serving.triton.base import Model
+from triton_omni.serving.triton.load_order import require_loaded
 
 _CANCELLATION_CHECK_S = 0.05
 _NO_LATENT = np.zeros((0, 0), np.float32)
 
 
 class Stream(Model):
+    name = "stream"
+
     def start(self) -> None:
+        require_loaded(self.settings.name, ["coordinator"], self.loaded)
         # The last response frees a sender in the server, so asking it anything afterwards would crash.
         self._lock = threading.Lock()
         self._senders: dict[str, Any] = {}
         self._encoders = self.cleanup.enter_context(ThreadPoolExecutor(2, "encode"))
         self._coordinator = RemoteWorker(
-            "coordinator", tensors.caller("bagel_coordinator"), self.folder.secret()
+            "coordinator", tensors.caller(self.model_name("coordinator")), self.folder.secret()
         )
         self._closed = threading.Event()
-        watcher = threading.Thread(target=self._forward_cancellations, name="cancellations", daemon=True)
-        watcher.start()
+        watcher = spawn("cancellations", self._forward_cancellations)
         self.cleanup.callback(watcher.join)
         self.cleanup.callback(self._closed.set)
-        self.cleanup.callback(ControlServer(self.folder.control_socket("stream"), self._follow).close)
+        self.cleanup.callback(ControlServer(self.folder.control_socket("stream"), self._control).close)
         self.cleanup.callback(self._coordinator.close)  # added last, to close first
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            sender = request.get_response_sender()
+            sender = tensors.sender_of(request)
             try:
-                order = tensors.read_order(request, self.settings, self.metrics)
+                payload = tensors.read_payload(request, self.settings, self.metrics)
             except RequestError as error:
                 tensors.finish(sender, tensors.failure(error))
                 continue
-            job = RequestJob(id=secrets.token_hex(8), request_id=tensors.request_id(request), order=order)
+            job = tensors.request_job(request, payload)
             with self._lock:
                 self._senders[job.id] = sender
             self._coordinator.submit(job, self._relay)
 
-    def _follow(self, instruction: Instruction) -> Status:
+    def _control(self, instruction: Instruction) -> Status:
         if instruction.dead_stage == self._coordinator.name:
             self._coordinator.lose("its process died")
         return Status(busy=bool(self._senders), lost_stages=())
@@ -63,20 +65,24 @@ class Stream(Model):
             case Answer():
                 self._encoders.submit(self._send_answer, event)  # off the thread that relays every stream
             case Failed():
-                self._end(event.job_id, tensors.failure(parse_error(event.message)))
+                self._end(event.job_id, tensors.failure(event.failure.error))
 
     def _send_progress(self, progress: Progress) -> None:
+        if progress.info["event"] == "preview" and not progress.preview:
+            return  # it found no room on its way here
         try:
             self._senders[progress.job_id].send(
-                tensors.outputs(progress.info, progress.text, b"", _NO_LATENT)
+                tensors.outputs(progress.info, progress.text, progress.preview, _NO_LATENT)
             )
-        except Exception as error:  # with a piece missing, the answer would be wrong
-            self._coordinator.abort(progress.job_id)
-            self._end(progress.job_id, tensors.failure(tensors.named(error)))
+        except Exception as error:
+            if progress.preview:
+                return
+            self._coordinator.abort(progress.job_id)  # with a piece missing, the answer would be wrong
+            self._end(progress.job_id, tensors.failure(calls.named(error)))
 
     def _send_answer(self, answer: Answer) -> None:
         try:
-            result = to_result(answer)
+            result = answer.to_result()
             response = tensors.outputs(
                 {"event": "done", **result.info}, "", result.image_bytes, result.latent
             )

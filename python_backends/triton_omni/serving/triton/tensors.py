@@ -7,62 +7,85 @@ import os
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
-from triton_omni import intake
-from triton_omni.errors import (
+from triton_omni.api.errors import (
     InvalidArgument,
     Overloaded,
+    Reason,
     RequestError,
-    StageFailed,
-    blame,
-    parse_error,
     quote,
 )
-from triton_omni.jobs import Order
-from triton_omni.kv.store import FULL_ADVICE
-from triton_omni.metrics import Metric, Metrics
-from triton_omni.request import Request
-from triton_omni.settings import Settings
-from triton_omni.validation import unknown_name
+from triton_omni.api.request import Request
+from triton_omni.api.tensors import INPUTS
+from triton_omni.api.validation import unknown_name
+from triton_omni.kv.store import store_full
+from triton_omni.rpc import wire
+from triton_omni.runtime import intake
+from triton_omni.runtime.jobs import CALL_PARAMETER, CallInfo, Failure, RequestJob, RequestPayload
+from triton_omni.runtime.metrics import Metrics, count_failure
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.triton import calls
 
 _log = logging.getLogger(__name__)
 
-_LIST_INPUTS = ("stop", "cfg_interval")
+_GENERATE_PARAMETERS = ("id", "stream")  # Triton itself echoes the first; the URL decides the second
 _LARGE_BYTES = 64 << 10
 _sending_large = threading.Lock()
 
 
-def read_order(request: Any, settings: Settings, metrics: Metrics) -> Order:
+def read_payload(request: Any, settings: Settings, metrics: Metrics) -> RequestPayload:
     """Check a request to a public model, and count it if it is refused."""
+    arrived = time.monotonic()
     arrays = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
     sources = arrays.pop("images", [])
     try:
-        _refuse_parameters(request)
+        parameters = _parameters(request)
         inputs = {name: _input(name, values) for name, values in arrays.items()}
-        return intake.take_order(inputs, sources, settings)
+        payload = intake.make_payload(inputs, sources, settings)
+        call, inputs = _call_info(parameters), payload.inputs
+        if timeout_ms := _timeout_ms(parameters.get("timeout", request.timeout())):
+            inputs = {**inputs, "timeout_ms": min(timeout_ms, inputs.get("timeout_ms") or timeout_ms)}
+        return RequestPayload(inputs, payload.files, arrived - call.waited_s, call)
     except RequestError as error:
         modality = "text" if arrays.get("modality") == [b"text"] else "image"
-        metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome=error.code)
-        _log.info("request %s: %s", request_id(request), error)
+        count_failure(metrics, request_id(request), modality, error)
         raise
 
 
-def _refuse_parameters(request: Any) -> None:
+def _parameters(request: Any) -> dict[str, Any]:
     """The generate endpoints turn a key that names no input into a parameter, which would be ignored."""
     try:
-        names = json.loads(request.parameters() or "{}")
+        parameters: dict[str, Any] = json.loads(request.parameters() or "{}")
     except ValueError:
         raise InvalidArgument("parameters are not accepted; every setting is an input") from None
-    for name in names:
+    for name in parameters:
         if name in Request.model_fields:
             raise InvalidArgument(f"{name} was sent as a parameter; it must be an input")
-        raise InvalidArgument(unknown_name(name, ["images", *Request.model_fields], "input"))
+        if name not in (CALL_PARAMETER, "timeout", *_GENERATE_PARAMETERS):
+            raise InvalidArgument(unknown_name(name, INPUTS, "input"))
+    return parameters
+
+
+def _timeout_ms(microseconds: object) -> int:
+    """Triton's `timeout`, which the generate endpoints pass on as an ordinary parameter. 0 is none."""
+    if type(microseconds) is not int or microseconds < 0:
+        raise InvalidArgument(f"timeout is {quote(microseconds)}: must be a whole number of microseconds")
+    return min(-(-microseconds // 1000), 2**31 - 1)
+
+
+def _call_info(parameters: dict[str, Any]) -> CallInfo:
+    try:
+        return msgspec.json.decode(str(parameters.get(CALL_PARAMETER, "{}")), type=CallInfo)
+    except (ValueError, RecursionError):
+        raise InvalidArgument(f"{CALL_PARAMETER} is the server's own parameter") from None
 
 
 def _input(name: str, values: list[Any]) -> Any:
@@ -70,7 +93,12 @@ def _input(name: str, values: list[Any]) -> Any:
         values = [value.decode() if isinstance(value, bytes) else value for value in values]
     except UnicodeDecodeError as error:
         raise InvalidArgument(f"{name} is {quote(error.object)}: must be valid UTF-8") from None
-    return values if name in _LIST_INPUTS else values[0]
+    return values[0] if INPUTS[name].length == 1 else values
+
+
+def request_job(request: Any, payload: RequestPayload) -> RequestJob:
+    trace = json.loads(request.trace().get_context() or "{}")
+    return RequestJob(id=secrets.token_hex(8), request_id=request_id(request), payload=payload, trace=trace)
 
 
 def request_id(request: Any) -> str:
@@ -107,7 +135,18 @@ def failure(error: RequestError) -> Any:
     return pb_utils.InferenceResponse([], error=pb_utils.TritonError(str(error), code))
 
 
-def finish(sender: Any, response: Any) -> None:
+def failure_reply(error: RequestError) -> Any:
+    """For `wire.read_reply`."""
+    return reply(wire.encode(Failure.of(error)))
+
+
+def sender_of(request: Any) -> Any:
+    """For a response that `finish` will send later."""
+    calls.gate.note_request(owed=1)
+    return request.get_response_sender()
+
+
+def finish(sender: Any, response: Any, fail: Callable[[RequestError], Any] = failure) -> None:
     """Send a request's last response. Triton allows one try, so a large one's room is made first."""
     arrays = [tensor.as_numpy() for tensor in response.output_tensors()]
     size = sum(len(array[0]) if array.dtype == object else array.nbytes for array in arrays)
@@ -115,15 +154,15 @@ def finish(sender: Any, response: Any) -> None:
         _send_last(sender, response)
         return
     with _sending_large:
-        _send_last(sender, response if _make_room(size) else failure(StageFailed(FULL_ADVICE)))
+        _send_last(sender, response if _make_room(size) else fail(store_full()))
 
 
 def _make_room(size: int) -> bool:
     """A call is put in this process's region before it is refused, and a region never shrinks again."""
     try:
-        _call("bagel_no_such_model", pb_utils.Tensor("room", np.zeros(size + _LARGE_BYTES, np.uint8)))
+        calls.call("bagel_no_such_model", pb_utils.Tensor("room", np.zeros(size + _LARGE_BYTES, np.uint8)))
     except RequestError as error:
-        return error.detail != FULL_ADVICE
+        return error.reason is not Reason.STORE_FULL
     return True
 
 
@@ -132,20 +171,17 @@ def _send_last(sender: Any, response: Any) -> None:
         sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
     except pb_utils.TritonModelException as error:
         _log.error("a last response could not be sent: %s", error)
-        if named(error).detail == FULL_ADVICE:
+        if calls.named(error).reason is Reason.STORE_FULL:
             os._exit(1)  # its client would wait for ever, unless a restart closes the connection
-
-
-def named(error: Exception) -> RequestError:
-    """Triton's exceptions lose error codes; our texts carry them."""
-    return StageFailed(FULL_ADVICE) if "shared memory pool" in str(error) else parse_error(str(error))
+    finally:
+        calls.gate.note_request(owed=-1)
 
 
 def caller(model: str) -> Callable[[bytes], bytes]:
     """A function that sends one message to an inner model."""
 
     def call(message: bytes) -> bytes:
-        response = _call(model, _bytes_tensor("message", message))
+        response = calls.call(model, _bytes_tensor("message", message))
         data: bytes = pb_utils.get_output_tensor_by_name(response, "reply").as_numpy()[0]
         return data
 
@@ -154,21 +190,7 @@ def caller(model: str) -> Callable[[bytes], bytes]:
 
 def ping(model: str, **inputs: bytes) -> None:
     """Raise unless `model` answers."""
-    try:
-        _call(f"bagel_{model}", *(_bytes_tensor(name, value) for name, value in inputs.items()))
-    except RequestError as error:
-        raise blame(model, error) from None
-
-
-def _call(model: str, *inputs: Any) -> Any:
-    request = pb_utils.InferenceRequest(model_name=model, inputs=list(inputs), requested_output_names=[])
-    try:
-        response = request.exec()
-        if response.has_error():
-            raise pb_utils.TritonModelException(response.error().message())
-    except pb_utils.TritonModelException as error:
-        raise named(error) from None
-    return response
+    calls.call(model, *(_bytes_tensor(name, value) for name, value in inputs.items()))
 
 
 def _bytes_tensor(name: str, value: bytes) -> Any:

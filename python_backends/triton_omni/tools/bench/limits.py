@@ -10,10 +10,10 @@ from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.layers.tuning import native_kernels, tune
 from triton_omni.bagel.transformer import Layer
-from triton_omni.kv.copies import Mark
+from triton_omni.kv.copies import DeviceEvent
 
 _SUSTAINED_S, _MOST_READINGS, _QUEUED_CALLS = 2, 200, 20
-_CPU_PIECES = (1, 3)  # a third of a picture's rows suits a CPU's caches and malloc better than all
+_CPU_CHUNKS = (1, 3)  # a third of a picture's rows suits a CPU's caches and malloc better than all
 
 
 @torch.no_grad()
@@ -22,7 +22,7 @@ def linear_rate(config: TransformerConfig, rows: int, device: torch.device, dtyp
 
     A CPU tries its weight plain and packed, and fewer rows as well.
     """
-    counts = [-(-rows // pieces) for pieces in _CPU_PIECES] if device.type == "cpu" else [rows]
+    counts = [-(-rows // chunks) for chunks in _CPU_CHUNKS] if device.type == "cpu" else [rows]
     x, rates = torch.randn(rows, config.width, device=device).to(dtype), []
     for kind in native_kernels(device, dtype):
         linear = Linear(config.width, config.mlp_width, bias=False, device="meta")
@@ -58,12 +58,10 @@ class Projections:
 
     @torch.no_grad()
     def _time(self, linears: list[Linear], rows: int) -> float:
-        inputs = [
-            torch.randn(rows, each.in_features, device=self._device).to(self._dtype) for each in linears
-        ]
-        pairs = list(zip(linears, inputs, strict=True))
+        device, dtype = self._device, self._dtype
+        pairs = [(each, torch.randn(rows, each.in_features, device=device).to(dtype)) for each in linears]
         # The median, as an answer of many steps cannot pick a shared machine's best moment.
-        return statistics.median_low(_seconds_a_call(lambda: [each(x) for each, x in pairs], self._device))
+        return statistics.median_low(_seconds_a_call(lambda: [each(x) for each, x in pairs], device))
 
 
 def _fill(linear: Linear, device: torch.device, dtype: torch.dtype) -> None:
@@ -88,8 +86,8 @@ def _seconds_a_call(work: Callable[[], object], device: torch.device) -> list[fl
     while len(readings) < 2 or (calls * sum(readings) < _SUSTAINED_S and len(readings) < _MOST_READINGS):
         if queued:
             work()
-        start = Mark(device)
+        start = DeviceEvent(device)
         for _ in range(calls):
             work()
-        readings.append(Mark(device).seconds_since(start) / calls)
+        readings.append(DeviceEvent(device).seconds_since(start) / calls)
     return readings

@@ -3,12 +3,18 @@
 import shutil
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
 
+from triton_omni.runtime.threads import in_thread
+
 _SAMPLE_S = 0.01
+
+
+def servers_host_bytes() -> int:
+    """Their proportional set sizes, so a page that several map, such as a library's, counts once."""
+    return sum(process.memory_full_info().pss for process in psutil.Process().children(recursive=True))
 
 
 class MemoryWatch:
@@ -28,13 +34,12 @@ class MemoryWatch:
                 peak = max(peak, self._taken())
             return peak
 
-        with ThreadPoolExecutor(1) as watcher:
-            peak = watcher.submit(watch)
-            try:
-                work()
-            finally:
-                done.set()
-            return peak.result() - self._idle
+        peak = in_thread("memory-watch", watch)
+        try:
+            work()
+        finally:
+            done.set()
+        return peak.result() - self._idle
 
     def _taken(self) -> int:
         if self._device.type == "cuda":

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from triton_omni import demo
+from triton_omni.bagel import demo
 from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 from triton_omni.bagel.random_weights import write_random_checkpoint
 

@@ -40,6 +40,23 @@ class Load:
         return _row(f"Chats at once: {self.clients}", "", measured)
 
 
+@dataclass(frozen=True)
+class Delivery:
+    offered: float  # over the capacity, as is the next
+    delivered: float
+    refused: int
+    timed_out: int
+
+    def __str__(self) -> str:
+        lost = f"{self.refused} refused, {self.timed_out} timed out"
+        return _row(
+            f"Delivered of the capacity, with {self.offered:.2g} offered", f"{self.delivered:.3f}", lost
+        )
+
+
+Measured = Figure | Load | Delivery
+
+
 def _row(name: str, ratio: str, measured: str) -> str:
     return f"{name:<60}{ratio:>8}  {measured}"
 
@@ -47,42 +64,48 @@ def _row(name: str, ratio: str, measured: str) -> str:
 HEADING = _row("Measure", "Ratio", "From")
 
 
-def write_report(folder: Path, setup: Mapping[str, object], results: Sequence[Figure | Load]) -> list[Path]:
+def write_report(folder: Path, setup: Mapping[str, object], results: Sequence[Measured]) -> list[Path]:
     loads = [load for load in results if isinstance(load, Load)]
     figures = [{**asdict(figure), "ratio": figure.ratio} for figure in results if isinstance(figure, Figure)]
     document = {"setup": setup, "figures": figures, "loads": [asdict(load) for load in loads]}
-    numbers, picture = folder / "bench.json", folder / "bench.png"
-    numbers.write_text(json.dumps(document, indent=2) + "\n")
-    if not loads:
-        return [numbers]
-    _plot(loads).save(picture)
-    return [numbers, picture]
+    deliveries = [each for each in results if isinstance(each, Delivery)]
+    written = [folder / "bench.json"]
+    written[0].write_text(json.dumps({**document, "deliveries": [*map(asdict, deliveries)]}, indent=2) + "\n")
+    if points := [(load.tokens_a_second, load.latency_s, str(load.clients)) for load in loads]:
+        axes = "Tokens a second, all clients together", "Seconds for an answer, with the number of clients"
+        written.append(folder / "bench.png")
+        _plot(points, *axes).save(written[-1])
+    if points := [(each.offered, each.delivered, f"{each.delivered:.0%}") for each in deliveries]:
+        written.append(folder / "overload.png")
+        _plot(points, "Pictures offered, over the capacity", "Delivered in time, over the capacity").save(
+            written[-1]
+        )
+    return written
 
 
-def _plot(loads: Sequence[Load]) -> Image.Image:
+def _plot(points: Sequence[tuple[float, float, str]], x_title: str, y_title: str) -> Image.Image:
     plot = Image.new("RGB", _SIZE, "white")
     pen, font = ImageDraw.Draw(plot), ImageFont.load_default(22)
-    fastest = _axis_end(max(load.tokens_a_second for load in loads))
-    slowest = _axis_end(max(load.latency_s for load in loads))
+    x_end, y_end = _axis_end(max(x for x, _, _ in points)), _axis_end(max(y for _, y, _ in points) or 1)
 
-    def place(rate: float, latency: float) -> tuple[float, float]:
-        return _LEFT + rate / fastest * (_RIGHT - _LEFT), _BOTTOM - latency / slowest * (_BOTTOM - _TOP)
+    def place(x: float, y: float) -> tuple[float, float]:
+        return _LEFT + x / x_end * (_RIGHT - _LEFT), _BOTTOM - y / y_end * (_BOTTOM - _TOP)
 
     for tick in range(_TICKS + 1):
-        rate, latency = fastest * tick / _TICKS, slowest * tick / _TICKS
-        x, y = place(rate, latency)
+        values = x_end * tick / _TICKS, y_end * tick / _TICKS
+        x, y = place(*values)
         pen.line([(x, _TOP), (x, _BOTTOM)], _GRID, 2)
         pen.line([(_LEFT, y), (_RIGHT, y)], _GRID, 2)
-        pen.text((x, _BOTTOM + 12), f"{rate:g}", _INK, font, "ma")
-        pen.text((_LEFT - 12, y), f"{latency:g}", _INK, font, "rm")
-    pen.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 56), "Tokens a second, all clients together", _INK, font, "ma")
-    pen.text((_LEFT, _TOP - 18), "Seconds for an answer, with the number of clients", _INK, font, "ld")
+        pen.text((x, _BOTTOM + 12), f"{values[0]:g}", _INK, font, "ma")
+        pen.text((_LEFT - 12, y), f"{values[1]:g}", _INK, font, "rm")
+    pen.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 56), x_title, _INK, font, "ma")
+    pen.text((_LEFT, _TOP - 18), y_title, _INK, font, "ld")
 
-    points = [place(load.tokens_a_second, load.latency_s) for load in loads]
-    pen.line(points, _CURVE, 4, "curve")
-    for load, (x, y) in zip(loads, points, strict=True):
+    places = [place(x, y) for x, y, _ in points]
+    pen.line(places, _CURVE, 4, "curve")
+    for (*_, label), (x, y) in zip(points, places, strict=True):
         pen.circle((x, y), 8, _CURVE)
-        pen.text((x, y - 14), str(load.clients), _INK, font, "md")
+        pen.text((x, y - 14), label, _INK, font, "md")
     return plot
 
 

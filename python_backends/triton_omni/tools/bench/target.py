@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from triton_omni.api.result import Result
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.loader import choose_device
 from triton_omni.client import Client
 from triton_omni.pipeline import Pipeline
-from triton_omni.result import Result
-from triton_omni.settings import Settings
+from triton_omni.runtime.settings import Settings
 
 PROMPT = "a red circle on a blue square"
 
 
 @dataclass(frozen=True)
-class Subject:
+class BenchTarget:
     config: BagelConfig
     settings: Settings
     serve: Callable[[Settings], AbstractContextManager[Client]]
@@ -43,9 +43,8 @@ class Subject:
         return choose_device(own or self.settings.device)
 
     def source(self) -> Image.Image:
-        return Image.fromarray(
-            np.random.default_rng(0).integers(256, size=(self.side, self.side, 3), dtype="u1")
-        )
+        pixels = np.random.default_rng(0).integers(256, size=(self.side, self.side, 3), dtype="u1")
+        return Image.fromarray(pixels)
 
     def best_seconds(self, *works: Callable[[], object]) -> list[float]:
         """The works take turns, so that a slow spell of the machine falls on all of them."""

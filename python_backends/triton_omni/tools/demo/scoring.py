@@ -1,17 +1,18 @@
 """Seeded trials of the miniature model's four skills, judged from the pixels and the text alone."""
 
-import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from triton_omni.demo.shapes import (
+from triton_omni.api.images import encode
+from triton_omni.api.result import Result
+from triton_omni.tools.demo.shapes import (
     COLORS,
     RIDDLES,
     SHAPES,
@@ -48,14 +49,6 @@ _SHAPE_QUESTIONS = ("what shape is this?", "What shape is it?")
 _RIDDLE_PROMPTS = ("a {shape} the color of {thing}", "Draw a {shape} the colour of {thing}.")
 
 Mask = NDArray[np.bool_]
-
-
-class Result(Protocol):
-    @property
-    def image(self) -> Image.Image | None: ...
-
-    @property
-    def text(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -111,13 +104,9 @@ def _fit(mask: Mask, color: str, shape: str) -> Reading:
     while True:
         at = best.figure
         moves = [
-            moved
+            replace(at, **{name: getattr(at, name) + step})
             for step in (-0.5, 0.5)
-            for moved in (
-                replace(at, x=at.x + step),
-                replace(at, y=at.y + step),
-                replace(at, size=at.size + step),
-            )
+            for name in ("x", "y", "size")
         ]
         nearby = max(map(measure, moves), key=lambda reading: reading.iou)
         if nearby.iou <= best.iou:
@@ -162,10 +151,7 @@ class Trial:
     says: str | None = None
 
     def run(self, generate: Callable[..., Result]) -> Result:
-        images = []
-        if self.source is not None:
-            self.source.save(file := io.BytesIO(), "PNG")
-            images.append(file.getvalue())
+        images = [] if self.source is None else [encode(self.source, "png")]
         return generate(self.text, images=images, **self.inputs)
 
     def fault(self, result: Result) -> str | None:
@@ -184,30 +170,23 @@ def _make_trial(skill: str, random: Random) -> Trial:
     figure, inputs = random_figure(random), {"seed": random.getrandbits(32)}
     color, shape = figure.color, figure.shape
     if skill == "draw":
-        return Trial(
-            random.choice(_DRAW_PROMPTS).format(color=color, shape=shape), inputs, shows=(color, shape)
-        )
+        text = random.choice(_DRAW_PROMPTS).format(color=color, shape=shape)
+        return Trial(text, inputs, shows=(color, shape))
     if skill == "think":
         thing, color = random.choice(list(RIDDLES.items()))
         text = random.choice(_RIDDLE_PROMPTS).format(shape=shape, thing=thing)
         return Trial(text, {**inputs, "think": True}, shows=(color, shape), says=color)
-    source = _draw_source(figure, random)
-    if skill == "edit":
-        color = random.choice([other for other in COLORS if other != figure.color])
-        return Trial(
-            random.choice(_EDIT_PROMPTS).format(color=color, shape=shape), inputs, source, (color, shape)
-        )
-    questions, answer = random.choice(((_COLOR_QUESTIONS, color), (_SHAPE_QUESTIONS, shape)))
-    return Trial(
-        random.choice(questions).format(shape=shape), {**inputs, "modality": "text"}, source, says=answer
-    )
-
-
-def _draw_source(figure: Figure, random: Random) -> Image.Image:
-    """With smooth or hard edges, and sometimes larger than the model takes."""
+    # With smooth or hard edges, and sometimes larger than the model takes.
     scale = random.choice((1, 1, 1, 4))
     scaled = replace(figure, x=scale * figure.x, y=scale * figure.y, size=scale * figure.size)
-    return draw(scaled, scale * SIDE, smooth=random.random() < 0.5)
+    source = draw(scaled, scale * SIDE, smooth=random.random() < 0.5)
+    if skill == "edit":
+        color = random.choice([other for other in COLORS if other != figure.color])
+        text = random.choice(_EDIT_PROMPTS).format(color=color, shape=shape)
+        return Trial(text, inputs, source, (color, shape))
+    questions, answer = random.choice(((_COLOR_QUESTIONS, color), (_SHAPE_QUESTIONS, shape)))
+    text = random.choice(questions).format(shape=shape)
+    return Trial(text, {**inputs, "modality": "text"}, source, says=answer)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,24 @@
 """The checks in order. One that fails stops only those that depend on it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
+from triton_omni.api.errors import RequestError, SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import locate
-from triton_omni.bagel.loader import choose_device
-from triton_omni.doctor import memory, system, trial
-from triton_omni.doctor.findings import Finding, Verdict
-from triton_omni.errors import RequestError, SetupError
-from triton_omni.settings import Settings
-from triton_omni.trt.running import find_plans
+from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.loader import check_weights, choose_device
+from triton_omni.export.tensorrt.running import find_plans
+from triton_omni.pipeline.engine_choice import choose_engine
+from triton_omni.pipeline.memory.devices import Devices
+from triton_omni.pipeline.memory.needs import source_tokens
+from triton_omni.pipeline.memory.plan import as_asked, fits
+from triton_omni.runtime.settings import Settings
+from triton_omni.tools.bench.models import BAGEL_7B
+from triton_omni.tools.doctor import memory, system, trial
+from triton_omni.tools.doctor.findings import Finding, Verdict
+from triton_omni.tools.doctor.ranks import try_groups
 
 
 def examine(settings: Settings, *, requests: bool) -> Iterator[Finding]:
@@ -19,22 +26,35 @@ def examine(settings: Settings, *, requests: bool) -> Iterator[Finding]:
     yield from _guarded("tritonserver", system.tritonserver())
     yield from system.gpus()
     yield from _guarded("model", _examine_model(settings, requests))
+    if not _plans_for_another_machine(settings):
+        yield from try_groups(settings, requests=requests)
+
+
+def _plans_for_another_machine(settings: Settings) -> bool:
+    if not settings.device_memory or torch.cuda.is_available():
+        return False
+    return set(Devices.of_size(settings).memory) != {"cpu"}
 
 
 def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
-    checkpoint = Checkpoint(locate(settings.model, settings.revision))
+    checkpoint = open_checkpoint(settings)
+    check_weights(checkpoint, settings)
     config = checkpoint.config
-    yield Finding("model", f"{checkpoint.folder}, fingerprint {checkpoint.fingerprint}, in {settings.dtype}")
+    yield Finding("model", f"{checkpoint.path}, fingerprint {checkpoint.fingerprint}, in {settings.dtype}")
+    # With a size, a stage that is not placed is planned for a GPU, whether this machine has one or not.
+    size = settings.device_memory
+    asked = as_asked(settings, checkpoint, Devices.of_size(settings) if size else None)
+    yield from (planned := list(memory.examine_plan(choose_engine(asked))))
+    if size and settings.model is None:  # so that nobody downloads 29 GB to learn that they do not fit
+        yield memory.summarise("BAGEL-7B's plan", choose_engine(replace(asked, config=BAGEL_7B)))
+    if _plans_for_another_machine(settings):
+        yield Finding("engines", "the plan is for a GPU, and this machine has none", Verdict.SKIPPED)
+        return
     ar = choose_device(settings.ar_device or settings.device)
     replicas = [choose_device(name) for name in settings.dit_devices]
 
-    source_bytes = memory.kv_bytes(config, settings, memory.source_tokens(config))
-    needs = [memory.ar_need(config, settings, ar)] if settings.runs("ar") else []
-    needs += [memory.dit_need(config, settings, device) for device in replicas]
-    findings = [
-        *_guarded("/dev/shm", system.shared_memory(settings, source_bytes)),
-        *memory.judge(needs, {need.device: system.free_memory(need.device) for need in needs}),
-    ]
+    source_bytes = config.transformer.kv_bytes(source_tokens(config), settings.value_bytes)
+    findings = list(_guarded("/dev/shm", system.shared_memory(settings, source_bytes)))
     for device in dict.fromkeys(replicas):
         findings += _guarded("TensorRT plans", _plans(checkpoint, settings, device))
     yield from findings
@@ -42,11 +62,13 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
     obstacle = None if requests else "--no-requests was given"
     if requests and settings.spans_hosts:
         obstacle = "other hosts have a part in a request; start them all, and run health on the front"
-    if any(finding.verdict is Verdict.BROKEN for finding in findings):
+    if any(finding.verdict is Verdict.BROKEN for finding in planned + findings):
         obstacle = "first mend what is broken above"  # loading could exhaust the machine
     for engine in trial.ENGINES:
         if reason := obstacle or trial.why_unavailable(engine, settings, config, ar):
             yield Finding(f"engine {engine}", reason, Verdict.SKIPPED)
+        elif not fits(asked, ar_engine=engine):
+            yield Finding(f"engine {engine}", "the model does not fit with it", Verdict.SKIPPED)
         else:
             yield from _guarded(f"engine {engine}", trial.try_engine(engine, settings, config))
 

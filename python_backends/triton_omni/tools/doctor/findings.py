@@ -19,8 +19,3 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.verdict.value:<8} {self.subject:<16} {' '.join(self.detail.splitlines())}"
-
-
-def amount(size: int) -> str:
-    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
-    return f"{size / unit:.1f} {name}"

@@ -3,21 +3,19 @@
 import platform
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
-import psutil
 import torch
 
-from triton_omni import __version__
-from triton_omni.doctor.findings import Finding, Verdict, amount
-from triton_omni.owned_store import store_budget
-from triton_omni.run_folder import RunFolder
-from triton_omni.serving.installation import find_tritonserver
-from triton_omni.settings import Settings
-
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from triton_omni.api.version import __version__
+from triton_omni.kv.opening import store_budget
+from triton_omni.pipeline.memory.needs import amount
+from triton_omni.runtime.run_folder import RunFolder
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.launcher.installation import find_tritonserver
+from triton_omni.tools.doctor.findings import Finding, Verdict
 
 
 def versions() -> Iterator[Finding]:
@@ -61,15 +59,6 @@ def shared_memory(settings: Settings, edit_bytes: int) -> Iterator[Finding]:
         yield Finding("/dev/shm", f"{detail} {amount(edit_bytes)}; {advice}", Verdict.WARNING)
     else:
         yield Finding("/dev/shm", f"{detail} {amount(edit_bytes)}")
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container sees the host's memory; without a limit it reads "max"
-        free = min(free, int(_CGROUP_LIMIT.read_text()))
-    return free
 
 
 def _version(name: str) -> str | None:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import torch
 from PIL import Image
 
-from triton_omni.ar.trtllm.limits import refuse_unsupported
+from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.ar.trtllm.unsupported import refuse_unsupported
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.loader import choose_device
 from triton_omni.client import Client
-from triton_omni.doctor.findings import Finding, Verdict
-from triton_omni.errors import SetupError, StageFailed
-from triton_omni.serving.launcher import private_server
-from triton_omni.settings import Settings
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.launcher.supervisor import private_server
+from triton_omni.tools.doctor.findings import Finding, Verdict
 
 ENGINES = ("pytorch", "trtllm")
 
@@ -28,7 +28,7 @@ def why_unavailable(engine: str, settings: Settings, config: BagelConfig, device
     if device.type != "cuda":
         return "TensorRT-LLM needs a GPU"
     try:
-        refuse_unsupported(settings, config.transformer, device)
+        refuse_unsupported(settings, config.transformer, str(device))
     except SetupError as reason:
         return str(reason)
     return None
@@ -40,7 +40,7 @@ def try_engine(engine: str, settings: Settings, config: BagelConfig) -> Iterator
     source = Image.new("RGB", (side, side), "red")
     began = time.monotonic()
     with private_server(settings.model_copy(update={"ar_engine": engine})) as address:
-        client, ready = Client(address), time.monotonic()
+        client, ready = Client(address, name=settings.name), time.monotonic()
         answer = client.generate("What is this?", [source], modality="text", max_tokens=4, ignore_eos=True)
         edit = client.generate(
             "make it blue", [source], width=side, height=side, num_inference_steps=3, seed=0

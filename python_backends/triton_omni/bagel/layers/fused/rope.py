@@ -9,7 +9,7 @@ from triton_omni.bagel.layers.fused.interpreter import narrow
 from triton_omni.bagel.layers.fused.rows import TILE, load_product, power_of_two, product_arguments, values_of
 from triton_omni.bagel.layers.linear import Product
 from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import Rotation
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
 
 
 @triton.jit(do_not_specialize=["written", "count", "slots"])
@@ -75,7 +75,7 @@ def rope_write(
     qkv: Product,
     kv_heads: int,
     norms: tuple[RMSNorm, RMSNorm],
-    rotation: Rotation,
+    rotation: RotaryEmbedding,
     attention: Attention,
     layer: int,
 ) -> Tensor:

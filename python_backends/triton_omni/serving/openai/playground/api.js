@@ -1,27 +1,11 @@
 // This server's OpenAI routes.
 
+import { state } from "./state.js";
+
 export const BASE_URL = new URL("../v1", import.meta.url).href;
 
-let apiKey = "";
-try {
-  apiKey = sessionStorage.getItem("api-key") ?? "";
-} catch {
-  // Storage may be blocked; the key then lasts until the page is reloaded.
-}
-
-export const hasKey = () => apiKey !== "";
-
-export function setKey(key) {
-  apiKey = key;
-  try {
-    sessionStorage.setItem("api-key", key);
-  } catch {
-    // As above.
-  }
-}
-
-async function call(route, options = {}) {
-  const headers = { ...options.headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
+async function call(route, options) {
+  const headers = { ...options.headers, ...(state.key && { Authorization: `Bearer ${state.key}` }) };
   const response = await fetch(`${BASE_URL}/${route}`, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
@@ -29,7 +13,7 @@ async function call(route, options = {}) {
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const readModel = async () => (await call("models/bagel")).json();
+export const listModels = async (signal) => (await (await call("models", { signal })).json()).data;
 
 export async function* streamChat(request, signal) {
   const response = await call("chat/completions", {

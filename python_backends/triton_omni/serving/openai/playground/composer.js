@@ -1,8 +1,13 @@
-// The form in which the next request is put together.
+// The form in which the next request is put together, and the examples above it.
 
-import { button, count, element, find, say } from "./dom.js";
+import { exchanges, nextContext, picturesIn } from "./conversation.js";
+import { button, count, element, find, redraw, say, thumbnail } from "./dom.js";
+import { examplesFor } from "./examples.js";
+import { addFiles } from "./files.js";
+import { run } from "./request.js";
+import { checkedSettings, showSettings } from "./settings.js";
+import { canSend, change, finishedTurn, state } from "./state.js";
 
-const PICTURE_TYPES = ["image/png", "image/jpeg", "image/webp"];
 const PLACEHOLDERS = {
   Draw: "Describe a picture",
   Edit: "Say what to change",
@@ -12,136 +17,100 @@ const PLACEHOLDERS = {
 const form = find("#composer");
 const prompt = find("#prompt");
 
-export class Composer {
-  #pictures = [];
-  #earlier = null; // the turn whose conversation goes on
-  #onChange;
-
-  constructor({ onSubmit, onChange }) {
-    this.#onChange = onChange;
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      const invalid = this.#settingInputs().find((input) => !input.validity.valid);
-      if (invalid) {
-        showSettings(true);
-        invalid.reportValidity();
-      } else if (prompt.value.trim() || this.#pictures.length) {
-        onSubmit(this.#draft());
-      } else {
-        prompt.focus();
-      }
-    };
-    prompt.onkeydown = (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-      event.preventDefault();
-      find("#send").click();
-    };
-    for (const choice of form.elements.modality) choice.onchange = () => this.refresh();
-    find("#show-settings").onclick = () => showSettings(find("#settings").hidden);
-    this.#acceptFiles();
-  }
-
-  get hasPicture() {
-    return this.#pictures.length > 0;
-  }
-
-  get hasContext() {
-    return this.hasPicture || this.#earlier !== null;
-  }
-
-  // Change the parts that are given, and leave the others.
-  set({ text = prompt.value, pictures = this.#pictures, earlier = this.#earlier, modality, think }) {
-    prompt.value = text;
-    this.#pictures = pictures;
-    this.#earlier = earlier;
-    if (modality) form.elements.modality.value = modality;
-    if (think !== undefined) find("#think").checked = think;
-    say(find("#composer-error"), "");
-    this.refresh();
-  }
-
-  refresh() {
-    const modality = form.elements.modality.value;
-    const hasSource = this.hasPicture || this.#earlier?.messages().some((turn) => Array.isArray(turn.content));
-    const verb = modality === "text" ? "Ask" : hasSource ? "Edit" : "Draw";
-    find("#send").textContent = verb;
-    prompt.placeholder = PLACEHOLDERS[verb];
-    for (const label of form.querySelectorAll("[data-for]")) label.hidden = label.dataset.for !== modality;
-
-    const chips = this.#pictures.map((src, index) =>
-      chip(element("img", { src, alt: `Picture ${index + 1}` }), `Remove picture ${index + 1}`, () =>
-        this.set({ pictures: this.#pictures.filter((_, other) => other !== index) }),
-      ),
-    );
-    if (this.#earlier) {
-      const label = `Continuing ${count(this.#earlier.exchanges(), "exchange")}: ${this.#earlier.prompt}`;
-      chips.unshift(chip(element("span", {}, label), "Start afresh", () => this.set({ earlier: null })));
-    }
-    find("#context").replaceChildren(...chips);
-    this.#onChange();
-  }
-
-  #settingInputs() {
-    return [...form.querySelectorAll("#settings label:not([hidden]) input")];
-  }
-
-  #draft() {
-    const settings = find("#think").checked ? { think: true } : {};
-    for (const input of this.#settingInputs().filter(({ value }) => value !== "")) {
-      settings[input.name] = input.type === "number" ? input.valueAsNumber : input.value;
-    }
-    const modality = form.elements.modality.value;
-    return { prompt: prompt.value, pictures: this.#pictures, earlier: this.#earlier, modality, settings };
-  }
-
-  #acceptFiles() {
-    const chooser = find("#files");
-    find("#attach").onclick = () => chooser.click();
-    chooser.onchange = async () => {
-      await this.#add([...chooser.files]);
-      chooser.value = ""; // so that the same file can be chosen again
-    };
-    document.onpaste = ({ clipboardData }) => this.#add([...clipboardData.files]);
-    document.ondragover = (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      document.body.classList.add("dropping");
-    };
-    document.ondragleave = ({ relatedTarget }) => relatedTarget || document.body.classList.remove("dropping");
-    document.ondrop = (event) => {
-      document.body.classList.remove("dropping");
-      if (!event.dataTransfer.files.length) return;
-      event.preventDefault();
-      this.#add([...event.dataTransfer.files]);
-    };
-  }
-
-  async #add(files) {
-    const problems = [];
-    for (const file of files) {
-      const url = PICTURE_TYPES.includes(file.type) && (await asDataUrl(file));
-      if (url) this.set({ pictures: [...this.#pictures, url] });
-      else problems.push(`${file.name} is not a readable PNG, JPEG or WebP file.`);
-    }
-    say(find("#composer-error"), problems.join(" "));
-  }
+// Starts a request with the form's settings, and says whether it could. The draft is left alone.
+export function send({ prompt, pictures, earlier, modality, think }) {
+  const settings = canSend() && checkedSettings(modality);
+  if (settings) run({ prompt, pictures, earlier, modality, settings: { ...(think && { think }), ...settings } });
+  return Boolean(settings);
 }
 
-function showSettings(shown) {
-  find("#settings").hidden = !shown;
-  find("#show-settings").setAttribute("aria-expanded", shown);
+// For a button that may be gone afterwards, and would take the focus with it.
+export function prepare(changes) {
+  change({ problem: "", ...changes });
+  prompt.focus();
 }
 
-function chip(content, label, remove) {
-  const cross = button(remove, "×");
-  cross.setAttribute("aria-label", label);
-  return element("span", {}, content, cross);
+export function showComposer() {
+  const hasPicture = picturesIn(nextContext()).length > 0;
+  const verb = state.modality === "text" ? "Ask" : hasPicture ? "Edit" : "Draw";
+  form.hidden = false;
+  document.body.classList.toggle("dropping", state.dropping);
+  if (prompt.value !== state.prompt) prompt.value = state.prompt;
+  prompt.placeholder = PLACEHOLDERS[verb];
+  form.elements.modality.value = state.modality;
+  find("#think").checked = state.think;
+  say(find("#send"), verb);
+  say(find("#composer-error"), state.problem);
+  redraw(find("#context"), [state.pictures, state.earlier, state.result, state.turns], context);
+
+  const examples = state.model ? examplesFor(state.model) : [];
+  redraw(find("#examples"), examples, () => examples.map(exampleButton));
+  const buttons = find("#examples").children;
+  examples.forEach(({ needsPicture }, index) => (buttons[index].hidden = needsPicture && !hasPicture));
+  // Unlike `disabled`, this lets a button keep the focus.
+  for (const sender of form.querySelectorAll("#send, #examples button")) sender.ariaDisabled = !canSend();
+  showSettings();
 }
 
-function asDataUrl(file) {
-  return new Promise((resolve) => {
-    const reader = new FileReader();
-    reader.onloadend = () => resolve(reader.result);
-    reader.readAsDataURL(file);
-  });
+function context() {
+  const { pictures, earlier } = nextContext();
+  const chips = pictures.map((picture, index) =>
+    state.pictures.length
+      ? chip([picture], "", `Remove ${picture.name}`, { pictures: pictures.filter((_, other) => other !== index) })
+      : chip([picture], `The result of “${finishedTurn(state.result).prompt}”`, "Remove the result", { result: null }),
+  );
+  const history = exchanges(earlier);
+  if (history.length) {
+    const about = `${count(history.length, "exchange")}, up to “${history.at(-1).prompt}”`;
+    const shown = picturesIn({ pictures: [], earlier });
+    chips.unshift(chip(shown, about, "Remove the exchanges", { earlier: null, result: null }));
+  }
+  if (chips.length) return ["Uses", ...chips];
+  return state.turns.length ? ["Uses no picture and no earlier turn"] : [];
 }
+
+function chip(pictures, about, ariaLabel, removal) {
+  const words = about && element("span", { className: "about" }, about);
+  const cross = Object.assign(button(() => prepare(removal), "×"), { ariaLabel });
+  return element("span", { className: "chip" }, ...pictures.map(thumbnail), words, cross);
+}
+
+function exampleButton(example) {
+  const use = () => send({ ...example, ...(example.needsPicture ? nextContext() : { pictures: [], earlier: null }) });
+  return button(use, element("b", {}, example.verb), " ", example.prompt);
+}
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  if (!state.prompt.trim() && !state.pictures.length) prompt.focus();
+  else if (send({ ...state, ...nextContext() })) change({ prompt: "", pictures: [], earlier: null });
+};
+prompt.oninput = () => change({ prompt: prompt.value });
+prompt.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+};
+find("#modalities").oninput = ({ target }) => change({ modality: target.value });
+find("#think").oninput = ({ target }) => change({ think: target.checked });
+
+find("#attach").onclick = () => find("#files").click();
+find("#files").onchange = ({ target }) => {
+  addFiles([...target.files]);
+  target.value = ""; // so that the same file can be chosen again
+};
+document.onpaste = ({ clipboardData: { files } }) => {
+  if (files.length) addFiles([...files]);
+};
+document.ondragover = (event) => {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  change({ dropping: true });
+};
+document.ondragleave = ({ relatedTarget }) => change({ dropping: state.dropping && relatedTarget !== null });
+document.ondrop = (event) => {
+  change({ dropping: false });
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  addFiles([...event.dataTransfer.files]);
+};

@@ -11,9 +11,22 @@ export function element(tag, properties = {}, ...children) {
 export const button = (onclick, ...children) => element("button", { type: "button", onclick }, ...children);
 
 export function say(node, text) {
-  node.textContent = text;
+  if (node.textContent !== text) node.textContent = text; // or a selection would end, and an alert be read again
   node.hidden = !text;
 }
+
+const drawnFrom = new WeakMap();
+
+// Replaces a node's children only if one of `inputs` has changed, so that they keep the focus and their pixels.
+export function redraw(node, inputs, children) {
+  const before = drawnFrom.get(node);
+  if (before?.length === inputs.length && before.every((input, index) => input === inputs[index])) return;
+  drawnFrom.set(node, inputs);
+  node.replaceChildren(...children());
+}
+
+export const thumbnail = ({ name, url, opaque }) =>
+  opaque ? element("span", { className: "file" }, name) : element("img", { src: url, alt: name, title: name });
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 

@@ -1,4 +1,4 @@
-// Prompts that suit the loaded model. Those that edit or ask are offered once there is a picture.
+// Prompts that suit the loaded model. Those that edit or ask are offered while the composer shows a picture.
 
 const draw = (prompt, think = false) => ({ verb: think ? "Think" : "Draw", prompt, think, modality: "image" });
 const edit = (prompt) => ({ verb: "Edit", prompt, think: false, modality: "image", needsPicture: true });
@@ -18,5 +18,4 @@ const FULL = [
   draw("The animal on California's flag, eating breakfast", true),
 ];
 
-export const examplesFor = (model, hasPicture) =>
-  (model.demo_notice ? DEMO : FULL).filter((example) => hasPicture || !example.needsPicture);
+export const examplesFor = (model) => (model.demo_notice ? DEMO : FULL);

@@ -1,8 +1,10 @@
 // What happened inside one request: its spans, its time, and how to send it again.
 
-import { BASE_URL, hasKey } from "./api.js";
-import { count, duration, element, find } from "./dom.js";
+import { BASE_URL } from "./api.js";
+import { requestOf, resultName } from "./conversation.js";
+import { count, duration, element, find, redraw, say } from "./dom.js";
 import { curl, python, withShortPictures } from "./snippets.js";
+import { change, inspectedTurn, state } from "./state.js";
 
 const KINDS = { text: "Text", vae: "Image (VAE)", vit: "Image (ViT)", thought: "Thought" };
 const STAGES = { ar: "AR", dit: "DiT" };
@@ -15,17 +17,16 @@ const PHASES = {
   vae: ["VAE", "dit"],
 };
 
-let request = null;
-
-export function inspect(turn) {
-  const { info } = turn;
-  request = { ...turn.request, ...(info && { seed: info.seed }) };
-  find("#spans").replaceChildren(...(info ? chain(info, null) : []));
-  find("#span-summary").textContent = info ? summary(info.spans) : "";
-  find("#timings").replaceChildren(...(info ? timings(info.timings_ms) : []));
-  find("#time-summary").textContent = info ? `${duration(info.timings_ms.total)} in all` : "";
-  find("#copy").disabled = false;
-  showCode();
+export function showInspector() {
+  const turn = inspectedTurn();
+  const info = turn?.info;
+  redraw(find("#spans"), [info], () => (info ? chain(info, null) : []));
+  say(find("#span-summary"), info ? summary(info.spans) : "");
+  redraw(find("#timings"), [info], () => (info ? timings(info.timings_ms) : []));
+  say(find("#time-summary"), info ? `${duration(info.timings_ms.total)} in all` : "");
+  redraw(find("#code"), [turn, state.language, state.key], () => (turn ? [code(turn, withShortPictures)] : []));
+  find(`[name=language][value=${state.language}]`).checked = true;
+  find("#copy").disabled = !turn;
 }
 
 function summary(spans) {
@@ -79,13 +80,10 @@ function timings(milliseconds) {
   });
 }
 
-function code(body) {
-  const write = find("[name=language]:checked").value === "curl" ? curl : python;
-  return write(body, BASE_URL, hasKey());
-}
-
-function showCode() {
-  if (request) find("#code").textContent = code(withShortPictures(request));
+function code(turn, adapt = (request) => request) {
+  const request = adapt({ ...requestOf(turn), ...(turn.info && { seed: turn.info.seed }) });
+  const write = state.language === "curl" ? curl : python;
+  return write(request, { baseUrl: BASE_URL, needsKey: state.key !== "", name: resultName(turn) });
 }
 
 async function copy(text) {
@@ -103,9 +101,9 @@ async function copy(text) {
   }
 }
 
-for (const choice of document.querySelectorAll("[name=language]")) choice.onchange = showCode;
+find("#languages").oninput = ({ target }) => change({ language: target.value });
 
 find("#copy").onclick = async ({ target }) => {
-  target.textContent = (await copy(code(request))) ? "Copied" : "Not copied";
+  target.textContent = (await copy(code(inspectedTurn()))) ? "Copied" : "Not copied";
   setTimeout(() => (target.textContent = "Copy"), 1500);
 };

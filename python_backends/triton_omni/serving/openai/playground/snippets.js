@@ -25,17 +25,24 @@ function literal(value, language, indent = "") {
 }
 
 // A quoted here-document expands nothing and has no length limit, and no line of JSON can end it.
-export function curl(request, baseUrl, needsKey) {
+export function curl(request, { baseUrl, needsKey, name }) {
+  const draws = request.modalities.includes("image");
+  // No text in the reply can match, as its quotes are escaped.
+  const saving = [`grep -o '"url":"data:[^"]*' \\`, `  ${name}.json | cut -d, -f2 |`, `  base64 -d > ${name}.png`];
   return [
     `curl '${baseUrl.replaceAll("'", "%27")}/chat/completions' \\`,
     ...(needsKey ? [`  -H "Authorization: Bearer $${KEY_VARIABLE}" \\`] : []),
-    "  -H 'Content-Type: application/json' -d @- <<'JSON'",
+    "  -H 'Content-Type: application/json' \\",
+    ...(draws ? [`  -o ${name}.json \\`] : []),
+    `  -sS --fail-with-body -d @- <<'JSON'${draws ? " &&" : ""}`,
     literal(request, "json"),
-    "JSON\n",
+    "JSON",
+    ...(draws ? saving : []),
+    "",
   ].join("\n");
 }
 
-export function python(request, baseUrl, needsKey) {
+export function python(request, { baseUrl, needsKey, name }) {
   const { model, messages, modalities, ...extra } = request;
   const draws = modalities.includes("image");
   const fields = Object.entries({ model, messages, modalities, extra_body: extra });
@@ -50,12 +57,12 @@ export function python(request, baseUrl, needsKey) {
     `    api_key=${needsKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"'},`,
     ")",
     "message = client.chat.completions.create(",
-    ...fields.map(([name, value]) => `    ${name}=${literal(value, "python", "    ")},`),
+    ...fields.map(([field, value]) => `    ${field}=${literal(value, "python", "    ")},`),
     ").choices[0].message",
     ...(draws
       ? [
           'data = message.content[0]["image_url"]["url"].partition(",")[2]',
-          'Path("bagel.png").write_bytes(base64.b64decode(data))\n',
+          `Path("${name}.png").write_bytes(base64.b64decode(data))\n`,
         ]
       : ["print(message.content)\n"]),
   ].join("\n");

@@ -1,92 +1,107 @@
-// One request and its streamed reply, as they appear in the conversation.
+// One request and its reply, as they appear in the conversation.
 
-import { streamChat } from "./api.js";
-import { count, duration, element, find, say } from "./dom.js";
+import { prepare, send } from "./composer.js";
+import { exchanges } from "./conversation.js";
+import { button, count, duration, element, find, redraw, say, thumbnail } from "./dom.js";
+import { cancel } from "./request.js";
+import { canSend, change, inspectedTurn, state } from "./state.js";
 
 const TINY_SIDE = 128;
 
-export const picturePart = (url) => ({ type: "image_url", image_url: { url } });
-
-export class Turn {
-  info = null;
-  picture = null;
-  answer = "";
-
-  constructor({ prompt, pictures, earlier, modality, settings }) {
-    const content = pictures.length ? [...pictures.map(picturePart), { type: "text", text: prompt }] : prompt;
-    const messages = [...(earlier?.messages() ?? []), { role: "user", content }];
-    this.prompt = prompt;
-    this.request = { model: "bagel", messages, modalities: [modality], ...settings };
-    this.node = find("#turn").content.firstElementChild.cloneNode(true);
-    this.part(".prompt").textContent = prompt;
-    this.part(".sources").append(...pictures.map((src) => element("img", { src, alt: "Source picture" })));
-    this.part(".frame").hidden = modality !== "image";
-    say(this.part(".follows"), earlier ? `after ${count(earlier.exchanges(), "earlier exchange")}` : "");
-  }
-
-  part(selector) {
-    return this.node.querySelector(selector);
-  }
-
-  // The conversation up to and including this reply.
-  messages() {
-    const content = this.picture ? [picturePart(this.picture)] : this.answer;
-    return [...this.request.messages, { role: "assistant", content }];
-  }
-
-  exchanges() {
-    return this.messages().length / 2;
-  }
-
-  // Resolves with the error if there was one. `update` wraps every change to the page.
-  async run(signal, update) {
-    try {
-      for await (const chunk of streamChat(this.request, signal)) update(() => this.#show(chunk));
-      return null;
-    } catch (error) {
-      this.part(".state").textContent = signal.aborted ? "Cancelled" : "Failed";
-      const reason = error instanceof TypeError ? "The connection to the server failed." : error.message;
-      if (!signal.aborted) update(() => say(this.part(".error"), reason));
-      return error;
-    } finally {
-      this.part("progress").hidden = true;
-      this.part(".frame").hidden = !this.picture;
-    }
-  }
-
-  #show({ choices: [{ delta }], progress, info }) {
-    const state = this.part(".state");
-    if (delta.role) state.textContent = "Queued";
-    if (delta.reasoning_content) {
-      this.part(".thought").hidden = false;
-      this.part(".thought p").append(delta.reasoning_content);
-      this.part(".thought p").scrollTop = this.part(".thought p").scrollHeight;
-      state.textContent = "Thinking";
-    }
-    if (typeof delta.content === "string") {
-      this.answer += delta.content;
-      this.part(".answer").append(delta.content);
-      state.textContent = "Answering";
-    } else if (delta.content) {
-      this.picture = delta.content[0].image_url.url;
-    }
-    if (progress) {
-      Object.assign(this.part("progress"), { max: progress.steps, value: progress.step });
-      state.textContent = `Denoising, step ${progress.step} of ${progress.steps}`;
-    }
-    if (info) this.#finish(info);
-  }
-
-  #finish(info) {
-    this.info = info;
-    const { width, height } = info.request;
-    const facts = [this.picture ? `${width}×${height}` : count(info.usage.completion_tokens, "token")];
-    if (info.finish_reason === "length") facts.push("stopped at the token limit");
-    if (this.picture || info.request.temperature > 0) facts.push(`seed ${info.seed}`);
-    this.part(".state").textContent = [...facts, duration(info.timings_ms.total)].join(" · ");
-    if (this.picture) {
-      const className = Math.max(width, height) <= TINY_SIDE ? "tiny" : "";
-      this.part(".frame").append(element("img", { src: this.picture, alt: this.prompt, className }));
-    }
-  }
+export function newTurnNode(turn) {
+  const node = find("#turn").content.firstElementChild.cloneNode(true);
+  const earlier = exchanges(turn.earlier).length;
+  say(node.querySelector(".follows"), earlier ? `after ${count(earlier, "earlier exchange")}` : "");
+  node.querySelector(".sources").append(...turn.pictures.map(thumbnail));
+  node.querySelector(".prompt").append(turn.prompt);
+  return node;
 }
+
+export function showTurn(node, turn) {
+  const part = (selector) => node.querySelector(selector);
+  const running = state.running?.id === turn.id ? state.running : null;
+  const { thought = "", answer = "" } = running ?? turn;
+  node.classList.toggle("inspected", turn === inspectedTurn());
+
+  const url = turn.picture?.url ?? running?.preview;
+  part(".frame").hidden = !(turn.picture || (running && turn.modality === "image"));
+  redraw(part(".frame"), [url, turn], () => (url ? [picture(part(".frame img"), url, turn)] : []));
+  part(".thought").hidden = !thought;
+  if (part(".thought p").textContent !== thought) {
+    part(".thought p").textContent = thought;
+    part(".thought p").scrollTop = part(".thought p").scrollHeight;
+  }
+  say(part(".answer"), answer);
+  say(part(".error"), turn.error ?? "");
+
+  part("progress").hidden = !running;
+  if (running?.progress) part("progress").value = running.progress;
+  const status = state.connection === "lost" ? "The server is not answering" : running?.status;
+  say(part(".state"), running ? status : outcome(turn));
+  redraw(part(".actions"), [turn, !running], () => (running ? [cancelButton()] : actions(turn)));
+  part(".again")?.setAttribute("aria-disabled", !canSend());
+}
+
+// An element that is used again shows the last preview until the next picture has been decoded.
+function picture(shown, src, turn) {
+  const { width = state.model.max_side, height = state.model.max_side } = turn.info?.request ?? turn.settings;
+  const className = Math.max(width, height) <= TINY_SIDE ? "tiny" : "";
+  return Object.assign(shown ?? element("img"), { src, alt: turn.picture ? turn.prompt : "Preview", className });
+}
+
+function outcome({ info, picture, ending = "Interrupted" }) {
+  if (!info) return ending;
+  const { width, height, temperature, lora } = info.request;
+  const facts = [picture ? `${width}×${height}` : count(info.usage.completion_tokens, "token")];
+  if (info.finish_reason === "length") facts.push("stopped at the token limit");
+  if (lora) facts.push(`adapter ${lora}`);
+  if (picture || temperature > 0) facts.push(`seed ${info.seed}`);
+  return [...facts, duration(info.timings_ms.total)].join(" · ");
+}
+
+function cancelButton() {
+  // The second half of a double click was aimed at whatever lay here before.
+  return Object.assign(button(({ detail }) => detail > 1 || cancel(), "Cancel"), { className: "cancel" });
+}
+
+function actions(turn) {
+  const action = (label, title, onclick, className = "") => Object.assign(button(onclick, label), { title, className });
+  const inspect = action("Inspect", "Show its spans, its time and its request", () => {
+    change({ inspected: turn.id });
+    find("#inspector").scrollIntoView({ block: "nearest" });
+  });
+  if (!turn.info) {
+    const again = () => send({ ...turn, think: turn.settings.think });
+    return [
+      action("Try again", "Send it again, with the settings as they are now", again, "again"),
+      action("Revise", "Add its prompt and pictures to the draft", () => prepare(revising(turn))),
+      inspect,
+    ];
+  }
+  const goOn = action("Continue", "Use the whole conversation up to here", () => prepare({ earlier: turn.id }));
+  if (!turn.picture) return [goOn, inspect];
+  return [
+    action("Edit it", "Use this picture as a source", () => prepare({ modality: "image", ...using(turn) })),
+    action("Ask", "Ask about this picture", () => prepare({ modality: "text", ...using(turn) })),
+    goOn,
+    element("a", { className: "button", href: turn.picture.url, download: turn.picture.name }, "Save"),
+    inspect,
+  ];
+}
+
+const withDraftPictures = (pictures) => [
+  ...state.pictures,
+  ...pictures.filter(({ url }) => !state.pictures.some((added) => added.url === url)),
+];
+
+const using = ({ id, picture }) =>
+  state.pictures.length ? { pictures: withDraftPictures([picture]) } : { result: id, earlier: null };
+
+const revising = ({ prompt, pictures, earlier, modality, settings }) => ({
+  prompt: state.prompt.includes(prompt) ? state.prompt : [state.prompt, prompt].filter(Boolean).join("\n"),
+  pictures: withDraftPictures(pictures),
+  earlier: earlier ?? state.earlier,
+  result: null,
+  modality,
+  think: Boolean(settings.think),
+});

@@ -1,0 +1,264 @@
+"""Counts the peak of device memory at the real sizes, from the first weight loaded to the end of an edit."""
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+from typing import Any, cast
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import JITFunction
+
+from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100
+from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
+from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.runner import Runner
+from triton_omni.bagel import loader
+from triton_omni.bagel.config import BagelConfig, blocks_for
+from triton_omni.bagel.layers import tuning
+from triton_omni.bagel.layers.fused import FUSED
+from triton_omni.bagel.layers.kernels import PLAIN
+from triton_omni.bagel.layers.linear import Linear
+from triton_omni.bagel.layers.low_rank import Adapter, LowRank, UpFactor
+from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.bagel.tensor_names import sources
+from triton_omni.dit import denoiser, work
+from triton_omni.dit.guidance import schedule
+from triton_omni.dit.resident import ResidentSpans
+from triton_omni.dit.span_pass import SpanPass
+from triton_omni.pipeline.memory.devices import Devices
+from triton_omni.pipeline.memory.plan import Plan, fit
+from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.runtime.jobs import DenoiseJob, Guidance, ImageSpanJob, Lora, Noise, SamplingParams
+from triton_omni.runtime.ticket import Blob, Prefix, Ticket, layout_after
+from triton_omni.tools.bench.models import BAGEL_7B
+
+_PROMPT_TOKENS, _BLOCK_BYTES = 256, 512  # torch's allocator deals in such blocks
+_RANK, _LORA = 64, Lora("adapter", 1.0)
+_TIME_POINTS = 3  # two steps, and between them a preview, whose VAE runs beside the picture's KV
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    settings: dict[str, str]  # the plan decides the rest
+    budget_gb: float
+    adapted: bool = False  # the edit picks an adapter
+
+
+CASES = (
+    Case("bfloat16", {"device_memory": "40GB"}, 38),
+    Case("bfloat16", {"device_memory": "24GB"}, 22),
+    Case("int8", {"device_memory": "24GB", "quantize": "int8"}, 22),
+    Case("fp8", {"device_memory": "24GB", "quantize": "fp8"}, 22),
+    Case("plain int8", {"device_memory": "24GB", "quantize": "int8", "kernels": "plain"}, 22),
+    Case("plain fp8", {"device_memory": "24GB", "quantize": "fp8", "kernels": "plain"}, 22),
+    # These may fill all that the plan leaves for tensors.
+    Case("plain, adapter", {"device_memory": "24GB", "kernels": "plain"}, 22.3, adapted=True),
+    Case("int8, adapter", {"device_memory": "24GB", "quantize": "int8"}, 22.3, adapted=True),
+)
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows each storage on the device, from the operator that makes it until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.now = self._peak = 0
+        self._live: set[int] = set()
+
+    def take_peak(self) -> int:
+        peak, self._peak = self._peak, self.now
+        return peak
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = operator(*arguments, **(options or {}))
+        for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor.is_cuda:
+                self._add(tensor.untyped_storage())
+        return result
+
+    def _add(self, storage: torch.UntypedStorage) -> None:
+        if (key := storage._cdata) not in self._live:
+            size = storage.nbytes() + -storage.nbytes() % _BLOCK_BYTES
+            self._live.add(key)
+            self.now += size
+            self._peak = max(self._peak, self.now)
+            weakref.finalize(storage, self._remove, key, size)
+
+    def _remove(self, key: int, size: int) -> None:
+        self._live.remove(key)
+        self.now -= size
+
+
+class _StoreStandIn:
+    """It keeps nothing, and a load makes a tensor on the device as a real one does."""
+
+    def __init__(self, config: BagelConfig) -> None:
+        self._config = config
+        self.blobs = SimpleNamespace(get=lambda blob: np.zeros(blob.size, np.uint8))
+
+    def ticket(self, key: str, prefix: Prefix, tokens: int) -> Ticket:
+        return Ticket(Blob(key, 0, ""), layout_after(prefix, "", tokens, 1))
+
+    def publish(self, key: str, prefix: Prefix, kv: Tensor, positions: int) -> Ticket:
+        return self.ticket(key, prefix, kv.shape[3])
+
+    def load(self, prefix: Prefix, device: torch.device, loaded: dict[Ticket, Tensor]) -> list[Tensor]:
+        for ticket in set(prefix) - loaded.keys():
+            shape = self._config.transformer.kv_shape(ticket.tokens)
+            loaded[ticket] = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        return [loaded[ticket] for ticket in prefix]
+
+
+def _checkpoint_stand_in(config: BagelConfig) -> Any:
+    with torch.device("meta"):
+        stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
+    tensors = {
+        name: SimpleNamespace(dtype="BF16", shape=shape) for parts in stored for name, shape in parts.items()
+    }
+    return SimpleNamespace(
+        config=config,
+        tensors=tensors,
+        read=lambda name: torch.empty(tensors[name].shape, dtype=torch.bfloat16),
+    )
+
+
+def _adapter_stand_in(config: BagelConfig, device: torch.device) -> Adapter:
+    """On every projection of the image expert, as the trainers make them."""
+    with torch.device("meta"):
+        model = ImageModel(config)
+    stored, adapter = sources(model), {}
+    empty = partial(torch.empty, dtype=torch.bfloat16, device=device)
+    for name, linear in model.image_expert.layers.named_modules():
+        if isinstance(linear, Linear):
+            sizes = [shape[0] for shape in stored[f"image_expert.layers.{name}.weight"].values()]
+            ups = [
+                UpFactor(empty(end - start, _RANK), slice(n * _RANK, (n + 1) * _RANK), slice(start, end), 1.0)
+                for n, (start, end) in enumerate(pairwise(accumulate(sizes, initial=0)))
+            ]
+            index, projection = name.split(".")
+            adapter[int(index), projection] = LowRank(empty(len(ups) * _RANK, linear.in_features), ups)
+    return adapter
+
+
+def _adapter_bytes(config: BagelConfig) -> int:
+    updates = _adapter_stand_in(config, torch.device("meta")).values()
+    return sum(update.a.nbytes + sum(up.b.nbytes for up in update.ups) for update in updates)
+
+
+def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> ResidentSpans:
+    """Of the largest source, with three branches, by the DiT stage's own code. Return what stays of it."""
+    config, store, watch = model.config, _StoreStandIn(model.config), mock.MagicMock()
+    spans = ResidentSpans(cast(Any, store), GPU, resident_tokens)
+    common: dict[str, Any] = {"id": "", "request_id": "", "timeout_s": 1}
+    noise, source = Noise(0, (), config.latent_grid**2 * config.latent_size), cast(Prefix, ())
+    for side, own in (config.largest_side, noise), (config.vit.grid * config.vit.patch, None):
+        pixels = Blob("", 3 * side**2, "")
+        span = ImageSpanJob(
+            **common,
+            prefix=source,
+            pixels=pixels,
+            size=(side, side),
+            noise=own,
+            publish_key=str(side),
+            lora=lora if own else None,
+        )
+        (save,) = cast(Any, work.ImageSpanWork(span, model, spans, watch, SpanPass).load())
+        source = (*source, save().ticket)
+        del save
+    job = DenoiseJob(
+        **common,
+        branches={
+            "gen": (*source, store.ticket("prompt", source, _PROMPT_TOKENS)),
+            "cfg_text": source,
+            "cfg_img": (store.ticket("prompt alone", (), _PROMPT_TOKENS),),
+        },
+        size=(config.largest_side, config.largest_side),
+        noise=noise,
+        time_points=_TIME_POINTS,
+        timestep_shift=3.0,
+        guidance=Guidance(4.0, 2.0, (0.0, 1.0), "text_channel", 0.0),
+        publish_key="",
+        previews=1,
+        lora=lora,
+    )
+    list(work.DenoiseWork(job, model, spans, watch, SpanPass).load())
+    return spans
+
+
+def _nothing(*arguments: object, **options: object) -> None:
+    """A `Mock` would keep the tensors that it is called with."""
+
+
+def count(plan: Plan) -> tuple[int, int]:
+    """The peak while loading, and the peak of an edit with the AR stage's longest step beside it."""
+    config, settings, budgets = plan.config, plan.settings, plan.budgets
+    checkpoint, times = _checkpoint_stand_in(config), schedule(_TIME_POINTS, 3.0).tolist()
+    markers = SimpleNamespace(markers=SimpleNamespace(image_start=0, image_end=1))
+    with (
+        fake_h100(),
+        mock.patch.multiple(torch.cuda, Stream=mock.DEFAULT, stream=mock.DEFAULT),
+        mock.patch.object(Tensor, "record_stream", _nothing),
+        mock.patch.object(JITFunction, "run", _nothing),
+        # On fake tensors it would form all scores, which no kernel that a GPU picks does.
+        mock.patch.object(
+            functional, "scaled_dot_product_attention", lambda q, *_, **__: torch.empty_like(q)
+        ),
+        mock.patch.object(loader, "Tokenizer", lambda _: markers),
+        mock.patch.object(tuning, "_works", lambda *_: True),  # it compares values, which fake tensors lack
+        mock.patch.object(denoiser, "schedule", lambda *_: times),  # the host branches on them
+        mock.patch.object(denoiser, "upload", lambda x, device: torch.as_tensor(x).to(device)),
+        mock.patch.object(work, "Download", lambda _: mock.MagicMock()),
+        _Allocations() as allocations,
+    ):
+        how = checkpoint, GPU, torch.bfloat16, settings.quantize
+        kernels = PLAIN if settings.kernels == "plain" else FUSED
+        text = loader.load(TextModel, *how, kernels=kernels)
+        pool = KvPool(config.transformer, blocks_for(budgets["kv_cache_tokens"]), GPU, torch.bfloat16)
+        shared = text.text_expert if plan.shares else None
+        image = loader.load(ImageModel, *how, shared, kernels, bool(settings.offload))
+        if plan.adapters:
+            image.image_expert.adapters[_LORA.digest] = _adapter_stand_in(config, GPU)
+        loading, idle = allocations.take_peak(), allocations.now
+
+        ids = (0,) * settings.max_batch_tokens
+        chunk = ScheduledChunk("", tuple(range(blocks_for(len(ids) + 1))), 0, 0, ids, SamplingParams(1), 0)
+        Runner(text, pool).run(Step(0, (chunk,)))
+        step = allocations.take_peak() - idle
+
+        spans = _edit(image, budgets["resident_tokens"], _LORA if plan.adapters else None)
+        # In the long run, earlier spans fill the rest of their budget.
+        unfilled = config.transformer.kv_bytes(budgets["resident_tokens"] - spans._tokens, 2)
+        return loading, allocations.take_peak() + step + unfilled
+
+
+def check(config: BagelConfig, cases: Sequence[Case]) -> Iterator[bool]:
+    headings = "".join(f"{heading:>9}" for heading in ("Loading", "An edit", "Planned", "Budget"))
+    print(f"{'Peak GB, counted on fake tensors':<46}{headings}", flush=True)
+    for case in cases:
+        settings = PlannedSettings.parse(case.settings)
+        adapters = _adapter_bytes(config) if case.adapted else 0
+        plan = fit(Plan(config, settings, Devices.of_size(settings), adapters))
+        loading, edit = count(plan)
+        planned, budget = plan.for_one_edit(str(GPU)), case.budget_gb * 1e9
+        # A plan that counts too little would promise what does not fit.
+        passed = max(loading, edit) <= min(planned, budget)
+        measures = ", shared" * plan.shares + ", offloaded" * bool(plan.settings.offload)
+        name = f"{case.name} in {case.settings['device_memory']}{measures}"
+        figures = "".join(f"{figure / 1e9:>9.2f}" for figure in (loading, edit, planned, budget))
+        print(f"{name:<46}{figures}{'' if passed else '  EXCEEDED'}", flush=True)
+        yield passed
+
+
+if __name__ == "__main__":
+    sys.exit(0 if all(list(check(BAGEL_7B, CASES))) else "over budget")

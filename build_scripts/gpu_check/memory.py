@@ -1,0 +1,80 @@
+"""A 24 GB card's plans under a cap on the allocator, and what offloading costs."""
+
+import gc
+from collections.abc import Iterator
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from build_scripts.gpu_check.random_model import RandomPipeline
+from build_scripts.gpu_check.report import Row, against
+from build_scripts.gpu_check.workload import Workload
+from triton_omni.bagel import tiling
+from triton_omni.pipeline.memory.devices import CONTEXT_BYTES
+from triton_omni.tools.bench.models import BAGEL_7B
+from triton_omni.tools.bench.target import seconds
+
+_CARD_BYTES, _PEAK_GB = 24 * 10**9, 22
+_CAP_BYTES = _CARD_BYTES - CONTEXT_BYTES
+
+
+def measure(workload: Workload) -> Iterator[Row]:
+    for quantize in filter(workload.can_quantize, (None, "int8", "fp8")):
+        yield from _on_a_small_card(workload, quantize)
+    yield from _offloading(workload)
+
+
+def _on_a_small_card(workload: Workload, quantize: str | None) -> Iterator[Row]:
+    """With all 28 layers. A CPU has no allocator to cap, and runs its small model."""
+    name, device = f"A {workload.side}² edit in {quantize or 'bfloat16'}, planned for 24 GB", workload.device
+    if not _cap(workload, _CAP_BYTES):
+        yield Row(name, "", status="skipped", note="the card is smaller")
+        return
+    config = BAGEL_7B if workload.on_gpu else workload.config
+    pipeline = RandomPipeline(config, device, device_memory=_CARD_BYTES, quantize=quantize)
+    with pipeline, mock.patch.object(tiling, "_TILE_SIDES", ()):  # tiles would hide a lack of memory
+        for _ in range(2):  # the second finds the first's spans resident, and its gaps in the allocator
+            workload.draw(pipeline, workload.side, 3, images=[workload.picture(workload.side)])
+        yield Row(name, "offloaded" if pipeline.settings.offload else "not offloaded", status="ok")
+    if workload.on_gpu:
+        yield against(
+            "    its peak, loading included", torch.cuda.max_memory_allocated(device) / 1e9, "GB", _PEAK_GB
+        )
+        reserved, cap = torch.cuda.max_memory_reserved(device) / 1e9, f"capped at {_CAP_BYTES / 1e9:g}"
+        yield Row("    with the allocator's gaps", reserved, "GB", note=cap)
+
+
+def _offloading(workload: Workload) -> Iterator[Row]:
+    text, steps = workload.prompt(), workload.short_steps
+    sides = workload.side, workload.side // 2
+
+    def run(offload: bool) -> tuple[list[float], list[NDArray[np.float32]]]:
+        _cap(workload, None)
+        with workload.start(offload=offload) as pipeline:
+            draw = partial(workload.draw, pipeline)
+            latents = [draw(side, 3, text, return_latent=True).latent for side in sides]
+            return [seconds(partial(draw, side, steps)) for side in sides], latents
+
+    (whole, expected), (offloaded, found) = run(False), run(True)
+    same = all(map(np.array_equal, found, expected))
+    yield Row(
+        "Pictures, offloaded and not", "same bytes" if same else "differ", "", "ok" if same else "FAILED"
+    )
+    for side, taken, base in zip(sides, offloaded, whole, strict=True):
+        note = f"{taken / base:.2f} times the {base:.3g} s without"
+        yield Row(f"Draw {side}², {steps} steps, offloaded", taken, "s", note=note)
+
+
+def _cap(workload: Workload, size: int | None) -> bool:
+    """Free the last pipeline, and let torch take at most `size` of a GPU. Return whether it has so much."""
+    gc.collect()
+    if not workload.on_gpu:
+        return True
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(workload.device)
+    total = torch.cuda.mem_get_info(workload.device)[1]
+    torch.cuda.set_per_process_memory_fraction(min((size or total) / total, 1.0), workload.device)
+    return (size or 0) <= total

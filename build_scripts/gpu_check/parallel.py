@@ -1,0 +1,42 @@
+"""A picture on one GPU, and split over two and over all. Without a GPU, two CPU ranks run the same code."""
+
+import gc
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from build_scripts.gpu_check.report import Row, Status
+from build_scripts.gpu_check.workload import Workload
+from triton_omni import Result
+from triton_omni.pipeline.self_check.verdict import TOLERANCES
+
+
+def compare(workload: Workload) -> Iterator[Row]:
+    devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu", "cpu"]
+    if len(devices) == 1:
+        yield Row("There is only one GPU, so NCCL is not tried", "", status="skipped")
+        return
+    side, text = workload.side, workload.prompt()
+    editing = {"images": [workload.picture(side // 2)], "cfg_text_scale": 1}
+
+    def run(ranks: int) -> tuple[Result, float]:
+        """An edit of one unguided step, as steps and guidance magnify rounding; and a picture's time."""
+        gc.collect()  # the last pipeline's weights
+        with workload.start(dit_device=devices[:ranks], dit_parallel=ranks) as pipeline:
+            edit = workload.draw(pipeline, side // 2, 2, text, return_latent=True, **editing)
+            workload.draw(pipeline, side, 3)
+            began = time.perf_counter()
+            workload.draw(pipeline, side, workload.long_steps)
+            return edit, time.perf_counter() - began
+
+    title, limit = f"Draw {side}², {workload.long_steps} steps", TOLERANCES["bfloat16"]
+    alone, alone_s = run(1)
+    yield Row(f"{title}, on one rank", alone_s, "s")
+    for ranks in sorted({2, len(devices)}):
+        split, split_s = run(ranks)
+        error = float(np.linalg.norm(split.latent - alone.latent) / np.linalg.norm(alone.latent))
+        status: Status = "ok" if error <= limit else "FAILED"
+        yield Row(f"An edit on {ranks} ranks, from one rank's", error, "", status, f"limit {limit:g}")
+        yield Row(f"{title}, on {ranks} ranks", split_s, "s", note=f"{alone_s / split_s:.2f} times as fast")

@@ -1,0 +1,1 @@
+"""Requests, results and errors: what a client and a server agree on."""

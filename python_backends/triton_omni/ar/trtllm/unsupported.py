@@ -1,0 +1,40 @@
+"""The settings that TensorRT-LLM cannot honour. The launcher asks too, so this does without torch."""
+
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.config import TransformerConfig
+from triton_omni.runtime.settings import Settings
+
+OTHER_ENGINE = "use --ar-engine pytorch"
+
+_KERNEL_HEAD_SIZES = (64, 128, 256)
+
+
+def refuse_unsupported(settings: Settings, config: TransformerConfig, device: str) -> None:
+    """What is known to fail, before gigabytes are exported and loaded."""
+    if settings.max_batch_tokens != Settings.model_fields["max_batch_tokens"].default:
+        raise SetupError(
+            f"max_batch_tokens is {settings.max_batch_tokens}, but TensorRT-LLM must fit a whole prompt "
+            f"in one step; leave it unset, or {OTHER_ENGINE}"
+        )
+    if settings.quantize:
+        raise SetupError(
+            f"quantize is {settings.quantize}, but the export that TensorRT-LLM runs is not quantised; "
+            f"leave it unset, or {OTHER_ENGINE}"
+        )
+    if not device.startswith("cuda"):
+        return  # no CUDA kernel is asked for; `check_pool` finds out whether the library obliges
+    if device not in ("cuda", "cuda:0"):
+        raise SetupError(
+            f"the AR stage's device is {device}, but TensorRT-LLM takes the first visible GPU; "
+            f"use --ar-device cuda:0 and order the GPUs with CUDA_VISIBLE_DEVICES, or {OTHER_ENGINE}"
+        )
+    if settings.dtype != "bfloat16":
+        raise SetupError(
+            f"dtype is {settings.dtype}, but TensorRT-LLM's Qwen3 kernel takes only bfloat16; "
+            f"use --dtype bfloat16, or {OTHER_ENGINE}"
+        )
+    if config.head_size not in _KERNEL_HEAD_SIZES:
+        raise SetupError(
+            f"the model's head size is {config.head_size}, but TensorRT-LLM's Qwen3 kernel takes only "
+            f"{', '.join(map(str, _KERNEL_HEAD_SIZES))}; {OTHER_ENGINE}"
+        )

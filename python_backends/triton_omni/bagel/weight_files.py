@@ -1,0 +1,126 @@
+"""Which files of a folder hold its weights, and what their headers say."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.config import read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VAE_FILE = "ae.safetensors"
+EMA_FILE = "ema.safetensors"
+FLOAT_TYPES = ("F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
+
+_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_LFS_POINTER = b"version https://git-lfs."
+_COMPARED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_COMPARED_NUMBERS = 1024
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: range  # of its bytes in the file
+
+
+def safetensors_in(folder: Path) -> set[str]:
+    return {file.name for file in folder.glob("[!.]*.safetensors")}
+
+
+def transformer_files(model: Path) -> list[Path]:
+    """Those of a folder, or the one file that `model` is."""
+    if not model.is_dir():
+        if _SHARD.fullmatch(model.name) and not re.search(r"-of-0*1\.", model.name):
+            raise SetupError(f"{model} is one shard of several; give the folder that holds them")
+        return [model]
+    present = safetensors_in(model) - {VAE_FILE}
+    if not present:
+        steps = sorted(model.glob(f"*/{EMA_FILE}"))
+        advice = f"; give a folder inside it, such as {steps[-1].parent}" if steps else ""
+        raise SetupError(f"{model} has no {EMA_FILE}, nor any other transformer weights{advice}")
+    return [model / name for name in sorted({EMA_FILE} & present or _indexed(model, present) or present)]
+
+
+def _indexed(folder: Path, present: set[str]) -> set[str]:
+    for index in sorted(folder.glob("[!.]*.safetensors.index.json")):
+        weight_map = read_json(downloaded(index)).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise SetupError(f"{index} has no weight_map")
+        shards = {str(name) for name in weight_map.values()} - {VAE_FILE}
+        if not shards & present:
+            continue  # fine-tunes often keep the index of the checkpoint that they came from
+        if missing := shards - present:
+            raise SetupError(f"{index} lists files that are missing: {', '.join(sorted(missing))}")
+        return shards
+    return set()
+
+
+def downloaded(path: Path) -> Path:
+    """Refuse what only stands in for a file. Other faults are left to its reader."""
+    if path.is_symlink() and not path.exists():
+        raise SetupError(
+            f"{path} is a dangling link to {path.readlink()}; a Hugging Face snapshot needs the blobs "
+            "folder of its cache, so mount the whole cache or copy with cp -L"
+        )
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError:
+        return path
+    if start == _LFS_POINTER:
+        raise SetupError(f"{path} is a Git LFS pointer, not the file; run git lfs install and git lfs pull")
+    return path
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header against the file's length, but does not tell the offsets.
+        with downloaded(path).open("rb") as file, safe_open(path, framework="numpy"):
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise SetupError(f"cannot read {path} ({error}); is it only partly downloaded?") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(
+            path, entry["dtype"], tuple(entry["shape"]), range(*(start + at for at in entry["data_offsets"]))
+        )
+        for name, entry in header.items()
+    }
+
+
+def begin_differently(first: StoredTensor, second: StoredTensor) -> bool:
+    """By more than a cast to 16 bits explains. FP8 is too coarse to tell."""
+    if not {first.dtype, second.dtype} <= _COMPARED_TYPES.keys():
+        return False
+    count = min(_COMPARED_NUMBERS, math.prod(first.shape), math.prod(second.shape))
+    return not np.allclose(_first_numbers(first, count), _first_numbers(second, count), 2**-7, 1e-7)
+
+
+def _first_numbers(tensor: StoredTensor, count: int) -> NDArray[np.float32]:
+    """Without torch, which the launcher does not import."""
+    numbers = np.fromfile(tensor.file, _COMPARED_TYPES[tensor.dtype], count, offset=tensor.offsets.start)
+    if tensor.dtype == "BF16":  # the upper half of a float32
+        return (numbers.astype(np.uint32) << 16).view(np.float32)
+    return numbers.astype(np.float32)
+
+
+def read_tensor(path: Path, name: str, rows: slice | None = None) -> "Tensor":
+    """FP8 comes as bfloat16, which holds it exactly: PyTorch can do little else with it."""
+    with safe_open(path, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

@@ -1,0 +1,1 @@
+"""`triton-omni batch`: `lines` reads the file, `runner` sends it, and `folder` keeps the outputs."""

@@ -1,0 +1,104 @@
+"""The command: its flags, its reports and its exit status."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from triton_omni.api.errors import RequestError, SetupError
+from triton_omni.api.request import parse_request
+from triton_omni.api.result import Result
+from triton_omni.cli import metadata
+from triton_omni.cli.batch.folder import Folder, open_folder
+from triton_omni.cli.batch.lines import Line, read_lines
+from triton_omni.cli.batch.runner import run_lines
+from triton_omni.cli.connection import connect, connection_flags, take_settings
+from triton_omni.cli.generate import input_flags, printable, read_image_flags
+from triton_omni.cli.options import given, read_settings
+from triton_omni.cli.remote import Remote
+from triton_omni.runtime.config_file import read_config_file
+
+_PATIENCE_S = 3600  # with a server that is full, and answers no line
+_MODEL_SETTINGS = {"model", "revision", "base_model", "merge_lora", "lora", "dtype", "quantize"}
+
+
+@click.command()
+@click.argument("file", type=Path)
+@click.option("--out", type=Path, required=True, metavar="DIR", help="For the outputs and results.jsonl.")
+@click.option(
+    "--metadata/--no-metadata",
+    "with_metadata",
+    default=True,
+    help="Pictures carry their inputs. Default: true.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 1024),
+    default=16,  # half of the pictures that a server admits by default, which leaves room for others
+    metavar="N",
+    help="Requests in flight. Default: 16.",
+)
+@connection_flags
+@input_flags
+def batch(
+    file: Path,
+    out: Path,
+    with_metadata: bool,
+    concurrency: int,
+    sources: tuple[Path, ...],
+    url: Remote | None,
+    config: Path | None,
+    **values: object,
+) -> None:
+    """Run each line of FILE, a prompt or a JSON object of inputs. `-` is standard input.
+
+    The flags are the lines' defaults. A second run does only what is missing or changed.
+    """
+    settings = take_settings(values)
+    parse_request({**given(values), "text_input": ""})  # a wrong flag is one error, not one on each line
+    read_image_flags(sources)
+    if config and not url:  # once, as it may be a pipe
+        settings, config = read_config_file(config) | given(settings), None
+    model = None if url else read_settings(config, settings).model_dump(mode="json", include=_MODEL_SETTINGS)
+    lines, errors = read_lines(file, given(values), sources, with_metadata)
+    total = len(lines) + len(errors)
+
+    with open_folder(out, model) as folder:
+        left = folder.resume(lines) if lines else []
+        for number, error in errors.items():
+            _report(folder if lines else None, number, error)
+        failed, kept = len(errors), len(lines) - len(left)
+        if left:
+            with connect(url, config, settings, _PATIENCE_S) as client:
+                outcomes = run_lines(client, left, concurrency)
+                bar = tqdm(outcomes, total=total, initial=total - len(left), unit="line")
+                failed += _keep(bar, folder, with_metadata)
+        if lines:
+            folder.sort()
+    click.echo(f"{total - kept - failed} made and {kept} kept in {out}", err=True)
+    if failed:
+        raise SetupError(f"{failed} of {total} lines failed")
+
+
+def _keep(outcomes: Iterable[tuple[Line, Result | RequestError]], folder: Folder, with_metadata: bool) -> int:
+    """Return how many failed."""
+    failed = 0
+    for line, outcome in outcomes:
+        if isinstance(outcome, RequestError):
+            _report(folder, line.number, str(outcome))
+            failed += 1
+            continue
+        picture = outcome.image_bytes
+        if with_metadata:
+            picture = metadata.embed(outcome, line.request, len(line.sources))
+        folder.add(line, picture or outcome.text.encode(), outcome)
+    return failed
+
+
+def _report(folder: Folder | None, number: int, error: str) -> None:
+    shown = printable(" ".join(error.splitlines())).encode(errors="backslashreplace").decode()
+    tqdm.write(f"triton-omni: line {number}: {shown}", file=sys.stderr)
+    if folder:
+        folder.add_error(number, shown)

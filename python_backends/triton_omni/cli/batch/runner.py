@@ -1,0 +1,54 @@
+"""Keeps a server busy with a batch's lines."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from queue import Queue
+from typing import Any
+
+from triton_omni.api.errors import Overloaded, RequestError
+from triton_omni.api.result import Result
+from triton_omni.cli.batch.lines import Line
+from triton_omni.client import Client
+
+
+def run_lines(
+    client: Client, lines: Sequence[Line], concurrency: int
+) -> Iterator[tuple[Line, Result | RequestError]]:
+    """In the order in which they end. Raise what the other lines would meet too, such as a lost server."""
+    waiting, answers = deque(lines), 0
+    ended: Queue[tuple[Line, Result | Exception]] = Queue(concurrency)
+
+    def run(line: Line) -> Result:
+        nonlocal answers
+        inputs: dict[str, Any] = line.request.given()
+        while True:
+            before = answers
+            try:
+                result = client.generate(images=line.sources, **inputs)
+            except Overloaded:
+                if answers == before:  # otherwise our own lines have taken the room, and they will end
+                    raise
+            else:
+                answers += 1
+                return result
+
+    def work() -> None:
+        with suppress(IndexError):
+            while line := waiting.popleft():
+                try:
+                    ended.put((line, run(line)))
+                except Exception as error:
+                    ended.put((line, error))
+
+    for _ in lines[:concurrency]:  # an executor's threads would make Ctrl-C wait for their pictures
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        for _ in lines:
+            line, outcome = ended.get()
+            if isinstance(outcome, Overloaded) or not isinstance(outcome, Result | RequestError):
+                raise outcome
+            yield line, outcome
+    finally:
+        waiting.clear()

@@ -1,0 +1,145 @@
+"""Reads each image file in a process of its own, so that whatever is in it costs bounded time and memory.
+
+This program waits for a socket and a file in memory, and forks. The child says `Header`, waits for `Fit`,
+puts the pixels in the file's place, and says `Done`. It ends when the socket is closed.
+"""
+
+import ctypes
+import os
+import resource
+import select
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+import psutil
+from PIL import AvifImagePlugin, Image
+
+from triton_omni.api import images
+from triton_omni.api.errors import InvalidArgument, RequestError
+from triton_omni.api.images import Size
+from triton_omni.runtime.jobs import Failure, Message
+
+MESSAGE_BYTES = 4096
+
+_HEADER_S, _PIXELS_A_SECOND = 2.0, 2_000_000  # of processor time; ordinary files need under a tenth
+_URGENT_S = 0.3  # after which it yields to the stages
+_SPARE_BYTES, _BYTES_A_PIXEL = 192 << 20, 32  # a turned, transparent WebP needs the most
+_STACK_BYTES = 2 << 20
+_WEBP_CANVASES = 8 << 28  # reserved for the header's size, and not touched before that has been checked
+
+
+class Header(Message, frozen=True):
+    size: Size  # before any EXIF rotation
+
+
+class Fit(Message, frozen=True):
+    as_stored: Size
+    if_turned: Size
+
+
+class Done(Message, frozen=True):
+    upright: Size
+
+
+class _Child:
+    def __init__(self, connection: socket.socket, file: int, field: str) -> None:
+        self._connection, self._file, self._field = connection, file, field
+        self._allowed_s = 0.0
+        self._allow_seconds(_HEADER_S)
+
+    def run(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+        try:
+            self._read()
+        except MemoryError:
+            self._refuse(InvalidArgument(f"{self._field} needs more memory than a picture of its size may"))
+        except RequestError as error:
+            self._refuse(error)
+
+    def _read(self) -> None:
+        data = os.pread(self._file, os.fstat(self._file).st_size, 0)
+        _allow_bytes(4 * len(data) + _WEBP_CANVASES * data.startswith(b"RIFF"))
+        image = images.open_header(data, self._field)
+        stored = Size(*image.size)
+        self._send(Header(stored))
+        fit = msgspec.msgpack.decode(self._connection.recv(MESSAGE_BYTES), type=Fit)
+        pixels = min(stored.width * stored.height, images.LARGE_PIXELS)
+        self._allow_seconds(pixels / _PIXELS_A_SECOND)
+        _allow_bytes(4 * len(data) + _BYTES_A_PIXEL * pixels)
+        images.draft(image)
+        upright, turned = images.decode(image, self._field), images.was_turned(image)
+        fitted = images.resize(upright, fit.if_turned if turned else fit.as_stored)
+        os.ftruncate(self._file, os.pwrite(self._file, fitted.tobytes(), 0))
+        self._send(Done(Size(*reversed(stored)) if turned else stored))
+
+    def _allow_seconds(self, more: float) -> None:
+        self._allowed_s += more
+        # A decoder that keeps the interpreter's lock stops `_watch`. Then the kernel ends the process.
+        signal.setitimer(signal.ITIMER_PROF, max(self._allowed_s - time.process_time(), 0) + 1)
+
+    def _watch(self) -> None:
+        hangup = select.poll()
+        hangup.register(self._connection, select.POLLHUP)
+        while not hangup.poll(50):
+            if time.process_time() > self._allowed_s:
+                limit = f"the limit for it is {self._allowed_s:.3g} s"
+                self._refuse(InvalidArgument(f"{self._field} is too slow to read: {limit}"))
+                break
+            if time.process_time() > _URGENT_S:
+                with suppress(PermissionError):  # it is lower already
+                    os.setpriority(os.PRIO_PROCESS, os.getpid(), 10)
+        os._exit(1)
+
+    def _refuse(self, error: RequestError) -> None:
+        self._send(Failure.of(error))
+
+    def _send(self, message: Message) -> None:
+        with suppress(OSError):  # the request has ended
+            self._connection.send(msgspec.msgpack.encode(message))
+
+
+def _allow_bytes(more: int) -> None:
+    limit = psutil.Process().memory_info().vms + more + _SPARE_BYTES
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    with suppress(ValueError):  # the host's own limit is lower
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+
+
+def _prepare_decoders() -> None:
+    """Threads' stacks count against the limit on memory, so there are few, and small ones."""
+    import pillow_heif  # here, as the coordinator imports this module too
+
+    # A library's thread would take `ulimit -s`, which is over a gigabyte under Triton.
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_long * 16)()
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+    libc.pthread_setattr_default_np(attributes)
+    Image.init()
+    Image.MAX_IMAGE_PIXELS = 1 << 28  # Pillow's own is below a phone's largest photo
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+    pillow_heif.register_heif_opener(decode_threads=0, thumbnails=False, depth_images=False, aux_images=False)
+
+
+def main() -> None:
+    """Standard input is a socket. It returns when that is closed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the coordinator's process
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so children leave no zombies
+    _prepare_decoders()
+    control = socket.socket(fileno=0)
+    while True:
+        field, descriptors, *_ = socket.recv_fds(control, MESSAGE_BYTES, 2)
+        if not field:
+            return
+        with suppress(OSError):  # without a child, the request finds its socket closed
+            if not os.fork():
+                try:
+                    control.close()
+                    _Child(socket.socket(fileno=descriptors[0]), descriptors[1], field.decode()).run()
+                finally:
+                    os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)

@@ -1,0 +1,76 @@
+"""The process of a rank other than 0. It does as it is told, in order, until its leader ends it."""
+
+import os
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import torch
+from torch import Tensor
+
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.models import ImageModel
+from triton_omni.dit.parallel import messages
+from triton_omni.dit.parallel.collectives import CollectiveError, Collectives
+from triton_omni.dit.parallel.share_pass import SharePass
+from triton_omni.dit.span_pass import BranchKv
+from triton_omni.kv.streams import StageStream
+from triton_omni.runtime.threads import spawn
+
+
+class Follower:
+    _model: ImageModel
+    _collectives: Collectives
+
+    def __init__(self, rank: int) -> None:
+        self.loaded, self._rank = False, rank
+        self._caches: dict[int, Tensor] = {}
+
+    @torch.no_grad()
+    def obey(self, command: messages.Command) -> None:
+        match command:
+            case messages.Load(load, device, threads):
+                torch.set_num_threads(threads)
+                StageStream(device).adopt()
+                self._model, self.loaded = load(device), True
+            case messages.Join(rendezvous, ranks):
+                self._collectives = Collectives(rendezvous, self._rank, ranks, self._model.markers.device)
+            case messages.Keep(cache, shape):
+                self._caches[cache] = self._model.markers.new_empty(shape)
+                self._collectives.broadcast(self._caches[cache])
+            case messages.Free(cache):
+                del self._caches[cache]
+            case messages.Run():
+                contexts = [BranchKv(self._caches[command.cache], *each) for each in command.contexts]
+                expert = self._model.text_expert if command.text_expert else self._model.image_expert
+                share = SharePass(self._model, contexts, self._collectives, once=command.once)
+                share.run(expert, None, kv_only=command.kv_only, lora=command.lora)
+
+
+def main(rank: int) -> None:
+    """The standard input is the socket."""
+    leader, follower, sending = Connection(0), Follower(rank), threading.Lock()
+
+    def beat() -> None:
+        with suppress(OSError):
+            while True:
+                with sending:
+                    leader.send(messages.Heartbeat(follower.loaded))
+                time.sleep(messages.HEARTBEAT_S)
+        os._exit(0)  # the leader has gone, and a collective might never return
+
+    heart = spawn("heartbeat", beat)
+    try:
+        while True:
+            follower.obey(leader.recv())
+    except Exception as error:
+        if isinstance(error, CollectiveError | EOFError | ConnectionError):
+            time.sleep(messages.ECHO_S)
+        elif not isinstance(error, SetupError):
+            traceback.print_exc()
+        detail = f"cannot start: {error}" if isinstance(error, SetupError) else messages.describe(error)
+        with suppress(OSError), sending:
+            leader.send(messages.Fault(detail))
+    heart.join()  # an exit would only be mistaken for the cause

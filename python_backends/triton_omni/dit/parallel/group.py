@@ -1,0 +1,142 @@
+"""Keeps a stage's ranks at work. After a fault it fails the jobs, and starts all followers again."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.bagel.layers.kernels import on_device
+from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.transformer import Expert
+from triton_omni.dit.parallel import messages
+from triton_omni.dit.parallel.collectives import require_backend
+from triton_omni.dit.parallel.ranks import RankLost, Ranks
+from triton_omni.dit.parallel.share_pass import SharePass
+from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass, require_adapter
+from triton_omni.kv.copies import report_if_broken
+from triton_omni.runtime.jobs import Lora
+from triton_omni.runtime.threads import in_thread, spawn
+
+_log = logging.getLogger(__name__)
+
+_RETRY_S = 10
+_TRIAL_S = 300
+_CLOSE_S = 30  # a process that is stuck in its GPU's driver outlasts SIGKILL
+
+Trial = Callable[[MakePass], None]  # of new ranks, with their passes. It may raise a `SetupError`
+
+
+class _Stuck(Exception):
+    """New followers do not help, so the leader's device is suspect. A crash gets its process replaced."""
+
+
+class _LeadingPass(SharePass):
+    def __init__(
+        self,
+        ranks: Ranks,
+        turn: threading.Lock,
+        model: ImageModel,
+        contexts: Sequence[BranchKv],
+        *,
+        once: bool = False,
+    ) -> None:
+        super().__init__(model, contexts, ranks.collectives, once=once)
+        self._ranks, self._turn, self._once = ranks, turn, once
+
+    def run(
+        self, expert: Expert, patches: Tensor | None, *, kv_only: bool, lora: Lora | None = None
+    ) -> Tensor | None:
+        require_adapter(expert, lora)  # now, as a failure in the pass would cost the group
+        cache, places = self.contexts[0].cache, [(c.slots, c.span, c.position) for c in self.contexts]
+        run = messages.Run(id(cache), places, self._once, expert is self._model.text_expert, kv_only, lora)
+        with self._turn, self._ranks.following(run, cache):
+            return super().run(expert, patches, kv_only=kv_only, lora=lora)
+
+
+class RankGroup:
+    def __init__(self, devices: Sequence[torch.device], load: messages.LoadModel, folder: Path) -> None:
+        """The followers begin to `load` at once, beside the leader. They meet in `folder`."""
+        require_backend(devices[0])
+        self.outage: StageFailed | None = RankLost("the ranks have not started yet")
+        self.on_loss: Callable[[StageFailed], None] = lambda error: None
+        self._devices, self._load, self._folder = devices, load, folder
+        self._trial: Trial | None = None
+        self._started: Future[None] = Future()
+        self._closed = threading.Event()
+        self._turn = threading.Lock()  # a lost group's last pass may not have left the model yet
+        self._thread = spawn("dit-ranks", self._keep)
+
+    def start(self, trial: Trial) -> None:
+        """Once the leader has loaded. Return when the ranks work, or raise a `SetupError`."""
+        self._trial = trial
+        self._started.result()
+
+    def make_pass(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> SpanPass:
+        self.check()
+        return _LeadingPass(self._ranks, self._turn, model, contexts, once=once)
+
+    def check(self) -> None:
+        if outage := self.outage:
+            raise RankLost(outage.detail)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(_CLOSE_S)
+
+    def _keep(self) -> None:
+        while not self._closed.is_set():
+            with on_device(self._devices[0]), closing(ranks := Ranks(self._devices, self._folder)):
+                try:
+                    self._lead(ranks)
+                except Exception as error:
+                    detail = getattr(error, "detail", str(error))
+                    if not self._started.done():
+                        self._started.set_exception(SetupError(f"dit_parallel: {detail}"))
+                        return
+                    if isinstance(error, _Stuck):
+                        raise
+                    # Before the ranks are closed, which lets a GPU finish its jobs with wrong values.
+                    self.outage = RankLost(f"{detail}, and the ranks are starting again")
+                    self.on_loss(self.outage)
+                    _log.error("dit: %s", self.outage.detail)
+            if not self._closed.is_set():
+                spawn("dit-device", report_if_broken, self._devices[0])
+                self._closed.wait(0 if ranks.at_work else _RETRY_S)
+
+    def _lead(self, ranks: Ranks) -> None:
+        def watch(until: Callable[[], bool]) -> bool:
+            ranks.watch(lambda: until() or self._closed.is_set())
+            return not self._closed.is_set()
+
+        ranks.start(self._load)
+        if not watch(lambda: ranks.loaded and self._trial is not None):
+            return
+        tried, deadline = in_thread("dit-trial", partial(self._try, ranks)), time.monotonic() + _TRIAL_S
+        if not watch(lambda: tried.done() or time.monotonic() > deadline):
+            return
+        if not tried.done():
+            raise _Stuck(f"the ranks did not finish their first pass in {_TRIAL_S} s")
+        if error := tried.exception():
+            raise error if isinstance(error, SetupError) else SetupError(f"rank 0 {messages.describe(error)}")
+        ranks.at_work, self._ranks, self.outage = True, ranks, None
+        _log.info("the DiT stage's ranks on %s take work", ", ".join(map(str, self._devices)))
+        if not self._started.done():
+            self._started.set_result(None)
+        watch(lambda: False)
+
+    @torch.no_grad()
+    def _try(self, ranks: Ranks) -> None:
+        assert self._trial is not None
+        with self._turn:  # the trial's own passes use the model too
+            pass
+        with on_device(self._devices[0]):
+            ranks.join()
+            self._trial(partial(_LeadingPass, ranks, self._turn))

@@ -1,0 +1,61 @@
+"""What a leader and a follower tell each other, pickled, over a socket pair that only the two hold."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from triton_omni.bagel.models import ImageModel
+from triton_omni.runtime.jobs import Lora
+
+HEARTBEAT_S = 0.5
+ECHO_S = 2.0  # a failed collective is reported only after this, so that its cause is heard first
+
+LoadModel = Callable[[torch.device], ImageModel]  # it must pickle
+
+
+class Load(NamedTuple):
+    load: LoadModel
+    device: torch.device
+    threads: int
+
+
+class Join(NamedTuple):
+    rendezvous: str
+    ranks: int
+
+
+class Keep(NamedTuple):
+    """A job's cache, whose values follow in a broadcast."""
+
+    cache: int
+    shape: tuple[int, ...]
+
+
+class Free(NamedTuple):
+    cache: int
+
+
+class Run(NamedTuple):
+    cache: int
+    contexts: list[tuple[range, range, int]]  # the rest of each `BranchKv`
+    once: bool
+    text_expert: bool
+    kv_only: bool
+    lora: Lora | None
+
+
+class Heartbeat(NamedTuple):
+    loaded: bool
+
+
+class Fault(NamedTuple):
+    detail: str
+
+
+Command = Load | Join | Keep | Free | Run
+
+
+def describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"failed with {type(error).__name__}: {first_line}"

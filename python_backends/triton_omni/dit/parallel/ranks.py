@@ -1,0 +1,166 @@
+"""The leader's followers, from their start to the first fault. None outlives that."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.dit.parallel import messages
+from triton_omni.dit.parallel.collectives import CollectiveError, Collectives
+from triton_omni.runtime.inbox import Inbox
+from triton_omni.runtime.threads import spawn
+
+_TICK_S = 0.1
+_SILENT_S = 8.0
+_SILENT_AT_START_S = 120.0  # importing torch, or compiling a kernel, can stop all of a process's threads
+# For one collective. A CPU can take minutes over a layer, and its ranks drift apart by as much.
+_STALLED_S = {"cuda": 10.0, "cpu": 600.0}
+# The kernel ends a follower with its leader, even a frozen one. Ctrl-C is the leader's to act on.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "  # first, as -c would import from the working folder
+    "import ctypes, signal; ctypes.CDLL(None).prctl(1, signal.SIGKILL); "  # PR_SET_PDEATHSIG
+    "signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    f"from {__package__}.follower import main; main(int(sys.argv[1]))"
+)
+
+
+class RankLost(StageFailed):
+    def __init__(self, detail: str) -> None:
+        super().__init__(detail, Reason.RANK_LOST)
+
+
+class Ranks:
+    """One thread starts, watches and closes them. The followers end with that thread."""
+
+    collectives: Collectives
+
+    def __init__(self, devices: Sequence[torch.device], folder: Path) -> None:
+        self.at_work = False  # the limits on waiting are short from then on
+        self._devices, self._rendezvous = devices, folder / f"ranks-{secrets.token_hex(8)}"
+        self._followers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
+        self._loading = set(range(1, len(devices)))
+        self._news: Inbox[tuple[int, messages.Heartbeat | messages.Fault]] = Inbox()
+        self._commands: SimpleQueue[messages.Command | None] = SimpleQueue()
+        self._caches: set[int] = set()  # that the followers have
+        self._fault, self._closed = "the group was closed", threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, load: messages.LoadModel) -> None:
+        environment = {"OMP_WAIT_POLICY": "passive", **os.environ}  # CPU ranks may share their cores
+        for rank in sorted(self._loading):
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                command = [sys.executable, "-c", _PROGRAM, str(rank), *sys.path]
+                process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
+                self._followers[rank] = process, Connection(ours.detach())
+            self._threads.append(spawn(f"dit-rank-{rank}", self._attend_to, rank, load))
+        self._threads.append(spawn("dit-commands", self._send_commands))
+
+    @property
+    def loaded(self) -> bool:
+        return not self._loading
+
+    def join(self) -> None:
+        """Once they are `loaded`. This waits for all, so it is not for the thread that watches."""
+        self._commands.put(messages.Join(str(self._rendezvous), len(self._devices)))
+        self.collectives = Collectives(str(self._rendezvous), 0, len(self._devices), self._devices[0])
+
+    @contextmanager
+    def following(self, run: messages.Run, cache: Tensor) -> Iterator[None]:
+        """They make a pass while the block makes the leader's. A failure leaves all out of step."""
+        try:
+            if run.cache not in self._caches:
+                self._caches.add(run.cache)
+                weakref.finalize(cache, _free, run.cache, self._caches, self._commands)
+                self._commands.put(messages.Keep(run.cache, tuple(cache.shape)))
+                self.collectives.broadcast(cache)
+            self._commands.put(run)
+            yield
+        except Exception as error:
+            if isinstance(error, CollectiveError):
+                self._closed.wait(messages.ECHO_S)
+            self._news.put((0, messages.Fault(messages.describe(error))))
+            self._closed.wait()
+            raise RankLost(self._fault) from None
+
+    def watch(self, until: Callable[[], bool]) -> None:
+        """Raise `RankLost` at the first fault."""
+        silent_s = _SILENT_S if self.at_work else _SILENT_AT_START_S
+        clock, heard = 0.0, dict.fromkeys(self._followers, 0.0)
+        oldest, oldest_since = None, 0.0
+        while not until():
+            before, news = time.monotonic(), self._news.take_all(_TICK_S)
+            clock += min(time.monotonic() - before, 2 * _TICK_S)  # a paused container is nobody's fault
+            for rank, message in news:
+                if isinstance(message, messages.Fault):
+                    raise self._lost(f"{self._name(rank)} {message.detail}")
+                heard[rank] = clock
+                if message.loaded:
+                    self._loading.discard(rank)
+            for rank, last in heard.items():
+                if clock - last > silent_s:
+                    raise self._lost(f"{self._name(rank)} has not answered for {silent_s:g} s")
+            if not self.at_work:
+                continue
+            if (work := self.collectives.oldest_unfinished()) is None or work is not oldest:
+                oldest, oldest_since = work, clock
+            if clock - oldest_since > (limit_s := _STALLED_S[self._devices[0].type]):
+                ranks = ", ".join(map(str, self._devices))
+                raise self._lost(f"the ranks on {ranks} have been in one collective for {limit_s:g} s")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._commands.put(None)
+        for process, _ in self._followers.values():
+            process.kill()
+        self._rendezvous.unlink(missing_ok=True)  # first, or the store would write to it as it is dropped
+        if hasattr(self, "collectives"):
+            self.collectives.abort()
+        for thread in self._threads:
+            thread.join()
+        for _, connection in self._followers.values():
+            connection.close()
+        self._rendezvous.unlink(missing_ok=True)  # which a follower may have made as it was killed
+
+    def _lost(self, fault: str) -> RankLost:
+        self._fault = fault
+        return RankLost(fault)
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._devices[rank]}"
+
+    def _attend_to(self, rank: int, load: messages.LoadModel) -> None:
+        process, connection = self._followers[rank]
+        with suppress(EOFError, OSError):
+            connection.send(messages.Load(load, self._devices[rank], torch.get_num_threads()))
+            while True:
+                self._news.put((rank, connection.recv()))
+        status = process.wait()
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        self._news.put((rank, messages.Fault(f"died ({cause})")))
+
+    def _send_commands(self) -> None:
+        while (command := self._commands.get()) is not None:
+            for _, connection in self._followers.values():
+                with suppress(OSError):  # its reader reports that
+                    connection.send(command)
+
+
+def _free(cache: int, caches: set[int], commands: SimpleQueue[messages.Command | None]) -> None:
+    """In whichever thread drops the leader's copy, however its job has ended. It must take no lock."""
+    caches.discard(cache)
+    commands.put(messages.Free(cache))

@@ -1,0 +1,140 @@
+"""The memory that each stage will need, calculated from the model's sizes. No weight is read."""
+
+import math
+from dataclasses import dataclass
+
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.config import BagelConfig
+from triton_omni.dit.scheduler import HELD_TOKENS, RESIDENT_TOKENS, started_spans
+from triton_omni.pipeline.memory import weights
+from triton_omni.pipeline.memory.planned import PlannedSettings
+
+_BRANCHES = 3
+_PROMPT_TOKENS = 768  # of an edit, with its cache's rounding
+_LIVE_VAE_TENSORS = 3  # a residual block's input, its norm, and the activation or the result
+_OFFLOAD_SLOTS = 2
+_INT32_ROWS = 4096  # that an int8 projection takes at a time
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """One stage's bytes."""
+
+    stage: str
+    device: str
+    weights: int
+    kv: int  # the AR stage's pool; the DiT stage's resident spans and one edit at the largest size
+    activations: int
+    at_start: int  # of those three, what is taken before any request
+    more_under_load: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.activations
+
+
+def amount(size: float) -> str:
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:.1f} {name}"
+
+
+def resident_tokens(settings: PlannedSettings) -> int:
+    if settings.resident_tokens is not None:
+        return settings.resident_tokens
+    # Whoever shrinks the AR pool is short of memory.
+    return min(RESIDENT_TOKENS, settings.kv_cache_tokens or RESIDENT_TOKENS)
+
+
+def held_tokens(settings: PlannedSettings) -> int:
+    return settings.held_tokens or HELD_TOKENS
+
+
+def source_tokens(config: BagelConfig) -> int:
+    """The VAE span and the ViT span of the largest source image, each between two markers."""
+    return config.latent_grid**2 + config.vit.grid**2 + 4
+
+
+def edit_tokens(config: BagelConfig) -> int:
+    """In all branches of the largest edit of one source. One branch lacks the source, and one the prompt."""
+    return _BRANCHES * config.latent_grid**2 + (_BRANCHES - 1) * (source_tokens(config) + _PROMPT_TOKENS)
+
+
+def pinned_bytes(config: BagelConfig, settings: PlannedSettings) -> int:
+    """What offloading takes of the host. torch rounds each layer's buffer up to a power of two."""
+    return config.transformer.layers << (_layer_weights(config, settings) - 1).bit_length()
+
+
+def adapter_bytes(checkpoint: Checkpoint, settings: PlannedSettings) -> int:
+    """Of those that requests pick. They stay on the DiT stage's device, offloaded or not."""
+    return settings.value_bytes * sum(
+        math.prod(adapter.tensors[name].shape)
+        for adapter in checkpoint.adapters.values()
+        for name in adapter.tensors.keys() - adapter.base_tensors
+    )
+
+
+def ar_need(config: BagelConfig, settings: PlannedSettings, device: str) -> StageMemory:
+    sizes = config.transformer
+    own = _expert(config, settings) + 2 * sizes.vocabulary * sizes.width * settings.value_bytes
+    tokens = settings.pool_tokens(sizes.context)
+    pool = sizes.kv_bytes(tokens, settings.value_bytes)
+    at_start = own if device == "cpu" else own + pool  # a CPU's pages are taken only as they are written
+    if settings.ar_engine == "pytorch":
+        activations = _layer_activations(config, settings, min(settings.max_batch_tokens, tokens))
+    else:  # TensorRT-LLM takes a whole prompt in one step, and tries the longest before it makes its pool
+        each = (2 * sizes.mlp_width + 4 * sizes.width) * settings.value_bytes
+        activations = min(sizes.context, tokens) * each
+        at_start += activations
+    return StageMemory("AR", device, own, pool, activations, at_start)
+
+
+def dit_need(
+    config: BagelConfig, settings: PlannedSettings, device: str, *, shared: bool = False, adapters: int = 0
+) -> StageMemory:
+    """The weights of a `shared` text expert count for the AR stage. `adapters` is their bytes."""
+    vae_item = 4 if device == "cpu" else settings.value_bytes
+    own = (1 if shared else 2) * _expert(config, settings) + adapters
+    own += weights.around_image_expert(config) * settings.value_bytes + weights.vae(config.vae) * vae_item
+    if settings.offload:
+        layers = config.transformer.layers
+        away = 0 if device == "cpu" else layers
+        own += (min(_OFFLOAD_SLOTS, layers) - away) * _layer_weights(config, settings)
+
+    def kv_bytes(tokens: int) -> int:
+        return config.transformer.kv_bytes(tokens, settings.value_bytes)
+
+    patches, edit = config.latent_grid**2, edit_tokens(config)
+    embedded = 2 * patches * config.transformer.width * settings.value_bytes  # the latent, and its positions
+    denoising = _layer_activations(config, settings, _BRANCHES * patches, adapters > 0) + embedded
+    decoding = _LIVE_VAE_TENSORS * max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
+    activations = max(denoising, decoding)  # a preview runs the VAE beside its KV
+    crowd = min(held_tokens(settings), settings.max_image_requests * edit)
+    # While it is copied, an image span holds the span before it or itself.
+    copying = started_spans(held_tokens(settings)) * (max(patches, config.vit.grid**2) + 2)
+    more = kv_bytes(max(crowd - edit, 0) + copying)
+    # Resident spans fill up even if edits come one by one.
+    return StageMemory("DiT", device, own, kv_bytes(edit + resident_tokens(settings)), activations, own, more)
+
+
+def _layer_weights(config: BagelConfig, settings: PlannedSettings) -> int:
+    return weights.projections(config.transformer) * (1 if settings.quantize else settings.value_bytes)
+
+
+def _expert(config: BagelConfig, settings: PlannedSettings) -> int:
+    sizes = config.transformer
+    scales = 4 * weights.projection_outputs(sizes) if settings.quantize else 0
+    rest = weights.norms_and_biases(sizes) * settings.value_bytes
+    return sizes.layers * (_layer_weights(config, settings) + scales) + rest
+
+
+def _layer_activations(
+    config: BagelConfig, settings: PlannedSettings, tokens: int, adapted: bool = False
+) -> int:
+    """Inside one MLP, where a layer holds the most: gate, up, their product, and the rows around them."""
+    sizes, item = config.transformer, settings.value_bytes
+    inner, around = tokens * 3 * item, 5
+    if settings.quantize and (adapted or settings.kernels == "plain"):
+        # Gate and up are then scaled in float32 and rounded, which a fused kernel spares them.
+        rows, product = (min(tokens, _INT32_ROWS), 4) if settings.quantize == "int8" else (tokens, item)
+        inner, around = max(inner, rows * 2 * (product + 4 + item)), 8
+    return inner * sizes.mlp_width + tokens * around * item * sizes.width

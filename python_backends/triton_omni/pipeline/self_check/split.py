@@ -1,0 +1,46 @@
+"""Whenever ranks start, a pass that they share must agree with the leader's own."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.models import ImageModel
+from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
+from triton_omni.pipeline.self_check import verdict
+from triton_omni.runtime.jobs import Lora
+from triton_omni.runtime.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+def check_split(model: ImageModel, settings: Settings, split: MakePass) -> None:
+    """Without `self_check` the passes still run, as the first prepares kernels and connections."""
+    count = 3 * settings.dit_parallel - 1  # every rank has patches, and the last has padding too
+    noise = torch.randn(1, count, model.config.latent_size, generator=torch.Generator().manual_seed(0))
+    device = model.markers.device
+    places = model.latent_positions.weight[torch.arange(count, device=device) % model.config.latent_grid**2]
+    patches = model.embed_patches(noise.to(device), torch.ones(1, device=device), places)
+
+    def run(
+        make_pass: MakePass, lora: Lora | None, *prefixes: tuple[list[Tensor], int]
+    ) -> tuple[Tensor, Tensor]:
+        contexts = make_branch_kvs(model, prefixes, count)
+        velocities = make_pass(model, contexts).run(model.image_expert, patches, kv_only=False, lora=lora)
+        assert velocities is not None
+        return torch.cat([context.span_kv for context in contexts], 3).cpu(), velocities.float().cpu()
+
+    prefixes: list[tuple[list[Tensor], int]] = [([run(SpanPass, None, ([], 0))[0].to(device)], 1), ([], 0)]
+    what, errors = "of a split pass differ from an unsplit one's", list[tuple[str, float]]()
+    for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
+        kv, velocities = run(split, lora, *prefixes)
+        own_kv, own_velocities = run(SpanPass, lora, *prefixes)
+        errors += verdict.kv_errors(kv, own_kv, what)
+        errors.append((f"the velocities {what}", verdict.relative_error(velocities, own_velocities)))
+    if not settings.self_check:
+        return
+    largest = verdict.largest(
+        errors, settings, lambda reason: SetupError(f"the ranks failed their self-check: {reason}")
+    )
+    _log.info("the %d ranks passed their self-check, within %.2g", settings.dit_parallel, largest)

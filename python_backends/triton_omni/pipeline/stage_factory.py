@@ -1,0 +1,111 @@
+"""Builds the stages from settings: each for a process of its own, or both for one."""
+
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from triton_omni.api.errors import SetupError
+from triton_omni.ar.pytorch.engine import PyTorchEngine
+from triton_omni.ar.trtllm.start import start_engine
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.layers.selection import choose_kernels
+from triton_omni.bagel.loader import check_weights, choose_device, load
+from triton_omni.bagel.lora import attach_adapters
+from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.bagel.transformer import Expert
+from triton_omni.dit.parallel.group import RankGroup
+from triton_omni.dit.stage import DitStage
+from triton_omni.export.cache import cached_text_model
+from triton_omni.export.tensorrt.running import find_plans, use_plans
+from triton_omni.kv.store import Store
+from triton_omni.kv.tensors import SpanStore
+from triton_omni.pipeline.memory.needs import resident_tokens
+from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.pipeline.self_check.split import check_split
+from triton_omni.runtime.jobs import TextJob, Worker
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.settings import Settings
+
+
+class StageFactory:
+    def __init__(self, checkpoint: Checkpoint, store: Store, settings: Settings, metrics: Metrics) -> None:
+        check_weights(checkpoint, settings)
+        self.checkpoint, self.settings, self._metrics = checkpoint, PlannedSettings.of(settings), metrics
+        self._dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.spans = SpanStore(store, checkpoint, settings, metrics)
+        self.image_model: ImageModel | None = None
+        self.ranks: RankGroup | None = None
+        self._text_model: TextModel | None = None
+
+    def ar(self) -> Worker[TextJob]:
+        device = choose_device(self.settings.ar_device or self.settings.device)
+        if self.settings.ar_engine == "trtllm":
+            export = partial(cached_text_model, self.checkpoint, self.settings.dtype)
+            config = self.checkpoint.config.transformer
+            return start_engine(export, config, device, self.spans, self.settings, self._metrics)
+        quantize, kernels = self.settings.quantize, _kernels(self.checkpoint, self.settings, device)
+        self._text_model = load(TextModel, self.checkpoint, device, self._dtype, quantize, kernels=kernels)
+        return PyTorchEngine(self._text_model, self.spans, self.settings, self._metrics)
+
+    def dit(self, replica: int = 0, folder: Path | None = None) -> DitStage:
+        """After `ar`, on the same device, the text expert is shared, unless the settings forbid that.
+
+        With `dit_parallel`, the ranks meet in `folder`.
+        """
+        checkpoint, settings, text = self.checkpoint, self.settings, self._text_model
+        device, *others = map(choose_device, settings.dit_group(replica))
+        shares = text and text.embed_tokens.weight.device == device and settings.share_weights is not False
+        shared = text.text_expert if text and shares else None
+        if device.type == "cuda" and self._dtype == torch.float32:
+            torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits
+        plans = find_plans(checkpoint, settings, device)
+        with ExitStack() as unless_started:
+            if others:
+                follower = partial(_load_follower, checkpoint, _digests(checkpoint), settings)
+                self.ranks = RankGroup([device, *others], follower, folder or Path(tempfile.gettempdir()))
+                unless_started.callback(self.ranks.close)
+            self.image_model = model = _load_image_model(checkpoint, settings, device, shared)
+            use_plans(model, plans, checkpoint.fingerprint, settings.dtype)
+            if self.ranks:
+                self.ranks.start(partial(check_split, model, settings))
+            resident, held = resident_tokens(settings), settings.held_tokens
+            stage = DitStage(model, self.spans, self._metrics, resident, self.ranks, held)
+            unless_started.pop_all()
+        return stage
+
+
+def _load_image_model(
+    checkpoint: Checkpoint, settings: Settings, device: torch.device, shared: Expert | None = None
+) -> ImageModel:
+    dtype = getattr(torch, settings.dtype)
+    kernels = shared.kernels if shared else _kernels(checkpoint, settings, device)
+    model = load(
+        ImageModel, checkpoint, device, dtype, settings.quantize, shared, kernels, bool(settings.offload)
+    )
+    attach_adapters(model, checkpoint, settings)
+    return model
+
+
+def _load_follower(
+    checkpoint: Checkpoint, digests: list[str], settings: Settings, device: torch.device
+) -> ImageModel:
+    """In its own process, perhaps long after its leader has loaded."""
+    if _digests(checkpoint) != digests:
+        changed = f"{checkpoint.folder} or an adapter has changed since rank 0 read it"
+        raise SetupError(f"{changed}; restart the server")
+    model = _load_image_model(checkpoint, settings, device)
+    del model.vit, model.vae
+    return model
+
+
+def _digests(checkpoint: Checkpoint) -> list[str]:
+    return [checkpoint.fingerprint, *(adapter.digest for adapter in checkpoint.adapters.values())]
+
+
+def _kernels(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Kernels:
+    config, dtype = checkpoint.config.transformer, getattr(torch, settings.dtype)
+    return choose_kernels(settings.kernels, config, device, dtype, settings.quantize)

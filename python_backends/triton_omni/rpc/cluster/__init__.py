@@ -1,0 +1,1 @@
+"""Stages in other servers than the coordinator's: discovery, the handshake and routing."""

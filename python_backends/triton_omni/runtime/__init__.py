@@ -1,0 +1,1 @@
+"""What all processes share: settings, metrics and the messages between them. None of it imports torch."""

@@ -1,0 +1,29 @@
+"""Which process each of a server's models is. The launcher tells a death from an unload by it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from triton_omni.runtime.files import write_atomically
+
+
+class LoadedModels:
+    """Triton starts a model that is loaded again before it stops the old one, so the later process counts."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add(self, part: str) -> None:
+        write_atomically(self._file(part), str(os.getpid()).encode())
+
+    def remove(self, part: str) -> None:
+        if self.pid(part) == os.getpid():
+            self._file(part).unlink()
+
+    def pid(self, part: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return int(self._file(part).read_bytes())
+        return None
+
+    def _file(self, part: str) -> Path:
+        return self._folder / f"model-{part}.pid"

@@ -1,0 +1,48 @@
+"""Threads that never keep a process alive, so that a call that is stuck cannot either."""
+
+import atexit
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+_EXIT_WAIT_S = 1.0
+_copies: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=copy_context().run, args=(target, *arguments), name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def spawn_copy(name: str, copy: Callable[[], object]) -> None:
+    """A thread each, so that a copy that is stuck delays no other."""
+    _copies.add(spawn(name, copy))
+
+
+@atexit.register
+def _join_copies() -> None:
+    """One that has reported still frees its tensors, and torch aborts if Python exits meanwhile."""
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for thread in list(_copies):
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def in_thread(name: str, work: Callable[[], _Result]) -> Future[_Result]:
+    outcome: Future[_Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    spawn_copy(name, run)
+    return outcome

@@ -1,0 +1,1 @@
+"""Starts Triton, watches it and stops it."""

@@ -1,0 +1,38 @@
+// Asks the server for its models, over and over, as a server that has stopped or hangs says nothing by itself.
+
+import { listModels } from "./api.js";
+import { change, state } from "./state.js";
+
+const PAUSE_MS = 2000;
+const TIMEOUT_MS = 4000;
+const BY_STATUS = { 401: "locked", 403: "forbidden", 503: "starting" };
+
+let pause = null;
+
+export async function watchServer() {
+  const { key } = state;
+  const found = await ask();
+  if (key !== state.key) return; // `connect` has asked again
+  change(found);
+  clearTimeout(pause);
+  pause = setTimeout(watchServer, PAUSE_MS);
+}
+
+export function connect(key) {
+  if (/^[!-~]+$/.test(key)) {
+    change({ key, keyProblem: "", connection: "connecting" });
+    watchServer();
+  } else {
+    change({ keyProblem: "A key has only ASCII letters, digits and punctuation, and no spaces." });
+  }
+}
+
+async function ask() {
+  try {
+    const cards = await listModels(AbortSignal.timeout(TIMEOUT_MS));
+    const adapters = cards.filter((card) => card.parent).map((card) => card.id);
+    return { connection: "ready", model: cards.find((card) => !card.parent), adapters };
+  } catch (error) {
+    return { connection: BY_STATUS[error.status] ?? "lost", refusal: error.status === 403 ? error.message : "" };
+  }
+}

@@ -1,0 +1,59 @@
+// How the server is, the form for its key, and what the browser has stored.
+
+import { connect } from "./connection.js";
+import { element, find, redraw, say } from "./dom.js";
+import { cancel } from "./request.js";
+import { state } from "./state.js";
+import { erase } from "./storage.js";
+
+const STATUSES = {
+  connecting: "Connecting",
+  starting: "Starting",
+  locked: "Needs an API key",
+  forbidden: "Refused",
+  lost: "No connection",
+};
+
+export function showHeader() {
+  const { connection, model } = state;
+  find("#status").dataset.connection = connection;
+  say(find("#status"), STATUSES[connection] ?? describe(model));
+  const starting = model ? "The server is restarting or shutting down." : "The server is starting.";
+  say(find("#server-notice"), { starting, forbidden: state.refusal }[connection] ?? "");
+  say(find("#unsaved"), state.unsaved);
+  find("#erase").hidden = false;
+  showKeyForm(connection === "locked");
+  showDemoNotice(model?.demo_notice ?? "");
+}
+
+const describe = ({ demo_notice, max_side }) =>
+  `${demo_notice ? "Demo model" : "BAGEL"}, up to ${max_side}×${max_side}`;
+
+function showKeyForm(shown) {
+  const appears = shown && find("#key-form").hidden;
+  find("#key-form").hidden = !shown;
+  say(find("#key-error"), state.keyProblem || (shown && state.key ? "The server refused that key." : ""));
+  if (appears) find("#key").focus();
+}
+
+// The flag gets a line of its own, as a browser would break it between its two dashes.
+function showDemoNotice(notice) {
+  const [words, flag] = notice.split(/(?=--)/);
+  find("#demo-notice").hidden = !notice;
+  redraw(find("#demo-notice"), [notice], () => [words, element("code", {}, flag ?? "")]);
+}
+
+find("#key-form").onsubmit = (event) => {
+  event.preventDefault();
+  connect(find("#key").value.trim());
+  if (state.keyProblem) return find("#key").select();
+  find("#key").value = "";
+  find("#prompt").focus();
+};
+
+find("#erase").onclick = () => {
+  if (!confirm("Erase every turn, picture and setting, and the draft, from this browser?")) return;
+  cancel();
+  erase();
+  find("#prompt").focus();
+};

@@ -1,0 +1,45 @@
+// The composer's settings. The form's own constraints check them.
+
+import { element, find, redraw } from "./dom.js";
+import { change, state } from "./state.js";
+
+const inputs = [...find("#settings").querySelectorAll("input, select")];
+
+function applies(input, modality) {
+  const chosen = Boolean(state.settings.lora);
+  const offered = { lora: chosen || state.adapters.length > 0, lora_scale: chosen }[input.name] ?? true;
+  return offered && (input.parentElement.dataset.for ?? modality) === modality;
+}
+
+export function showSettings() {
+  const { settings, model, modality } = state;
+  // An adapter that the server has lost stays chosen, to be refused by name and not dropped unseen.
+  const adapters = [...new Set(["", ...state.adapters, settings.lora ?? ""])];
+  redraw(find("[name=lora]"), adapters, () => adapters.map((value) => element("option", { value }, value || "none")));
+  const limits = { width: model?.max_side, height: model?.max_side, num_inference_steps: model?.max_steps };
+  for (const input of inputs) {
+    const value = settings[input.name] ?? "";
+    if (input.value !== value) input.value = value;
+    if (limits[input.name]) input.max = limits[input.name];
+    input.parentElement.hidden = !applies(input, modality);
+  }
+  find("#settings").hidden = !state.showsSettings;
+  find("#show-settings").ariaExpanded = state.showsSettings;
+  find("#show-settings").classList.toggle("changed", inputs.some((input) => input.value && applies(input, modality)));
+}
+
+// The request's fields; or null, having pointed at a value that is not allowed.
+export function checkedSettings(modality) {
+  const used = inputs.filter((input) => applies(input, modality));
+  const invalid = used.find((input) => !input.validity.valid);
+  if (invalid) {
+    change({ modality, showsSettings: true });
+    invalid.reportValidity();
+    return null;
+  }
+  const typed = ({ name, type }) => [name, type === "number" ? Number(state.settings[name]) : state.settings[name]];
+  return Object.fromEntries(used.filter(({ name }) => state.settings[name]).map(typed));
+}
+
+find("#settings").oninput = ({ target }) => change({ settings: { ...state.settings, [target.name]: target.value } });
+find("#show-settings").onclick = () => change({ showsSettings: !state.showsSettings });

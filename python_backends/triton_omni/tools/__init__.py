@@ -1,0 +1,1 @@
+"""Measures and diagnoses a server."""

@@ -1,0 +1,45 @@
+"""The plan that `serve` would make, and how each device fares under it."""
+
+from collections.abc import Iterator, Mapping
+
+from triton_omni.api.errors import SetupError
+from triton_omni.pipeline.memory.needs import StageMemory, amount
+from triton_omni.pipeline.memory.plan import Plan, fit, tightest
+from triton_omni.tools.doctor.findings import Finding, Verdict
+
+
+def examine_plan(asked: Plan) -> Iterator[Finding]:
+    try:
+        plan = fit(asked)
+    except SetupError as error:
+        yield Finding("memory plan", str(error), Verdict.BROKEN)
+        plan = tightest(asked)
+    else:
+        yield Finding("memory plan", str(plan))
+    yield from judge(plan.stages, {device: plan.room(device) for device in plan.devices.memory})
+
+
+def summarise(subject: str, asked: Plan) -> Finding:
+    """For a model that is not the one to be served, so it breaks nothing."""
+    try:
+        return Finding(subject, str(fit(asked)))
+    except SetupError as error:
+        return Finding(subject, str(error), Verdict.WARNING)
+
+
+def judge(needs: list[StageMemory], free: Mapping[str, int]) -> Iterator[Finding]:
+    """Only what is taken at start can be broken; the rest is an estimate, and depends on the requests."""
+    for need in needs:
+        shares = (
+            f"weights {amount(need.weights)}, KV {amount(need.kv)}, activations {amount(need.activations)}"
+        )
+        yield Finding(f"{need.stage} stage", f"on {need.device}: {shares}")
+    for device, room in free.items():
+        here = [need for need in needs if need.device == device]
+        at_start, one = sum(need.at_start for need in here), sum(need.total for need in here)
+        loaded = one + sum(need.more_under_load for need in here)
+        detail = f"about {amount(one)} for one edit and {amount(loaded)} under load, of {amount(room)}"
+        verdict = Verdict.BROKEN if at_start > room else Verdict.WARNING if loaded > room else Verdict.OK
+        if verdict is Verdict.WARNING and one <= room:
+            detail += "; if requests run out of memory, lower --max-image-requests"
+        yield Finding(f"memory of {device}", detail, verdict)

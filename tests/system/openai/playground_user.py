@@ -1,0 +1,113 @@
+"""What a user does in the playground, and sees there."""
+
+import base64
+import io
+import json
+
+from PIL import Image
+from playwright.sync_api import expect
+
+_TRANSFER = """files => {
+    const transfer = new DataTransfer();
+    for (const [name, bytes] of files) transfer.items.add(new File([new Uint8Array(bytes)], name));
+    return transfer;
+}"""
+_WATCH = """turns => {
+    const seen = new Map();
+    new MutationObserver(() => {
+        const image = turns.querySelector(".frame img");
+        if (image?.checkVisibility()) seen.set(image.src, image.alt);
+    }).observe(turns, {subtree: true, childList: true, attributes: true});
+    return seen;
+}"""
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def enter_key(page, key):
+    page.get_by_placeholder("API key").fill(key)
+    press(page, "Connect")
+
+
+def set_steps(page, steps):
+    page.fill("[name=num_inference_steps]", str(steps))
+
+
+def next_turn(page):
+    return page.locator(".turn").nth(page.locator(".turn").count())
+
+
+def ended(turn):
+    expect(turn.get_by_role("button", name="Inspect")).to_be_visible()
+    return turn
+
+
+def begin(page, verb, prompt):
+    turn = next_turn(page)
+    page.get_by_label("Text" if verb == "Ask" else "Picture", exact=True).check()
+    page.fill("#prompt", prompt)
+    press(page.locator("#composer"), verb)
+    return turn
+
+
+def send(page, verb, prompt):
+    return ended(begin(page, verb, prompt))
+
+
+def add(page, files):
+    """`files` maps names to bytes. Each claims to be a PNG."""
+    chosen = [{"name": name, "mimeType": "image/png", "buffer": file} for name, file in files.items()]
+    page.set_input_files("#files", chosen)
+
+
+def attach(page, name, file):
+    add(page, {name: file})
+    expect(page.get_by_label(f"Remove {name}")).to_be_visible()
+
+
+def drop(page, files):
+    transfer = page.evaluate_handle(_TRANSFER, [[name, list(file)] for name, file in files.items()])
+    page.dispatch_event("main", "drop", {"dataTransfer": transfer})
+
+
+def _file_at(url):
+    return base64.b64decode(url.partition(",")[2])
+
+
+def files_shown(scope):
+    return list(map(_file_at, scope.locator("img").evaluate_all("images => images.map(image => image.src)")))
+
+
+def watch_pictures(page):
+    """Return a function that lists each picture that the first turn has shown since, with its description."""
+    seen = page.locator("#turns").evaluate_handle(_WATCH)
+    return lambda: [(words, _file_at(url)) for url, words in seen.evaluate("seen => [...seen]")]
+
+
+def picture_of(turn):
+    turn.locator(".frame img").evaluate("image => image.decode()")
+    (file,) = files_shown(turn.locator(".frame"))
+    return file
+
+
+def image_of(turn):
+    return Image.open(io.BytesIO(picture_of(turn)))
+
+
+def save(page, turn):
+    with page.expect_download() as download:
+        turn.get_by_role("link", name="Save").click()
+    return download.value
+
+
+def overflow(page):
+    """By how many pixels each part is too wide."""
+    parts = page.locator("html, .top, .top > *, #thread, #composer, .tools, #inspector")
+    return set(parts.evaluate_all("nodes => nodes.map(node => node.scrollWidth - node.clientWidth)"))
+
+
+def reply_with(route, chunks):
+    body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+    route.fulfill(body=body, content_type="text/event-stream")

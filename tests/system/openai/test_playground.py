@@ -1,0 +1,570 @@
+"""The playground in headless Chromium, against one server with the demo model and a key.
+
+The first test needs that server while it starts, and the last one stops it.
+"""
+
+import contextlib
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pillow_heif
+import psutil
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import small
+from tests.support.adapters import Trained
+from tests.support.server import wait_until
+from tests.system.openai.playground_user import (
+    add,
+    attach,
+    begin,
+    drop,
+    ended,
+    enter_key,
+    files_shown,
+    image_of,
+    next_turn,
+    overflow,
+    picture_of,
+    press,
+    reply_with,
+    save,
+    send,
+    set_steps,
+    watch_pictures,
+)
+from tests.system.openai.support import (
+    ENDLESS_DRAWING,
+    FLAGS,
+    KEY,
+    PICTURES,
+    OpenAIServer,
+    file_in,
+    picture_part,
+)
+from triton_omni.bagel import demo
+from triton_omni.tools.demo.scoring import picture_fault
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>document.title=1</script>'
+SHELL_BAIT = 'it\'s $(touch ran) `touch ran` \\n "é🌙"\nJSON\ntouch ran\n\'\'\'\u202e "url":"data:,AAAA"'
+SETTINGS = {"num_inference_steps": 6, "seed": 7}
+ENDLESS = ENDLESS_DRAWING["num_inference_steps"]
+CHAT = "**/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("no browser: put chromium on PATH, or set CHROMIUM to one")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--no-proxy-server"])
+
+
+@pytest.fixture(scope="module")
+def starting_server(browser, tmp_path_factory):
+    adapter = Trained(demo.CHECKPOINT).save(tmp_path_factory.mktemp("adapter"))
+    limits = ("--max-images=3", "--max-image-bytes=4000000", "--max-image-pixels=2000000")
+    env = {**os.environ, "TRITON_OMNI_API_KEY": KEY}
+    server = OpenAIServer(*FLAGS, *limits, f"--lora=grain={adapter}", key=KEY, env=env)
+    try:
+        wait_until(lambda: "the playground is at" in server.log, 120, "the routes' start")
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def server(starting_server):
+    with starting_server:
+        yield starting_server
+
+
+@pytest.fixture
+def new_page(browser, starting_server):
+    """It has loaded nothing yet. A script's error, or a request to elsewhere, fails the test."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, problems, allowed = context.new_page(), [], (starting_server.url, "data:")
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(allowed) or problems.append(sent.url))
+        yield page
+    assert problems == []
+
+
+@pytest.fixture
+def page(new_page, server):
+    return set_up(new_page, server)
+
+
+def set_up(page, server):
+    page.goto(server.url)
+    enter_key(page, KEY)
+    expect(page.locator("#send")).to_be_enabled()
+    press(page, "Settings")
+    for name, value in SETTINGS.items():
+        page.fill(f"[name={name}]", str(value))
+    return page
+
+
+@contextlib.contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def begin_endless(page, verb="Draw", prompt="a red circle"):
+    set_steps(page, ENDLESS)
+    turn = begin(page, verb, prompt)
+    expect(turn.locator(".state")).to_contain_text(re.compile(rf"step \d+ of {ENDLESS}$"))
+    set_steps(page, SETTINGS["num_inference_steps"])
+    return turn
+
+
+def test_keys_while_the_model_loads(new_page, starting_server):
+    page, launcher = new_page, psutil.Process(starting_server.process.pid)
+    with suspended(wait_until(launcher.children, 120, "Triton's start")[0]):
+        assert "default-src 'none'" in page.goto(starting_server.url).headers["content-security-policy"]
+        enter_key(page, "two words")
+        expect(page.locator("#key-error")).to_contain_text("no spaces")
+        enter_key(page, "wrong")
+        expect(page.locator("#key-error")).to_have_text("The server refused that key.")
+        expect(page.locator("#key")).to_be_focused()
+        enter_key(page, KEY)
+        expect(page.get_by_text("The server is starting.")).to_be_visible()
+        expect(page.locator("#key-form")).to_be_hidden()
+        expect(page.locator("#send")).to_be_disabled()
+        expect(page.locator("#prompt")).to_be_focused()
+    expect(page.locator("#status")).to_contain_text("Demo model", timeout=180_000)
+    expect(page.locator("#server-notice")).to_be_hidden()
+    expect(page.locator("#send")).to_be_enabled()
+
+
+def test_a_follow_up_uses_the_last_result_unless_it_is_removed(page, server):
+    drawn = send(page, "Draw", "a red circle")
+    circle = picture_of(drawn)
+    assert circle == server.client.generate("a red circle", **SETTINGS).image_bytes
+    expect(drawn.locator(".state")).to_contain_text("seed 7")
+    assert files_shown(page.locator("#context")) == [circle]
+
+    edited = send(page, "Edit", "make it green")
+    expected = server.client.generate("make it green", circle, **SETTINGS)
+    assert picture_of(edited) == expected.image_bytes
+    assert picture_fault(image_of(edited), "green", "circle", image_of(drawn)) is None
+    sizes = [f"{span['tokens']} tokens" for span in expected.info["spans"]]
+    assert sorted(page.locator("#spans .size").all_text_contents()) == sorted(sizes)
+    expect(page.locator("#spans li")).to_have_count(2)  # with the source, and without it
+    expect(page.locator("#timings")).to_contain_text(re.compile(r"Denoise[\d.]+ m?s"))
+
+    press(page, "Remove the result")
+    expect(page.locator("#prompt")).to_be_focused()
+    expect(page.locator("#context")).to_have_text("Uses no picture and no earlier turn")
+    page.get_by_label("Think").check()
+    thought = send(page, "Draw", "a square the color of grass")
+    expected = server.client.generate("a square the color of grass", think=True, **SETTINGS)
+    assert picture_of(thought) == expected.image_bytes
+    assert "green" in thought.locator(".thought p").text_content()
+
+    press(drawn, "Edit it")
+    assert files_shown(page.locator("#context")) == [circle]
+
+
+def test_a_question_goes_on_from_the_last_until_a_picture_is_added(page, server):
+    circle = picture_of(send(page, "Draw", "a red circle"))
+    expect(send(page, "Ask", "what color is the circle?").locator(".answer")).to_have_text("red")
+    expect(page.locator("#context")).to_contain_text("1 exchange, up to “what color is the circle?”")
+    with page.expect_request(CHAT) as follow_up:
+        asked = send(page, "Ask", "what shape is this?")
+    question, answer, _ = follow_up.value.post_data_json["messages"]
+    assert (file_in(question["content"][:1]), answer["content"]) == (circle, "red")
+    expect(asked.locator(".answer")).to_have_text("a circle")
+
+    square = server.client.generate("a blue square", **SETTINGS).image_bytes
+    attach(page, "square.png", square)
+    assert files_shown(page.locator("#context")) == [square]
+    expect(page.locator("#context")).not_to_contain_text("exchange")
+    expect(send(page, "Ask", "what color is the square?").locator(".answer")).to_have_text("blue")
+
+
+def test_work_outlasts_a_reload_and_back_until_it_is_erased(page, server):
+    def seen():
+        expect(page.locator("#send")).to_be_enabled()
+        fields = page.locator("#composer :is(input, textarea)")
+        values = fields.evaluate_all("fields => fields.map(field => [field.value, field.checked])")
+        return page.locator("main").inner_text(), files_shown(page.locator("main")), values
+
+    fresh_text = page.locator("#thread").inner_text()
+    page.fill("[name=seed]", "")
+    first = send(page, "Draw", "a red circle")
+    send(page, "Edit", "make it green")
+    send(page, "Ask", "what color is the circle?")
+    last = send(page, "Ask", "what shape is this?")
+    expect(first.locator(".state")).to_contain_text(re.compile(r"seed \d+"))
+    press(last, "Continue")
+    attach(page, "a.png", PICTURES[0])
+    page.get_by_label("Think").check()
+    page.fill("#prompt", "a draft\nof two lines")
+    before = seen()
+
+    page.reload()
+    assert seen() == before
+    page.goto(f"{server.url}/playground/icon.svg")
+    page.go_back()
+    assert seen() == before
+
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    press(page, "Start afresh")
+    assert seen() == before
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Start afresh")
+    erased = seen()
+    page.reload()
+    assert seen() == erased
+    assert (page.locator("#thread").inner_text(), erased[1]) == (fresh_text, [])
+    assert [page.input_value(field) for field in ("#prompt", "[name=num_inference_steps]")] == ["", ""]
+
+
+def test_a_request_that_a_reload_cut_short_can_be_tried_again(page):
+    turn = begin_endless(page)
+    page.reload()
+    expect(turn.locator(".state")).to_have_text("Interrupted")
+    again = next_turn(page)
+    press(turn, "Try again")
+    assert picture_fault(image_of(ended(again)), "red", "circle") is None
+
+
+def test_a_full_store_is_said(new_page, server):
+    quota = {"origin": server.url, "quotaSize": 200_000}
+    new_page.context.new_cdp_session(new_page).send("Storage.overrideQuotaForOrigin", quota)
+    page = set_up(new_page, server)
+    attach(page, "large.png", small.as_file(small.noise_image(size=(600, 600))))
+    expect(page.locator("#unsaved")).to_contain_text("storage is full")
+    press(page, "Remove large.png")
+    expect(page.locator("#unsaved")).to_be_hidden()
+
+
+def refuse_puts(page, which):
+    """A stand-in for a store that fills up, as Chromium applies a new quota only when it pleases."""
+    page.evaluate(
+        f"""() => {{
+            const {{ put }} = IDBObjectStore.prototype;
+            IDBObjectStore.prototype.put = function (value, key) {{
+                if ({which}) throw new DOMException("", "QuotaExceededError");
+                return put.call(this, value, key);
+            }};
+        }}"""
+    )
+
+
+def test_starting_afresh_ends_the_notice_of_a_full_store(page):
+    refuse_puts(page, "true")
+    send(page, "Ask", "what color is grass?")
+    expect(page.locator("#unsaved")).to_contain_text("start afresh")
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Start afresh")
+    expect(page.locator("#unsaved")).to_be_hidden(timeout=10_000)
+
+
+def test_a_result_that_found_no_room_is_not_used_after_a_reload(page):
+    refuse_puts(page, "value?.picture")
+    drawn = send(page, "Draw", "a red circle")
+    expect(page.locator("#unsaved")).to_contain_text("storage is full")
+    for prepare in (lambda: None, lambda: press(send(page, "Draw", "a blue square"), "Continue")):
+        prepare()
+        page.reload()
+        expect(drawn.locator(".state")).to_have_text("Interrupted")
+        expect(page.locator("#context")).to_have_text("Uses no picture and no earlier turn", timeout=10_000)
+        refuse_puts(page, "value?.picture")
+
+
+def test_the_page_works_without_a_store(new_page, server):
+    new_page.add_init_script("indexedDB.open = () => { throw new DOMException('', 'SecurityError') }")
+    page = set_up(new_page, server)
+    expect(page.locator("#unsaved")).to_contain_text("store nothing")
+    assert picture_fault(image_of(send(page, "Draw", "a red circle")), "red", "circle") is None
+
+
+def test_a_double_click_draws_one_picture(page):
+    page.fill("#prompt", "a red circle")
+    set_steps(page, 20)
+    page.locator("#send").dblclick(delay=30)
+    assert picture_fault(image_of(ended(page.locator(".turn"))), "red", "circle") is None
+    expect(page.locator(".turn")).to_have_count(1)
+
+
+def test_cancel_stops_the_work(page, server):
+    before = server.ended("cancelled")
+    for stop in (lambda: press(page, "Cancel"), lambda: page.keyboard.press("Escape")):
+        turn = begin_endless(page)
+        turn.get_by_role("button", name="Cancel").focus()
+        stop()
+        expect(turn.locator(".state")).to_have_text("Cancelled")
+        expect(page.locator("#prompt")).to_be_focused()
+    wait_until(lambda: server.ended("cancelled") == before + 2, what="two cancellations")
+    server.wait_until_idle()
+    expect(page.locator("#send")).to_be_enabled()
+
+
+def test_no_button_throws_the_draft_away(page):
+    cancelled = begin_endless(page, prompt="a blue square")
+    press(page, "Cancel")
+    page.fill("#prompt", "my draft")
+    attach(page, "mine.png", PICTURES[0])
+
+    def assert_kept(text="my draft"):
+        expect(page.locator("#prompt")).to_have_value(text)
+        assert PICTURES[0] in files_shown(page.locator("#context"))
+
+    drawn, example = next_turn(page), page.get_by_role("button", name="Draw a red circle")
+    example.click()
+    assert picture_fault(image_of(ended(drawn)), "red", "circle") is None
+    expect(example).to_be_focused()
+    assert_kept()
+    edited = next_turn(page)
+    press(page, "Edit make it blue")
+    assert files_shown(ended(edited).locator(".sources")) == [PICTURES[0]]
+    assert_kept()
+    again = next_turn(page)
+    press(cancelled, "Try again")
+    assert picture_fault(image_of(ended(again)), "blue", "square") is None
+    assert_kept()
+    for name in ("Continue", "Edit it", "Ask"):
+        press(drawn, name)
+        assert_kept()
+    press(cancelled, "Revise")
+    assert_kept("my draft\na blue square")
+
+
+def test_a_bad_file_is_named_as_it_is_added(page):
+    for name, file, words in [
+        ("fake.png", b"only words", "is not a PNG"),
+        ("empty.png", b"", "is not a PNG"),
+        ("short.png", PICTURES[0][:2000], "is damaged"),
+        ("heavy.png", PICTURES[0].ljust(4_000_001), "has 4,000,001 bytes, and the server takes 4,000,000"),
+        ("wide.png", small.as_file(Image.new("1", (2001, 1000))), "has 2,001,000 pixels"),
+    ]:
+        add(page, {name: file})
+        expect(page.locator("#composer-error")).to_contain_text(f"{name} {words}")
+        expect(page.locator("#context")).to_be_hidden()
+    add(page, {f"{index}.png": PICTURES[0] for index in range(4)})
+    expect(page.locator("#composer-error")).to_have_text("3.png is one too many: a request takes 3 pictures.")
+    expect(page.locator("#context img")).to_have_count(3)
+
+
+def test_a_file_that_only_the_server_can_judge_is_named_too_and_spoils_nothing(page):
+    attach(page, "scan.tiff", b"II*\0 and no more")
+    expect(send(page, "Edit", "make it blue").locator(".error")).to_contain_text(re.compile(r"^scan\.tiff "))
+    drawn = next_turn(page)
+    press(page, "Draw a red circle")
+    ended(drawn)
+    edited = next_turn(page)
+    press(page, "Edit make it blue")
+    assert picture_fault(image_of(ended(edited)), "blue", "circle") is None
+
+
+def test_every_format_of_the_server_can_be_added_even_if_it_cannot_be_shown(page, server):
+    pillow_heif.register_heif_opener()
+    for formats, opaque in [(("WEBP", "GIF", "BMP"), []), (("AVIF", "TIFF", "HEIF"), ["a.TIFF", "a.HEIF"])]:
+        files = {f"a.{name}": small.as_file(small.noise_image(), name) for name in formats}
+        add(page, files)
+        expect(page.locator("#context .chip button[aria-label^='Remove a.']")).to_have_count(3)
+        expect(page.locator("#context .file")).to_have_text(opaque)
+        expected = server.client.generate("make it blue", files.values(), **SETTINGS)
+        assert picture_of(send(page, "Edit", "make it blue")) == expected.image_bytes
+
+
+def test_dropping_and_pasting_on_a_narrow_phone(page, server):
+    page.set_viewport_size({"width": 320, "height": 640})
+    drop(page, {"no-extension": PICTURES[1], "<b>.txt": b"words"})
+    expect(page.locator("#composer-error")).to_contain_text("<b>.txt is not")
+    page.evaluate(
+        """bytes => navigator.clipboard.write(
+            [new ClipboardItem({"image/png": new Blob([new Uint8Array(bytes)], {type: "image/png"})})])""",
+        list(PICTURES[0]),
+    )
+    page.press("#prompt", "Control+v")
+    expect(page.locator("#context img")).to_have_count(2)
+    dropped, pasted = files_shown(page.locator("#context"))
+    assert dropped == PICTURES[1]
+    assert Image.open(io.BytesIO(pasted)).convert("RGB").tobytes() == small.noise_image(1).tobytes()
+    turn = send(page, "Edit", "w" * 200)
+    assert picture_of(turn) == server.client.generate("w" * 200, [dropped, pasted], **SETTINGS).image_bytes
+    assert overflow(page) == {0}
+
+
+def test_a_result_of_1024_pixels_fits_and_is_kept_saved_and_edited(page):
+    large = small.as_file(small.noise_image(size=(1024, 1024)))
+
+    def enlarge(route):
+        """The demo model draws at most 64 pixels, so a stand-in of 3 MB replaces its picture."""
+        *chunks, picture, last = map(
+            json.loads, re.findall(r"^data: (\{.*)", route.fetch().text(), re.MULTILINE)
+        )
+        picture["choices"][0]["delta"]["content"] = [picture_part(large)]
+        last["info"]["request"] |= {"width": 1024, "height": 1024}
+        reply_with(route, [*chunks, picture, last])
+
+    page.route(CHAT, enlarge, times=1)
+    turn = send(page, "Draw", "a red circle")
+    press(page, "Settings")
+    for width in (320, 1280):
+        page.set_viewport_size({"width": width, "height": 720})
+        expect(turn.get_by_role("link", name="Save")).to_be_in_viewport()
+        box = turn.locator(".frame img").bounding_box()
+        assert 256 < box["width"] == pytest.approx(box["height"], abs=1)
+        assert overflow(page) == {0}
+    assert save(page, turn).path().read_bytes() == large
+    page.reload()
+    assert picture_of(turn) == large
+    edited = send(page, "Edit", "make it blue")
+    assert files_shown(edited.locator(".sources")) == [large]
+    assert image_of(edited).size == (64, 64)
+    assert len(page.locator("#code").text_content()) < 2000
+
+
+def test_too_many_steps_are_caught_in_the_form(page):
+    set_steps(page, ENDLESS + 1)
+    press(page, "Settings")
+    begin(page, "Draw", "a red circle")
+    steps = page.locator("[name=num_inference_steps]")
+    expect(steps).to_be_focused()
+    assert str(ENDLESS) in steps.evaluate("input => input.validationMessage")
+    assert (page.locator(".turn").count(), page.input_value("#prompt")) == (0, "a red circle")
+
+
+def test_a_finishing_request_leaves_the_reader_where_they_are(page, server):
+    page.set_viewport_size({"width": 1280, "height": 600})
+    first = send(page, "Draw", "a red circle")
+    second = send(page, "Edit", "make it green")
+    expect(second.locator(".actions")).to_be_in_viewport(ratio=1)
+    with suspended(server.stub("bagel_dit")):
+        last = begin(page, "Edit", "make it blue")
+        expect(last.locator(".actions")).to_be_in_viewport(ratio=1)
+        first.get_by_role("button", name="Inspect").click()
+        top = page.locator("#thread").evaluate("thread => thread.scrollTop")
+    picture_of(ended(last))
+    expect(first).to_be_in_viewport()
+    expect(last).not_to_be_in_viewport()
+    assert page.locator("#thread").evaluate("thread => thread.scrollTop") == top
+    expect(page.locator("#code")).to_contain_text("a red circle")
+
+
+def test_each_picture_is_saved_under_its_own_name(page):
+    turns = [send(page, "Draw", "a red circle"), *(send(page, "Edit", "make it green") for _ in range(2))]
+    downloads = [save(page, turn) for turn in turns]
+    assert [download.path().read_bytes() for download in downloads] == list(map(picture_of, turns))
+    assert len({download.suggested_filename for download in downloads}) == 3
+    assert re.fullmatch(r"bagel-a-red-circle-\w+\.png", downloads[0].suggested_filename)
+
+
+def test_the_picture_is_shown_as_it_forms(page, server):
+    shown, updates = watch_pictures(page), []
+    set_steps(page, 30)
+    final = picture_of(send(page, "Draw", "a red circle"))
+    server.client.generate(
+        "a red circle", num_inference_steps=30, seed=7, previews=3, on_update=updates.append
+    )
+    previews = [update.image_bytes for update in updates if update.event == "preview"]
+    *forming, last = shown()
+    assert last == ("a red circle", final)
+    # On a busy machine the server may skip one that is out of date.
+    assert [] != forming == [("Preview", file) for file in previews if ("Preview", file) in forming]
+    expect(page.locator("#code")).not_to_contain_text("previews")
+
+
+def test_an_adapter_is_offered_if_the_server_has_one(page, server):
+    choice, strength = page.locator("[name=lora]"), page.locator("[name=lora_scale]")
+    expect(choice.locator("option")).to_have_text(["none", "grain"])
+    expect(strength).to_be_hidden()
+    choice.select_option("grain")
+    strength.fill("0.5")
+    adapted = send(page, "Draw", "a red circle")
+    expect(adapted.locator(".state")).to_contain_text("adapter grain")
+    expected = server.client.generate("a red circle", lora="grain", lora_scale=0.5, **SETTINGS)
+    assert picture_of(adapted) == expected.image_bytes
+    choice.select_option("none")
+    press(page, "Remove the result")
+    plain = server.client.generate("a red circle", **SETTINGS)
+    assert picture_of(send(page, "Draw", "a red circle")) == plain.image_bytes != expected.image_bytes
+
+    cards = [card for card in json.loads(server.call("/v1/models")[1])["data"] if not card["parent"]]
+    page.route("**/models", lambda route: route.fulfill(json={"data": cards}))
+    expect(choice).to_be_hidden()
+
+
+def test_the_place_in_the_queue_is_shown(page, server):
+    set_steps(page, ENDLESS)
+    with server.busy_drawing(2):
+        expect(begin(page, "Draw", "a red circle").locator(".state")).to_have_text("Queued behind 2 pictures")
+        press(page, "Cancel")
+    server.wait_until_idle()
+
+
+def test_markup_stays_text(page):
+    attach(page, MARKUP.replace("/", ""), PICTURES[0])
+    drawn = send(page, "Edit", MARKUP)
+    assert drawn.locator(".prompt").text_content() == MARKUP
+    press(drawn, "Continue")
+    expect(page.locator("#context")).to_contain_text(MARKUP)
+
+    # The model cannot be made to say it, so this reply is the test's own.
+    chunks = [{"choices": [{"delta": {key: MARKUP}}]} for key in ("reasoning_content", "content")]
+    page.route(CHAT, lambda route: reply_with(route, [*chunks, {"error": {"message": MARKUP}}]))
+    asked = send(page, "Ask", MARKUP)
+    for part in (".thought p", ".answer", ".error"):
+        assert asked.locator(part).text_content() == MARKUP
+    assert page.locator("img[src=x], .turn b, #context b, body script, #code *").count() == 0
+    assert page.title() == "triton-omni playground"
+
+
+def test_the_copied_request_runs_and_saves_the_same_picture(page, tmp_path):
+    def run_copy(language, command):
+        page.get_by_label(language, exact=True).check()
+        press(page, "Copy")
+        expect(page.locator("#copy")).to_have_text("Copied")
+        code = page.evaluate("navigator.clipboard.readText()")
+        assert KEY[:7] not in code
+        (folder := tmp_path / language).mkdir()
+        env = {"PATH": os.environ["PATH"], "TRITON_OMNI_API_KEY": KEY}
+        assert subprocess.check_output(command, input=code.encode(), cwd=folder, env=env, timeout=100) == b""
+        return [path.read_bytes() for path in sorted(folder.iterdir())]
+
+    page.fill("[name=seed]", "")
+    page.fill("[name=max_tokens]", "8")
+    page.get_by_label("Think").check()
+    attach(page, "a.png", PICTURES[0])
+    expected = picture_of(send(page, "Edit", SHELL_BAIT))
+
+    reply, picture = run_copy("curl", ["bash"])
+    assert (json.loads(reply)["info"]["request"]["text_input"], picture) == (SHELL_BAIT, expected)
+    assert run_copy("Python", [sys.executable]) == [expected]
+
+
+def test_a_server_that_hangs_is_noticed_and_its_request_given_up(new_page, server):
+    new_page.clock.install()
+    page = set_up(new_page, server)
+    turn = begin_endless(page)
+    with suspended(psutil.Process(server.process.pid)):
+        expect(page.locator("#status")).to_have_text("No connection", timeout=15_000)
+        expect(turn.locator(".state")).to_have_text("The server is not answering")
+        page.clock.run_for(60_000)
+        expect(turn.locator(".error")).to_have_text("The server has not answered for 60 seconds.")
+    expect(page.locator("#send")).to_be_enabled()
+    server.wait_until_idle()
+
+
+def test_a_stopped_server_is_noticed(page, server):
+    assert server.stop() == 0
+    expect(page.locator("#status")).to_have_text("No connection", timeout=10_000)
+    expect(page.locator("#send")).to_be_disabled()

@@ -1,0 +1,160 @@
+"""Settings as people type them, in a config file, as a flag and as a keyword."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from triton_omni import SetupError
+from triton_omni.cli.options import read_settings
+from triton_omni.runtime.settings import Settings, parse_settings
+
+
+@pytest.fixture(params=["file", "flag"])
+def typed(request, tmp_path):
+    def typed(name, text):
+        if request.param == "flag":
+            return getattr(read_settings(None, {name: text}), name)
+        (path := tmp_path / "serve.yaml").write_text(f"{name}: {text}\n", "utf-8")
+        return getattr(read_settings(path, {}), name)
+
+    return typed
+
+
+MEANT = {
+    "kv_store_bytes": {
+        **dict.fromkeys(["1,5GiB", "1.5 gib", "1.500GiB", "1536Mi", "1,536.0 MiB", "1.536,0 MiB"], 3 << 29),
+        **dict.fromkeys(["33,554,432", "33.554.432", "33 554 432", "33\u202f554\u202f432"], 2**25),
+        **dict.fromkeys(["33'554'432", "33_554_432", "0x2000000", "33,554,432 bytes", "33554432B"], 2**25),
+        **dict.fromkeys(["8G", "8g", "8Gb", "8e9", "8.0e+9", "8000M", "64Gbit"], 8 * 10**9),
+        **dict.fromkeys(["8Gi", "8GiB each", "8GiB,", "8GiB#half of 16", "8589934592.4"], 8 << 30),
+        **dict.fromkeys(["8 GB (50%)", "8GB (1/2)", "8 G each", "8GB/host"], 8 * 10**9),
+        "0,500GiB": 1 << 29,
+        "4,096": 4096,
+        "0100": 100,
+        "0x1B": 27,
+        "auto": None,
+    },
+    "device_memory": {"24GB": 24 * 10**9, "24Gi": 24 << 30, "23,5 GB": 23_500_000_000},
+    "span_cache_bytes": {"0": 0, "0B": 0, "off": 0, "1Gi": 1 << 30},
+    "http_port": {"07000": 7000, "08000": 8000, "0x1F90": 8080, "+9000": 9000},
+    "openai_port": {"off": None},
+    "max_image_pixels": {"64,000,000": 64_000_000, "64e6": 64_000_000},
+    "timeout_ms": {"600,000": 600_000, "600000.0": 600_000},
+    "drain_timeout_s": {"1,5": 1.5, "1.500": 1.5, ".5": 0.5, "010": 10, "1:30": 90, "1:00:00": 3600},
+    "quantize": {"off": None, "None": None, "false": None, "INT8": "int8", "float8_e4m3fn": "fp8"},
+    "dtype": {"bf16": "bfloat16", "BFloat16": "bfloat16", "FP32": "float32", "torch.float32": "float32"},
+    "device": {"CPU": "cpu", "GPU": "cuda", "CUDA:1": "cuda:1", "0": "cuda:0", "auto": None},
+    "dit_device": {"CUDA:0, gpu:1": ("cuda:0", "cuda:1")},
+    "ar_engine": {"TensorRT-LLM": "trtllm", "PyTorch": "pytorch"},
+    "kernels": {"Fused": "fused"},
+    "kv_store": {"SHM": ("shm",)},
+    "stages": {"Coordinator,AR,DiT": ("coordinator", "ar", "dit")},
+    "mooncake_protocol": {"TCP": "tcp"},
+    "self_check": {"off": False, "No": False, "ON": True, "0": False, "0.0": False, "1.0": True},
+    "offload": {"auto": None, "off": False, "yes": True},
+    "revision": {text: text for text in ["1234567", "0123456", "12345e6", "1.10", "2025-05-20"]},
+    "served_model_name": {"4.0": ("4.0",)},
+}
+
+
+@pytest.mark.parametrize("name", MEANT)
+def test_a_value_is_what_was_meant(typed, name):
+    assert {text: typed(name, text) for text in MEANT[name]} == MEANT[name]
+
+
+@pytest.mark.parametrize("key", ["123456", "007", "1_000", "12:30"])
+def test_a_key_of_digits_keeps_them(typed, key):
+    assert typed("api_key", key).get_secret_value() == typed("cluster_key", key).get_secret_value() == key
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("kv_store_bytes", "50%", "not a percentage"),
+        ("device_memory", "90 %", "not a percentage"),
+        ("max_requests", "50%", "not a percentage"),
+        ("device_memory", "0.9", "cannot be a share"),
+        ("kv_store_bytes", "1,024MiB", "could mark thousands or decimals"),
+        ("timeout_ms", "600.000", "could mark thousands or decimals"),
+        ("timeout_ms", "1200,000", "could mark thousands or decimals"),
+        ("kv_store_bytes", "33554,432", "could mark thousands or decimals"),
+        ("drain_timeout_s", "1,500", "could mark thousands or decimals"),
+        ("kv_store_bytes", "8 gigs", "must have a unit such as"),
+        ("kv_store_bytes", "8GiB 512MiB", "must be a number"),
+        ("kv_store_bytes", "8 (GiB)", "must be a number"),
+        ("kv_store_bytes", "8 G iB", "must be a number"),
+        ("kv_store_bytes", "2*1024", "must be a number"),
+        ("kv_store_bytes", "1,23,456", "must be a number"),
+        ("kv_store_bytes", "-1GiB", "must not be negative"),
+        ("kv_store_bytes", "1e999999999", "must be a number"),
+        ("max_requests", "0x_", "must be a number"),
+        ("timeout_ms", "10:00", "must be a number"),
+        ("max_requests", "1,5", "must be a whole number"),
+        ("max_requests", "on", "must be a number"),
+        ("dtype", "fp16", "must be 'bfloat16' or 'float32'"),
+        ("quantize", "on", "must be 'int8' or 'fp8'"),
+        ("device", "mps", "must be cpu, cuda or cuda:N"),
+    ],
+)
+def test_a_refusal_names_the_setting_and_the_cause(typed, name, text, cause):
+    with pytest.raises(SetupError, match=f"^{name} .*{cause}"):
+        typed(name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "meant"),
+    [
+        ("dtype", torch.float32, "float32"),
+        ("device", torch.device("cuda", 1), "cuda:1"),
+        ("quantize", False, None),
+        ("revision", 1234567, "1234567"),
+        ("kv_store_bytes", 1.5 * 2**30, 3 << 29),
+        ("base_model", Path("/a"), "/a"),
+        ("merge_lora", [Path("/a")], ("/a",)),
+        ("lora", {"ink": Path("/a")}, ("ink=/a",)),
+    ],
+)
+def test_pythons_own_types(name, value, meant):
+    assert getattr(parse_settings({name: value}), name) == meant
+
+
+@pytest.mark.parametrize("name", ["max_requests", "kv_store_bytes", "drain_timeout_s"])
+def test_true_is_no_number(name):
+    with pytest.raises(SetupError, match="is True: must be a number"):
+        parse_settings({name: True})
+
+
+def test_a_bare_off_is_no_key_but_a_quoted_one_is(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("api_key: off")
+    with pytest.raises(SetupError, match="to go without one, leave it out"):
+        read_settings(path, {})
+    path.write_text("api_key: 'off'")
+    assert read_settings(path, {}).api_key.get_secret_value() == "off"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("```yaml\napi_key: hunter2\n```", "line 1 has a Markdown fence"),
+        ("http_port:\xa07000\napi_key: hunter2", "line 1 has a non-breaking"),
+        ("api_key:\xa0hunter2", "line 1 has a non-breaking"),
+        ("api_key: hunter2\nstages:\n\t- ar", "line 3 has a tab"),
+    ],
+)
+def test_what_pasting_leaves_in_a_file_is_named(tmp_path, encoding, content, cause):
+    (path := tmp_path / "serve.yaml").write_text(content, encoding)
+    with pytest.raises(SetupError, match=cause) as refusal:
+        read_settings(path, {})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_defaults_survive_being_written_and_read():
+    assert Settings(**Settings().model_dump()) == Settings()
+
+
+def test_keys_in_any_case_or_as_flags_and_an_off_that_overrides_the_file(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("HTTP_PORT: 1\n--grpc-port: 2\nquantize: int8\nmodel: ~\n")
+    settings = read_settings(path, {"quantize": "off"})
+    assert (settings.http_port, settings.grpc_port, settings.quantize, settings.model) == (1, 2, None, None)

@@ -1,0 +1,171 @@
+"""Other servers' spellings, and the inputs that they become."""
+
+import asyncio
+import json
+
+import pytest
+from starlette.requests import Request
+
+from triton_omni.api.errors import SetupError
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.openai import chat, pictures
+from triton_omni.serving.openai.body import read_fields
+from triton_omni.serving.openai.errors import ApiError
+from triton_omni.serving.openai.models import find_model, listed_models
+
+SETTINGS = Settings(lora=("ink=/adapters/a=b", "Bagel-Anime=owner/name", "7=seven"), served_model_name="ours")
+USER = [{"role": "user", "content": "a cat"}]
+
+
+def drawing(**fields):
+    return pictures.read({"prompt": "a cat", **fields}, SETTINGS, edit=False)
+
+
+def chatting(**fields):
+    return chat.read({"messages": USER, **fields}, SETTINGS).call
+
+
+def in_a_form(**fields):
+    texts = {name: json.dumps(x) if isinstance(x, dict | list) else str(x) for name, x in fields.items()}
+    parts = [f'--x\r\nContent-Disposition: form-data; name="{k}"\r\n\r\n{v}\r\n' for k, v in texts.items()]
+
+    async def receive():
+        return {"type": "http.request", "body": "".join([*parts, "--x--\r\n"]).encode()}
+
+    scope = {"type": "http", "headers": [(b"content-type", b"multipart/form-data; boundary=x")]}
+    return drawing(**asyncio.run(read_fields(Request(scope, receive), SETTINGS)))
+
+
+every_route = pytest.mark.parametrize("read", [drawing, chatting, in_a_form])
+
+
+@every_route
+@pytest.mark.parametrize(
+    ("fields", "inputs", "ignored"),
+    [
+        ({"lora": "ink"}, {"lora": "ink"}, []),
+        ({"lora": "7", "lora_scale": 0.5}, {"lora": "7", "lora_scale": 0.5}, []),
+        (
+            {"lora": {"adapter": "ink", "lora_scale": 2}, "lora_scale": 2.0},
+            {"lora": "ink", "lora_scale": 2},
+            [],
+        ),
+        (
+            {"lora": {"local_path": "/elsewhere", "name": "ink", "scale": 0.5, "int_id": None}},
+            {"lora": "ink", "lora_scale": 0.5},
+            ["lora.local_path"],
+        ),
+        ({"extra_body": {"lora": {"lora_name": "ink"}}}, {"lora": "ink"}, []),
+        ({"model": "ink", "lora": {"scale": 0.5}}, {"lora": "ink", "lora_scale": 0.5}, []),
+        ({"model": "openai/bagel-anime"}, {"lora": "Bagel-Anime"}, []),
+        ({"model": "ours", "lora": {}}, {}, []),
+        ({"seed": -1}, {}, []),
+        ({"seed": -2}, {"seed": 2**63 - 2}, []),
+        ({"seed": -(2**63)}, {"seed": 0}, []),
+        ({"top_k": -1, "top_p": 0, "min_p": 0.0, "repetition_penalty": 1.0}, {"top_k": 0, "top_p": 0}, []),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, {"think": True}, []),
+        ({"chat_template_kwargs": {"enable_thinking": False}, "think": False}, {"think": False}, []),
+        ({"max_think_tokens": 9, "do_sample": True}, {"max_tokens": 9, "temperature": 0.3}, []),
+        ({"do_sample": True, "text_temperature": 0.7}, {"temperature": 0.7}, []),
+        ({"do_sample": True, "temperature": 0.7}, {"temperature": 0.7}, []),
+        ({"do_sample": False, "text_temperature": 0.7}, {"temperature": 0}, ["text_temperature"]),
+        ({"text_temperature": 0.7}, {}, ["text_temperature"]),
+        (
+            {"style": "vivid", "quality": "hd", "vae_use_tiling": False},
+            {},
+            ["quality", "style", "vae_use_tiling"],
+        ),
+    ],
+    ids=str,
+)
+def test_fields_become_inputs(read, fields, inputs, ignored):
+    call = read(**fields)
+    assert call.request.given() == {"text_input": "a cat", "modality": call.request.modality, **inputs}
+    assert call.ignored == ignored
+
+
+@every_route
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"lora": {"path": "/adapters/a=b"}}, "lora", "opens no path"),
+        ({"lora": {"name": "", "local_path": "/elsewhere"}}, "lora", "opens no path"),
+        ({"lora": {"name": "ink", "scael": 2}}, "lora", "did you mean scale?"),
+        ({"lora": {"name": "ink", "scale": "much"}}, "lora.scale", "number"),
+        ({"lora": '{"name": "ink"'}, "lora", "JSON object"),
+        ({"lora": [{"name": "ink"}, {"name": "7"}]}, "lora", "JSON object"),
+        ({"model": "ink", "lora": "7"}, "lora", "contradicts model"),
+        ({"model": "inc"}, "model", "bagel, bagel-image, ours, ink, Bagel-Anime, 7"),
+        ({"chat_template_kwargs": {"enable_thinkng": True}}, "chat_template_kwargs", "enable_thinking?"),
+        ({"chat_template_kwargs": {"enable_thinking": True}, "think": False}, "think", "contradicts"),
+        ({"do_sample": "perhaps"}, "do_sample", "true or false"),
+        ({"do_sample": False, "temperature": 1}, "temperature", "contradicts do_sample"),
+        ({"num_outputs_per_prompt": 11}, "num_outputs_per_prompt", "from 1"),
+        ({"min_p": 0.1}, "min_p", "top_k and top_p only"),
+        ({"vae_use_tilling": True}, "vae_use_tilling", "not a known field"),
+    ],
+    ids=str,
+)
+def test_refusals(read, fields, param, words):
+    with pytest.raises(ApiError) as caught:
+        read(**fields)
+    assert caught.value.body["error"]["param"] == param
+    assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("model", "modality"),
+    [("ours", "text"), ("bagel-image", "image"), ("openai/BAGEL-Image", "image"), ("ink", "image")],
+)
+def test_the_model_decides_what_a_chat_answers_with(model, modality):
+    assert chatting(model=model).request.modality == modality
+
+
+@pytest.mark.parametrize(
+    ("choice", "forced"),
+    [
+        ({"tool_choice": "auto"}, False),
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}}, False),
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required"}}}, True),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, True),
+        ({"function_call": {"name": "f"}}, True),
+    ],
+)
+def test_only_a_forced_call_is_refused(choice, forced):
+    offered = {"tools": [{"type": "function", "function": {"name": "f"}}], "functions": [{"name": "f"}]}
+    if forced:
+        with pytest.raises(ApiError, match="calls no tools"):
+            chatting(**offered, **choice)
+    else:
+        assert chatting(**offered, **choice).ignored == ["functions", "tools"]
+
+
+def test_a_served_name_with_a_slash_is_found_whole():
+    settings = Settings(served_model_name="Studio/Ink", lora="ink=folder")
+    assert [find_model(name, settings).id for name in ("openai/studio/ink", "INK")] == ["Studio/Ink", "ink"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "draws"),
+    [
+        ({}, False),
+        ({"modalities": 7, "model": ["bagel-image"], "extra_body": 7}, False),
+        ({"modalities": ["audio", "image"], "model": "another"}, True),
+        ({"extra_body": {"modality": "image"}}, True),
+        ({"model": "ink"}, True),
+        ({"model": "bagel-image", "extra_body": 7}, True),
+    ],
+)
+def test_what_a_refused_chat_asked_for(fields, draws):
+    assert chat.asks_for_picture(fields, SETTINGS) is draws
+
+
+def test_chat_does_not_suggest_the_input_that_messages_gives():
+    with pytest.raises(ApiError, match=r"'prompt' is not a known field$"):
+        chatting(prompt="a cat")
+
+
+@pytest.mark.parametrize("name", ["bagel", "bagel-image", "ours"])
+def test_an_adapter_may_not_hide_the_model(name):
+    with pytest.raises(SetupError, match=f"'{name}', which is an id of the model"):
+        listed_models(Settings(lora=f"{name}=folder", served_model_name="ours"))
