@@ -81,7 +81,7 @@ def _marker_attention(contexts: Sequence[BranchKv], kernels: Kernels) -> PagedRo
 
 def require_adapter(expert: Expert, lora: Lora | None) -> None:
     if lora and lora.digest not in expert.adapters:
-        raise StageFailed(f"dit: it has no adapter {quote(lora.digest)}; did the file change at start?")
+        raise StageFailed(f"it has no adapter {quote(lora.digest)}; did the file change at start?")
 
 
 class SpanPass:

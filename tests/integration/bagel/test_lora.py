@@ -233,6 +233,13 @@ def test_a_stage_must_have_the_fronts_adapters(small_checkpoint, trained, tmp_pa
     assert "lora style" in differences("dit", adapters={"style": copy})
 
 
+def test_a_stage_that_lacks_the_adapter_is_named_once(make_rig, trained):
+    rig = make_rig(lora=flags(trained))
+    rig.dit._model.image_expert.adapters.clear()
+    error = rig.start({**PICTURE, "lora": "bagel"}).error_text()
+    assert error.startswith("stage_failed: dit: it has no adapter")
+
+
 def test_the_count_of_bytes_is_what_the_device_holds(make_rig, trained):
     rig = make_rig(lora=flags(trained), dtype="bfloat16")
     updates = [each for adapter in rig.dit._model.image_expert.adapters.values() for each in adapter.values()]
