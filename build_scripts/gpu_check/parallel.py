@@ -1,8 +1,8 @@
 """A picture on one GPU, and split over two and over all. Without a GPU, two CPU ranks run the same code."""
 
 import gc
-import time
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from build_scripts.gpu_check.report import Row, Status
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Result
 from triton_omni.pipeline.self_check.verdict import TOLERANCES
+from triton_omni.tools.bench.target import seconds
 
 
 def compare(workload: Workload) -> Iterator[Row]:
@@ -27,9 +28,7 @@ def compare(workload: Workload) -> Iterator[Row]:
         with workload.start(dit_device=devices[:ranks], dit_parallel=ranks) as pipeline:
             edit = workload.draw(pipeline, side // 2, 2, text, return_latent=True, **editing)
             workload.draw(pipeline, side, 3)
-            began = time.perf_counter()
-            workload.draw(pipeline, side, workload.long_steps)
-            return edit, time.perf_counter() - began
+            return edit, seconds(partial(workload.draw, pipeline, side, workload.long_steps))
 
     title, limit = f"Draw {side}², {workload.long_steps} steps", TOLERANCES["bfloat16"]
     alone, alone_s = run(1)
