@@ -6,7 +6,6 @@ import torch
 
 from build_scripts.gpu_budget.counting import Counts, counting
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100, place
-from triton_omni.ar.pytorch.graphs import eagerly
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import GraphRunner
@@ -16,6 +15,7 @@ from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.span_pass import make_branch_kvs
+from triton_omni.kv.graphs import eagerly
 from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise, SamplingParams
 
 _PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0

@@ -16,7 +16,6 @@ from tests.gpu.support import needs_gpu
 from tests.support import reference, small, stepping
 from tests.support.server import Server
 from triton_omni import Pipeline, SetupError
-from triton_omni.ar.pytorch.graphs import CudaCapture
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 from triton_omni.bagel import offload
 from triton_omni.bagel.layers.fused import FUSED
@@ -25,6 +24,7 @@ from triton_omni.bagel.random_weights import write_random_checkpoint
 from triton_omni.bagel.vae import Vae
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload_aside
+from triton_omni.kv.graphs import CudaCapture
 from triton_omni.kv.streams import StageStream
 from triton_omni.serving.launcher.installation import find_tritonserver
 

@@ -11,7 +11,6 @@ from triton.runtime.jit import JITFunction
 from tests.gpu.support import skip_unless_it_has
 from tests.support import reference, small, stepping
 from triton_omni import Pipeline, SetupError
-from triton_omni.ar.pytorch.graphs import eagerly
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
 from triton_omni.bagel.layers import fused
 from triton_omni.bagel.layers.cache import PageTable
@@ -19,6 +18,7 @@ from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN
 from triton_omni.bagel.layers.selection import choose_kernels, trial_for
 from triton_omni.bagel.random_weights import write_random_checkpoint
+from triton_omni.kv.graphs import eagerly
 
 CONFIG, TOKENIZER = small.CONFIG.transformer, reference.CHECKPOINT / "tokenizer.json"
 ODD = replace(CONFIG, width=240, mlp_width=4112, heads=5, kv_heads=1, head_size=48)

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 from tests.support import stepping
 from triton_omni.ar.pytorch import batch_shapes
 from triton_omni.ar.pytorch.batch_shapes import BatchShapes
-from triton_omni.ar.pytorch.graphs import eagerly
 from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.runner import GraphRunner, Runner
+from triton_omni.kv.graphs import eagerly
 
 
 class Tape(TorchDispatchMode):

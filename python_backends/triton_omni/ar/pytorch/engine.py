@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from triton_omni.api.errors import Cancelled, RequestError, StageFailed, blame
 from triton_omni.ar.contract import why_unrunnable
 from triton_omni.ar.pytorch.blocks import BlockPool
-from triton_omni.ar.pytorch.graphs import CudaCapture, eagerly
 from triton_omni.ar.pytorch.messages import (
     Abort,
     Decision,
@@ -36,6 +35,7 @@ from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
 from triton_omni.bagel.config import blocks_for
 from triton_omni.bagel.models import TextModel
 from triton_omni.kv.copies import Download, report_if_broken, side_stream
+from triton_omni.kv.graphs import CudaCapture, eagerly
 from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.transfers import TransferTracker

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from triton_omni.ar.pytorch.attention import Chunks, SeparateRows
 from triton_omni.ar.pytorch.batch_shapes import BatchShapes, Shape
-from triton_omni.ar.pytorch.graphs import Capture, Work
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
 from triton_omni.ar.sampling import sample_rows
@@ -20,6 +19,7 @@ from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.models import TextModel
 from triton_omni.bagel.transformer import TokenGroup, run_layers
 from triton_omni.kv.copies import Download, upload
+from triton_omni.kv.graphs import Capture, Work
 
 _PENDING = -1  # in place of an id: the token that the job sampled last
 _FACTS = 4  # that `_tokens` gives of each token
