@@ -7,8 +7,8 @@ import torch
 from build_scripts.gpu_budget.counting import Counts, counting
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100, place
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
+from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.ar.pytorch.runner import GraphRunner
 from triton_omni.bagel.config import BagelConfig, blocks_for
 from triton_omni.bagel.layers.kernels import Kernels
 from triton_omni.bagel.models import ImageModel, TextModel
@@ -61,7 +61,7 @@ def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int
         model = TextModel(config)
     with fake_h100():
         pool = KvPool(config.transformer, rows * each, GPU, torch.bfloat16)
-        runner = GraphRunner(place(model, kernels, fp8=False), pool, eagerly)
+        runner = PaddedRunner(place(model, kernels, fp8=False), pool, eagerly)
         with counting(pool.kv) as counts:
             runner.run(Step(0, tuple(chunks)))
     return counts

@@ -16,7 +16,8 @@ from tests.gpu.support import needs_gpu
 from tests.support import reference, small, stepping
 from tests.support.server import Server
 from triton_omni import Pipeline, SetupError
-from triton_omni.ar.pytorch.runner import GraphRunner, Runner
+from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS, PaddedRunner, choose_rows
+from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel import offload
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN
@@ -73,9 +74,22 @@ def test_graphs_match_the_plain_runner(small_checkpoint, dtype, tolerance, kerne
     expected = stepping.outcome(Runner(model, pool), model, pool, series)
     model, pool = stepping.model_and_pool(small_checkpoint, GPU, dtype, kernels)
     found = as_the_runner(
-        lambda: stepping.outcome(GraphRunner(model, pool, CudaCapture()), model, pool, series)
+        lambda: stepping.outcome(PaddedRunner(model, pool, CudaCapture()), model, pool, series)
     )
     stepping.assert_same_numbers(found, expected, tolerance)
+
+
+@needs_gpu
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_jobs_kv_and_tokens_are_the_same_alone_and_in_company(small_checkpoint, dtype, kernels):
+    def run(series):
+        model, pool = stepping.model_and_pool(small_checkpoint, GPU, dtype, kernels)
+        assert choose_rows(model) == BATCH_ROWS
+        return stepping.by_job(PaddedRunner(model, pool, CudaCapture()), pool, series)
+
+    series = stepping.steps()
+    assert as_the_runner(lambda: run(series)) == as_the_runner(lambda: run(stepping.one_by_one(series)))
 
 
 @needs_gpu
@@ -84,7 +98,7 @@ def test_no_ar_step_synchronises(small_checkpoint, kernels):
     model, pool = stepping.model_and_pool(small_checkpoint, GPU, torch.bfloat16, kernels)
 
     def twice():
-        runner = GraphRunner(model, pool, CudaCapture())
+        runner = PaddedRunner(model, pool, CudaCapture())
         first = [runner.run(step).wait().tolist() for step in stepping.steps()]
         with forbidding_synchronisation():
             again = [runner.run(step) for step in stepping.steps()]
@@ -113,6 +127,7 @@ def test_a_capture_survives_a_copy_on_another_thread():
         return 2 * x
 
     def replays():
+        double()
         replay = CudaCapture()(double)
         return [(x.fill_(n), replay().item())[1] for n in (1, 2, 3)]
 
@@ -123,11 +138,11 @@ def test_a_capture_survives_a_copy_on_another_thread():
 UNCAPTURABLE = """
 import sys
 from triton_omni import Pipeline
-from triton_omni.ar.pytorch import runner
+from triton_omni.ar.pytorch import padded_runner as runner
 
 run = runner._run_table
 runner._run_table = lambda model, pool, table: (table.sum().item(), run(model, pool, table))[1]
-with Pipeline(sys.argv[1], kernels="plain", cuda_graphs=sys.argv[2]) as pipeline:
+with Pipeline(sys.argv[1], kernels="fused", cuda_graphs=sys.argv[2]) as pipeline:
     print(pipeline.generate("hi", modality="text", max_tokens=3, ignore_eos=True).info["usage"])
 """
 

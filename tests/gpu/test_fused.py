@@ -11,7 +11,8 @@ from triton.runtime.jit import JITFunction
 from tests.gpu.support import skip_unless_it_has
 from tests.support import reference, small, stepping
 from triton_omni import Pipeline, SetupError
-from triton_omni.ar.pytorch.runner import GraphRunner, Runner
+from triton_omni.ar.pytorch.padded_runner import PaddedRunner
+from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.layers import fused
 from triton_omni.bagel.layers.cache import PageTable
 from triton_omni.bagel.layers.fused import FUSED
@@ -36,7 +37,7 @@ def test_paged_steps_match_the_cpus_and_read_no_unwritten_kv(small_checkpoint, d
     model, pool = stepping.model_and_pool(small_checkpoint, "cpu")
     expected = stepping.outcome(Runner(model, pool), model, pool, series)
     model, pool = stepping.model_and_pool(small_checkpoint, device, kernels=FUSED)
-    found = stepping.outcome(GraphRunner(model, pool, eagerly), model, pool, series)
+    found = stepping.outcome(PaddedRunner(model, pool, eagerly, rows=4), model, pool, series)
     stepping.assert_same_numbers(found, expected, 1e-5)
 
 

@@ -52,11 +52,32 @@ def steps(pending=True):
     return [Step(index, tuple(chunks)) for index, chunks in enumerate(series)]
 
 
+def one_by_one(series):
+    """The same chunks, each in a step of its own."""
+    return [Step(0, (chunk,)) for step in series for chunk in step.chunks]
+
+
+def by_job(runner, pool, series):
+    """Each job's tokens, and the bytes of its KV."""
+    tokens, last = {}, {}
+    for step in series:
+        sampling = [chunk for chunk in step.chunks if chunk.decoding]
+        for chunk, token in zip(sampling, runner.run(step).wait().tolist(), strict=True):
+            tokens.setdefault(chunk.job_id, []).append(token)
+        last |= {chunk.job_id: chunk for chunk in step.chunks}
+    kv = {job: pool.read(chunk.blocks, range(chunk.first_slot + chunk.tokens)) for job, chunk in last.items()}
+    return tokens, {job: each.float().cpu().numpy().tobytes() for job, each in kv.items()}
+
+
 def outcome(runner, model, pool, series):
     """Every step's tokens and logits, and the pool afterwards. All steps are queued before any is awaited."""
-    logits = []
-    with model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output)):
-        tokens = [runner.run(step) for step in series]
+    tokens, logits, batches = [], [], []
+    with model.lm_head.register_forward_hook(lambda _, inputs, output: batches.append(output)):
+        for step in series:
+            tokens.append(runner.run(step))
+            if batches:  # their last rows may be padding
+                logits.append(torch.cat(batches)[: sum(chunk.decoding is not None for chunk in step.chunks)])
+                batches.clear()
     kv = pool.read(
         tuple(range(_POOL_BLOCKS)), range(_POOL_BLOCKS * BLOCK_TOKENS)
     )  # all but the scratch block

@@ -9,14 +9,19 @@ from torch import Tensor
 from triton_omni.kv.copies import upload
 from triton_omni.runtime.jobs import SamplingParams
 
+Draw = tuple[SamplingParams, int]  # with the number of the random number, among those of the request's seed
+
 
 def sample(logits: Tensor, decoding: SamplingParams, draw: int) -> Tensor:
     """Pick a token from `[vocabulary]` logits, using random number `draw` of the request's seed."""
     return sample_rows(logits[None], [(decoding, draw)])[0]
 
 
-def sample_rows(logits: Tensor, draws: Sequence[tuple[SamplingParams, int]]) -> Tensor:
-    """`sample` for each row of `[rows, vocabulary]`, in as many operations as one row takes."""
+def sample_rows(logits: Tensor, draws: Sequence[Draw], at_a_time: int | None = None) -> Tensor:
+    """`sample` for each row of `[rows, vocabulary]`. A row without a draw gets its likeliest token.
+
+    A GPU's running sums round by the number of rows, so there they are taken exactly `at_a_time`.
+    """
     tokens = logits.argmax(-1)
     vocabulary = logits.shape[1]
     choices = [
@@ -32,13 +37,16 @@ def sample_rows(logits: Tensor, draws: Sequence[tuple[SamplingParams, int]]) -> 
     ]
     if not choices:
         return tokens
-    table = upload(torch.tensor(choices, dtype=torch.float64), logits.device)
-    indices, (temperature, top_p, uniform) = table[:, :2].long(), table[:, 2:].split(1, 1)
-    rows, last = indices[:, 0], indices[:, 1:]
+    at_a_time = at_a_time or len(choices)
+    choices += choices[-1:] * (-len(choices) % at_a_time)  # a repeat picks the same token again
+    for table in upload(torch.tensor(choices, dtype=torch.float64), logits.device).split(at_a_time):
+        indices, (temperature, top_p, uniform) = table[:, :2].long(), table[:, 2:].split(1, 1)
+        rows, last = indices[:, 0], indices[:, 1:]
 
-    ordered, candidates = logits[rows].sort(descending=True, stable=True)
-    cumulative = ((ordered.double() - ordered[:, :1]) / temperature).exp().cumsum(1)
-    # As in vLLM and transformers, top_p is a share of what top_k leaves.
-    last_kept = torch.searchsorted(cumulative, top_p * cumulative.gather(1, last)).clamp(max=last)
-    chosen = torch.searchsorted(cumulative, uniform * cumulative.gather(1, last_kept)).clamp(max=last)
-    return tokens.index_copy_(0, rows, candidates.gather(1, chosen).flatten())
+        ordered, candidates = logits[rows].sort(descending=True, stable=True)
+        cumulative = ((ordered.double() - ordered[:, :1]) / temperature).exp().cumsum(1)
+        # As in vLLM and transformers, top_p is a share of what top_k leaves.
+        last_kept = torch.searchsorted(cumulative, top_p * cumulative.gather(1, last)).clamp(max=last)
+        chosen = torch.searchsorted(cumulative, uniform * cumulative.gather(1, last_kept)).clamp(max=last)
+        tokens.index_copy_(0, rows, candidates.gather(1, chosen).flatten())
+    return tokens

@@ -1,6 +1,7 @@
 """Work that is captured once as a CUDA graph, and then replayed."""
 
 import threading
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,8 @@ from triton_omni.api.errors import SetupError
 
 _one_capture = threading.Lock()  # torch allows one at a time in a process
 
-# Work reads only tensors that stay where they are, reads nothing back, and does no harm when it is run twice.
+# Work reads only tensors that stay where they are, and reads nothing back. The thread that captures it must
+# have run it before, as libraries set themselves up on first use, which a capture forbids.
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]
 
@@ -20,33 +22,40 @@ def eagerly(work: Work) -> Work:
 
 
 class CudaCapture:
-    """Its graphs share one memory pool, which is safe as they replay one after another.
+    """Its graphs share one memory pool, which is safe as they replay one after another, on one stream."""
 
-    It captures on the calling thread's stream, which must not be the device's default one.
-    """
-
-    def __init__(self) -> None:
-        self._memory = torch.cuda.graph_pool_handle()
+    def __init__(self, stream: "torch.cuda.Stream | None" = None) -> None:
+        """It captures on `stream`, or else on the caller's. A device's default stream cannot be captured."""
+        self._stream, self._memory = stream, torch.cuda.graph_pool_handle()
+        self._graphs: list[tuple[weakref.ref[Work], torch.cuda.CUDAGraph]] = []
 
     def __call__(self, work: Work) -> Work:
-        work()  # libraries set themselves up on first use, which a capture forbids
-        graph = torch.cuda.CUDAGraph()
+        with _one_capture, torch.cuda.stream(self._stream):
+            graph = torch.cuda.CUDAGraph()
+            result = self._capture(graph, work)
+
+            def replay() -> Tensor:
+                graph.replay()
+                return result.clone()  # the next replay of any graph may overwrite it
+
+            # This list outlives a replay, so unused graphs are destroyed only here. torch cannot destroy one
+            # while it captures another, nor use a pool again that has lost its last graph.
+            self._graphs = [*(each for each in self._graphs if each[0]()), (weakref.ref(replay), graph)]
+        return replay
+
+    def _capture(self, graph: "torch.cuda.CUDAGraph", work: Work) -> Tensor:
         try:
-            with _one_capture:  # not `torch.cuda.graph`, which stalls the whole device
-                # In the default mode, an allocation by a copy thread or the DiT stage would fail meanwhile.
-                graph.capture_begin(self._memory, capture_error_mode="thread_local")
-                try:
-                    result = work()
-                finally:
-                    graph.capture_end()
+            # Not `torch.cuda.graph`, which stalls the whole device. In the default mode, an allocation by a
+            # copy thread or the other stage would fail meanwhile.
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                return work()
+            finally:
+                graph.capture_end()
+        except torch.OutOfMemoryError:
+            raise  # the capture has ended in good order
         except RuntimeError as error:
             # torch's allocator and random generators are left as if still capturing, so there is no going on.
             cause = str(error.__context__ or error).partition("\n")[0]
             advice = "start a new process with --no-cuda-graphs"
             raise SetupError(f"a CUDA graph could not be captured ({cause}); {advice}") from error
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result.clone()  # the next replay of any graph may overwrite it
-
-        return replay

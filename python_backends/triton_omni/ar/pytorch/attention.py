@@ -8,22 +8,20 @@ from torch.nn import functional
 
 from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.bagel.layers.attention import Causal
+from triton_omni.bagel.layers.attention import Causal, attend
 from triton_omni.bagel.layers.cache import CachedAttention
 
 
-class Chunks(CachedAttention):
-    """Causal attention for prefill chunks whose tokens lie one after another."""
+class Chunk(CachedAttention):
+    """Causal attention for one prefill chunk."""
 
-    def __init__(self, pool: KvPool, chunks: Sequence[ScheduledChunk], written: Tensor) -> None:
+    def __init__(self, pool: KvPool, chunk: ScheduledChunk, written: Tensor) -> None:
         super().__init__(pool.layers, written)
-        self._pool, self._tokens = pool, [chunk.tokens for chunk in chunks]
-        self._seen = [(pool.rows(p.blocks, range(p.first_slot + p.tokens)), Causal()) for p in chunks]
+        self._pool, self._causal = pool, Causal()
+        self._seen = pool.rows(chunk.blocks, range(chunk.first_slot + chunk.tokens))
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        pairs = zip(queries.split(self._tokens), self._seen, strict=True)
-        attended = [causal(own, *self._pool.layer(layer, rows)) for own, (rows, causal) in pairs]
-        return torch.cat(attended) if len(attended) > 1 else attended[0]
+        return self._causal(queries, *self._pool.layer(layer, self._seen))
 
 
 class SeparateRows(CachedAttention):
@@ -42,3 +40,13 @@ class SeparateRows(CachedAttention):
             keys, values = self._pool.layer(layer, seen).chunk(2)
             attended.append(functional.scaled_dot_product_attention(own, keys, values))
         return torch.cat(attended).flatten(1)
+
+
+class PaddedSeparateRows(SeparateRows):
+    """The same for a GPU without the paged kernel. The rows after the jobs' are padding, and get zeros."""
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        # Not PyTorch's own choice of kernel: that can be cuDNN's, which makes a plan for each length.
+        pairs = zip(queries.split(1), self._seen, strict=False)
+        attended = torch.cat([attend(own, *self._pool.layer(layer, seen)) for own, seen in pairs])
+        return functional.pad(attended, (0, 0, 0, len(queries) - len(attended)))

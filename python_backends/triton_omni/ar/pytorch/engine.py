@@ -28,8 +28,9 @@ from triton_omni.ar.pytorch.messages import (
     TimedOut,
     TransferDone,
 )
+from triton_omni.ar.pytorch.padded_runner import PaddedRunner, choose_rows
 from triton_omni.ar.pytorch.pool import KvPool, Swapped
-from triton_omni.ar.pytorch.runner import GraphRunner, Runner
+from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
 from triton_omni.bagel.config import blocks_for
@@ -91,7 +92,8 @@ class PyTorchEngine:
         """On the runner's thread, as libraries keep their handles and workspaces by thread and stream."""
         runner = Runner(model, self._pool)
         if self._pool.kv.is_cuda:
-            runner = GraphRunner(model, self._pool, CudaCapture() if settings.cuda_graphs else eagerly)
+            capture = CudaCapture() if settings.cuda_graphs else eagerly
+            runner = PaddedRunner(model, self._pool, capture, choose_rows(model))
         runner.run(Step(0, (ScheduledChunk("warm-up", (0,), 0, 0, (0, 0), SamplingParams(1), 0),))).wait()
         return runner
 

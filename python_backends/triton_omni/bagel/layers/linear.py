@@ -60,7 +60,7 @@ class Linear(nn.Linear):
     def product(self, rows: Rows, separate_rows: bool = False) -> Product:
         """With `separate_rows`, each row of `[rows, features]` gets the same bits whatever is beside it.
 
-        That holds on a CPU only; a GPU keeps its usual batching.
+        On a GPU the caller sees to that, by always giving as many rows.
         """
         assert isinstance(rows, Tensor)
         return self._multiply_separately(rows) if separate_rows and rows.is_cpu else self._multiply(rows)
