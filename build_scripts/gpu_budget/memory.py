@@ -20,8 +20,8 @@ from triton.runtime.jit import JITFunction
 
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
+from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel import loader
 from triton_omni.bagel.config import BagelConfig, blocks_for
 from triton_omni.bagel.layers import tuning
@@ -33,13 +33,16 @@ from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.tensor_names import sources
 from triton_omni.dit import denoiser, work
 from triton_omni.dit.guidance import schedule
-from triton_omni.dit.resident import ResidentSpans
 from triton_omni.dit.span_pass import SpanPass
+from triton_omni.kv.device_tier import DeviceTier
+from triton_omni.kv.graphs import eagerly
+from triton_omni.kv.tensors import SpanStore
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.plan import Plan, fit
 from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime.jobs import DenoiseJob, Guidance, ImageSpanJob, Lora, Noise, SamplingParams
-from triton_omni.runtime.ticket import Blob, Prefix, Ticket, layout_after
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket, layout_after
 from triton_omni.tools.bench.models import BAGEL_7B
 
 _PROMPT_TOKENS, _BLOCK_BYTES = 256, 512  # torch's allocator deals in such blocks
@@ -100,24 +103,35 @@ class _Allocations(TorchDispatchMode):
         self.now -= size
 
 
-class _StoreStandIn:
+class _HostTierStandIn(SpanStore):
     """It keeps nothing, and a load makes a tensor on the device as a real one does."""
 
-    def __init__(self, config: BagelConfig) -> None:
-        self._config = config
-        self.blobs = SimpleNamespace(get=lambda blob: np.zeros(blob.size, np.uint8))
+    def _save(self, key: str, layout: Layout, kv: Tensor) -> Blob:
+        return Blob(key, 0, "")
 
-    def ticket(self, key: str, prefix: Prefix, tokens: int) -> Ticket:
-        return Ticket(Blob(key, 0, ""), layout_after(prefix, "", tokens, 1))
-
-    def publish(self, key: str, prefix: Prefix, kv: Tensor, positions: int) -> Ticket:
-        return self.ticket(key, prefix, kv.shape[3])
-
-    def load(self, prefix: Prefix, device: torch.device, loaded: dict[Ticket, Tensor]) -> list[Tensor]:
+    def load(
+        self, prefix: Prefix, device: torch.device = GPU, loaded: dict[Ticket, Tensor] | None = None
+    ) -> list[Tensor]:
+        assert loaded is not None
         for ticket in set(prefix) - loaded.keys():
-            shape = self._config.transformer.kv_shape(ticket.tokens)
+            shape = self._config.kv_shape(ticket.tokens)
             loaded[ticket] = torch.empty(shape, dtype=torch.bfloat16, device=device)
         return [loaded[ticket] for ticket in prefix]
+
+
+class _Spans(DeviceTier, _HostTierStandIn):
+    """It writes through, so a span that the budget has no room for is loaded, which takes the most."""
+
+    def __init__(self, config: BagelConfig, budget_tokens: int) -> None:
+        blobs: Any = SimpleNamespace(get=lambda blob: np.zeros(blob.size, np.uint8))
+        checkpoint: Any = SimpleNamespace(config=config, identity=lambda _: {"weights": "", "dtype": ""})
+        super().__init__(
+            blobs, checkpoint, PlannedSettings.parse({}), Metrics(), GPU, budget_tokens, write_back=False
+        )
+
+
+def _prompt(key: str, prefix: Prefix) -> Ticket:
+    return Ticket(Blob(key, 0, ""), layout_after(prefix, "", _PROMPT_TOKENS, _PROMPT_TOKENS))
 
 
 def _checkpoint_stand_in(config: BagelConfig) -> Any:
@@ -156,10 +170,9 @@ def _adapter_bytes(config: BagelConfig) -> int:
     return sum(update.a.nbytes + sum(up.b.nbytes for up in update.ups) for update in updates)
 
 
-def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> ResidentSpans:
+def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> DeviceTier:
     """Of the largest source, with three branches, by the DiT stage's own code. Return what stays of it."""
-    config, store, watch = model.config, _StoreStandIn(model.config), mock.MagicMock()
-    spans = ResidentSpans(cast(Any, store), GPU, resident_tokens)
+    config, spans, watch = model.config, _Spans(model.config, resident_tokens), mock.MagicMock()
     common: dict[str, Any] = {"id": "", "request_id": "", "timeout_s": 1}
     noise, source = Noise(0, (), config.latent_grid**2 * config.latent_size), cast(Prefix, ())
     for side, own in (config.largest_side, noise), (config.vit.grid * config.vit.patch, None):
@@ -179,9 +192,9 @@ def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> Residen
     job = DenoiseJob(
         **common,
         branches={
-            "gen": (*source, store.ticket("prompt", source, _PROMPT_TOKENS)),
+            "gen": (*source, _prompt("prompt", source)),
             "cfg_text": source,
-            "cfg_img": (store.ticket("prompt alone", (), _PROMPT_TOKENS),),
+            "cfg_img": (_prompt("prompt alone", ()),),
         },
         size=(config.largest_side, config.largest_side),
         noise=noise,
@@ -231,9 +244,9 @@ def count(plan: Plan) -> tuple[int, int]:
             image.image_expert.adapters[_LORA.digest] = _adapter_stand_in(config, GPU)
         loading, idle = allocations.take_peak(), allocations.now
 
-        ids = (0,) * settings.max_batch_tokens
-        chunk = ScheduledChunk("", tuple(range(blocks_for(len(ids) + 1))), 0, 0, ids, SamplingParams(1), 0)
-        Runner(text, pool).run(Step(0, (chunk,)))
+        ids, sampled = (0,) * settings.max_batch_tokens, SamplingParams(1, temperature=1)
+        chunk = ScheduledChunk("", tuple(range(blocks_for(len(ids) + 1))), 0, 0, ids, sampled, 0)
+        PaddedRunner(text, pool, eagerly).run(Step(0, (chunk,)))
         step = allocations.take_peak() - idle
 
         spans = _edit(image, budgets["resident_tokens"], _LORA if plan.adapters else None)

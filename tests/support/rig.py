@@ -17,8 +17,8 @@ from triton_omni.ar.pytorch import engine
 from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
-from triton_omni.dit.stage import DitStage
 from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.runtime import intake
 from triton_omni.runtime.jobs import Ending, Failed, RequestJob, TextJob, Tokens
@@ -119,12 +119,10 @@ class Rig(contextlib.ExitStack):
             | {"model": str(checkpoint)}
         )
         self.store, checkpoint = SharedMemoryStore(folder), open_checkpoint(self.settings)
-        factory = StageFactory(checkpoint, self.store, self.settings, self.metrics)
+        planned = PlannedSettings.of(self.settings, resident_tokens=resident_tokens)
+        factory = StageFactory(checkpoint, self.store, planned, self.metrics)
         self.ar = self.enter_context(contextlib.closing(factory.ar()))
         self.dit = self.enter_context(contextlib.closing(factory.dit()))
-        if resident_tokens is not None:
-            resized = DitStage(self.dit._model, factory.spans, self.metrics, resident_tokens)
-            self.dit = self.enter_context(contextlib.closing(resized))
         self.spans, self.runner, self.pool = factory.spans, self.ar._runner, self.ar._pool
         self.pool.kv.fill_(torch.nan)  # so that reading what was never written shows
         self.stages = Stages(Tap(self.ar), Tap(self.dit), self.store)
@@ -177,10 +175,13 @@ class Rig(contextlib.ExitStack):
         held = (*IDLE_GAUGES, "requests_waiting:store", "requests_waiting:ar", "requests_waiting:dit")
         wait_until(lambda: not any(self.metrics.values[name] for name in held), what="idle gauges")
         wait_until(lambda: not self.dit._tasks, what="an idle DiT stage")
-        assert_only_cached(self.folder.iterdir(), self.metrics.values["span_cache_bytes"])
+        cached = self.coordinator._cache._cache._entries.values()
+        assert set(self.folder.iterdir()) == {self.store._path(each.ticket.blob.key) for each in cached}
+        shares = self.settings.share_weights
+        assert_only_cached(self.folder.iterdir(), self.metrics.values["span_cache_bytes"], shares)
 
 
 def join_transfers():
     for thread in threading.enumerate():
-        if thread.name.startswith(("ar-transfer", "dit-transfer")):
+        if thread.name.startswith(("ar-transfer", "dit-transfer", "kv-write-back")):
             thread.join(WAIT_S)

@@ -22,7 +22,7 @@ class ProgressReporter:
 
     def text(self, text: str) -> None:
         repeated, new = text[: len(self._to_repeat)], text[len(self._to_repeat) :]
-        if not self._to_repeat.startswith(repeated):  # only on a GPU, where two runs can differ
+        if not self._to_repeat.startswith(repeated):  # two runs can differ, as on unlike replicas
             raise StageFailed(_DIVERGED)
         self._to_repeat = self._to_repeat[len(repeated) :]
         if new:

@@ -10,8 +10,6 @@ from triton_omni.runtime.picture_queue import PictureQueue
 
 # Loaded pictures hold KV on the device: together at most this many tokens, 7.5 GB for BAGEL-7B.
 HELD_TOKENS = 1 << 17
-# The stage's own spans stay on the device: 1.9 GB, which is three 1024² sources.
-RESIDENT_TOKENS = 1 << 15
 # So many of each kind are loaded ahead. An image span holds its prefix, and then itself until it is saved.
 STARTED_JOBS = 4
 

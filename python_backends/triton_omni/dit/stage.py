@@ -18,8 +18,7 @@ from triton_omni.api.images import Size
 from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.models import ImageModel
 from triton_omni.dit.parallel.group import RankGroup
-from triton_omni.dit.resident import ResidentSpans
-from triton_omni.dit.scheduler import RESIDENT_TOKENS, DitScheduler, Fail, Phase, Start
+from triton_omni.dit.scheduler import DitScheduler, Fail, Phase, Start
 from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.work import DenoiseWork, ImageSpanWork, Turn
@@ -65,13 +64,12 @@ class DitStage:
         model: ImageModel,
         spans: SpanStore,
         metrics: Metrics,
-        budget_tokens: int = RESIDENT_TOKENS,
         group: RankGroup | None = None,
         held_tokens: int | None = None,
     ) -> None:
         """With a `group`, which has started, every pass is split over its ranks. The stage closes it."""
         self._model, self._metrics, self._device = model, metrics, model.markers.device
-        self._spans = ResidentSpans(spans, self._device, budget_tokens)
+        self._spans = spans
         self._stream = StageStream(self._device)
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
             trial = SpanPass(model, make_branch_kvs(model, [([], 0)], 2))

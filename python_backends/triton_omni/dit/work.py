@@ -17,12 +17,12 @@ from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.patches import patchify, unpatchify
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
-from triton_omni.dit.resident import ResidentSpans
 from triton_omni.dit.span_pass import MakePass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload
+from triton_omni.kv.tensors import SpanStore
 from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Stepped
-from triton_omni.runtime.ticket import Prefix, next_position
+from triton_omni.runtime.ticket import Prefix, Ticket, next_position
 
 _Job = TypeVar("_Job")
 Save = Callable[[], Finished]
@@ -33,7 +33,7 @@ Turn = list[Stepped] | Save  # what comes of at most one pass through the transf
 class _Work(Generic[_Job]):
     job: _Job
     model: ImageModel
-    spans: ResidentSpans
+    spans: SpanStore
     watch: Stopwatch
     make_pass: MakePass
 
@@ -41,7 +41,7 @@ class _Work(Generic[_Job]):
 class ImageSpanWork(_Work[ImageSpanJob]):
     def load(self) -> Iterator[Turn]:
         with self.watch.timing_host("transfer"):
-            (prefix,) = self.spans.load([self.job.prefix])
+            prefix = self.spans.load(self.job.prefix, self.model.markers.device)
             rgb = torch.from_numpy(self.spans.blobs.get(self.job.pixels))
         return self._turns(prefix, rgb)
 
@@ -71,9 +71,9 @@ class ImageSpanWork(_Work[ImageSpanJob]):
 
         def save() -> Finished:
             computed.wait()
-            # `kv` is the compute stream's memory. It outlives the download, so it needs no `record_stream`.
+            # `kv` is the compute stream's memory. It outlives a download, so that needs no `record_stream`.
             with watch.timing_host("transfer"), side_stream(device):
-                ticket = self.spans.publish(job.publish_key, job.prefix, kv)
+                ticket = self.spans.publish(job.publish_key, job.prefix, kv, positions=1)
             return Finished(job.id, watch.read(), ticket=ticket, kernels=str(expert.kernels))
 
         yield save
@@ -81,9 +81,9 @@ class ImageSpanWork(_Work[ImageSpanJob]):
 
 class DenoiseWork(_Work[DenoiseJob]):
     def load(self) -> Iterator[Turn]:
-        distinct = list(dict.fromkeys(self.job.branches.values()))
+        device, spans = self.model.markers.device, dict[Ticket, Tensor]()  # branches share most of them
         with self.watch.timing_host("transfer"):
-            loaded = dict(zip(distinct, self.spans.load(distinct), strict=True))
+            loaded = {path: self.spans.load(path, device, spans) for path in self.job.branches.values()}
         return self._turns(self._updates(loaded))
 
     def _turns(self, updates: Generator[Turn, None, Tensor]) -> Iterator[Turn]:

@@ -101,6 +101,11 @@ class SharedMemoryStore:
                 check_bytes(blob, readers.map(read, range(0, blob.size, _CHUNK_BYTES)), label)
         return data
 
+    def filled_bytes(self, key: str) -> int:
+        """It is 0 for a key that is only open."""
+        with _named_errors("key"):
+            return self._path(key).stat().st_size
+
     def close(self) -> None:
         """The files go with the run folder."""
 

@@ -13,9 +13,9 @@ from triton_omni.kv.copies import Download, in_chunks, upload_aside
 from triton_omni.kv.store import Store
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.settings import Settings
-from triton_omni.runtime.ticket import Prefix, Ticket, check_prefix, layout_after
+from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket, check_prefix, layout_after
 
-_HOST = torch.device("cpu")
+HOST = torch.device("cpu")
 _READERS = 4
 _COUNTERS = Metric.KV_TRANSFERS_TOTAL, Metric.KV_TRANSFER_BYTES_TOTAL, Metric.KV_TRANSFER_FAILURES_TOTAL
 
@@ -34,13 +34,10 @@ class SpanStore:
     def publish(self, key: str, prefix: Prefix, kv: Tensor, positions: int) -> Ticket:
         """Store the KV of a span that was computed after `prefix` and takes up `positions`."""
         layout = layout_after(prefix, self.model, kv.shape[3], positions)
-        with self._counted("save", kv.nbytes):
-            chunks = [Download(chunk) for chunk in in_chunks(kv)]
-            parts = [chunk.wait().contiguous().view(torch.uint8).flatten().numpy().data for chunk in chunks]
-            return Ticket(self.blobs.put(key, *parts, label=msgspec.msgpack.encode(layout)), layout)
+        return Ticket(self._save(key, layout, kv), layout)
 
     def load(
-        self, prefix: Prefix, device: torch.device = _HOST, loaded: dict[Ticket, Tensor] | None = None
+        self, prefix: Prefix, device: torch.device = HOST, loaded: dict[Ticket, Tensor] | None = None
     ) -> list[Tensor]:
         """The checked KV of each span. Prefixes that share `loaded` read a span only once."""
         check_prefix(prefix, self.model)
@@ -61,6 +58,12 @@ class SpanStore:
         finally:
             self._metrics = metrics
 
+    def _save(self, key: str, layout: Layout, kv: Tensor) -> Blob:
+        with self._counted("save", kv.nbytes):
+            chunks = [Download(chunk) for chunk in in_chunks(kv)]
+            parts = [chunk.wait().contiguous().view(torch.uint8).flatten().numpy().data for chunk in chunks]
+            return self.blobs.put(key, *parts, label=msgspec.msgpack.encode(layout))
+
     def _read(self, ticket: Ticket) -> Tensor:
         with self._counted("load", ticket.blob.size):
             data = self.blobs.get(ticket.blob, label=msgspec.msgpack.encode(ticket.layout))
@@ -69,10 +72,15 @@ class SpanStore:
 
     @contextmanager
     def _counted(self, direction: str, size: int) -> Iterator[None]:
+        with self._counting_failures(direction):
+            yield
+        self._metrics.record(Metric.KV_TRANSFERS_TOTAL, direction=direction)
+        self._metrics.record(Metric.KV_TRANSFER_BYTES_TOTAL, size, direction=direction)
+
+    @contextmanager
+    def _counting_failures(self, direction: str) -> Iterator[None]:
         try:
             yield
         except Exception:
             self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction)
             raise
-        self._metrics.record(Metric.KV_TRANSFERS_TOTAL, direction=direction)
-        self._metrics.record(Metric.KV_TRANSFER_BYTES_TOTAL, size, direction=direction)

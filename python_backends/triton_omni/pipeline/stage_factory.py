@@ -21,6 +21,7 @@ from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.stage import DitStage
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt.running import find_plans, use_plans
+from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.store import Store
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.pipeline.memory.needs import resident_tokens
@@ -28,6 +29,7 @@ from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.pipeline.self_check.split import check_split
 from triton_omni.runtime.jobs import TextJob, Worker
 from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.placement import shares_a_process
 from triton_omni.runtime.settings import Settings
 
 
@@ -36,7 +38,9 @@ class StageFactory:
         check_weights(checkpoint, settings)
         self.checkpoint, self.settings, self._metrics = checkpoint, PlannedSettings.of(settings), metrics
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.spans = SpanStore(store, checkpoint, settings, metrics)
+        self._store, self._shares = store, _shares_a_device(settings)
+        # The AR stage's, and the DiT stage's too if they share a device.
+        self.spans = self._device_tier(0) if self._shares else SpanStore(store, checkpoint, settings, metrics)
         self.image_model: ImageModel | None = None
         self.ranks: RankGroup | None = None
         self._text_model: TextModel | None = None
@@ -52,14 +56,13 @@ class StageFactory:
         return PyTorchEngine(self._text_model, self.spans, self.settings, self._metrics)
 
     def dit(self, replica: int = 0, folder: Path | None = None) -> DitStage:
-        """After `ar`, on the same device, the text expert is shared, unless the settings forbid that.
+        """To share the text expert, it must come after `ar`.
 
         With `dit_parallel`, the ranks meet in `folder`.
         """
         checkpoint, settings, text = self.checkpoint, self.settings, self._text_model
         device, *others = map(choose_device, settings.dit_group(replica))
-        shares = text and text.embed_tokens.weight.device == device and settings.share_weights is not False
-        shared = text.text_expert if text and shares else None
+        shared = text.text_expert if text and self._shares else None
         if device.type == "cuda" and self._dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits
         plans = find_plans(checkpoint, settings, device)
@@ -72,10 +75,24 @@ class StageFactory:
             use_plans(model, plans, checkpoint.fingerprint, settings.dtype)
             if self.ranks:
                 self.ranks.start(partial(check_split, model, settings))
-            resident, held = resident_tokens(settings), settings.held_tokens
-            stage = DitStage(model, self.spans, self._metrics, resident, self.ranks, held)
+            spans = self.spans if self._shares else self._device_tier(replica)
+            stage = DitStage(model, spans, self._metrics, self.ranks, settings.held_tokens)
             unless_started.pop_all()
         return stage
+
+    def _device_tier(self, replica: int) -> DeviceTier:
+        settings = self.settings
+        device, budget = choose_device(settings.dit_devices[replica]), resident_tokens(settings)
+        write_back = self._shares and settings.kv_store == ("shm",)  # so no other process reads KV
+        return DeviceTier(
+            self._store, self.checkpoint, settings, self._metrics, device, budget, write_back=write_back
+        )
+
+
+def _shares_a_device(settings: Settings) -> bool:
+    if not shares_a_process(settings):
+        return False
+    return choose_device(settings.ar_device or settings.device) == choose_device(settings.dit_devices[0])
 
 
 def _load_image_model(

@@ -177,7 +177,8 @@ class Settings(BaseModel):
         None, description="What to plan for on each device, such as 24GB. Default: its free memory."
     )
     share_weights: Annotated[bool | None, _AUTO, COMPUTE] = Field(
-        None, description="Stages on one device hold the text expert once. Default: if memory is short."
+        None,
+        description="Stages on one device share weights and KV. Default: on one GPU, or if memory is short.",
     )
     offload: Annotated[bool | None, _AUTO, COMPUTE] = Field(
         None, description="Stream the image expert from host memory. Default: if memory is short."
@@ -186,7 +187,7 @@ class Settings(BaseModel):
         "auto", description="Between the matrix products: auto is fused on a GPU and plain on a CPU."
     )
     cuda_graphs: Annotated[bool, COMPUTE] = Field(
-        True, description="On a GPU, replay decoding steps as CUDA graphs."
+        True, description="On a GPU, replay decoding and denoising steps as CUDA graphs."
     )
     ar_engine: Annotated[Literal["pytorch", "trtllm", "auto"], _ENGINES] = Field(
         "pytorch", description="What runs the AR stage: auto is trtllm where that works."

@@ -1,4 +1,4 @@
-"""Proof that a copy finished. Nothing but a store's `put` makes a blob, and nothing but a blob a ticket."""
+"""Proof that a write finished. Only a store or its device tier makes a blob, and only a blob a ticket."""
 
 from msgspec import Struct
 from msgspec.structs import replace

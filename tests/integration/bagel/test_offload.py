@@ -84,9 +84,11 @@ def test_a_layer_waits_for_its_own_copy_and_not_for_the_next(deep_checkpoint, mo
 
 
 @pytest.mark.parametrize("share_weights", [None, False])
-def test_a_pipeline_shares_unless_it_is_told_not_to(make_rig, share_weights):
-    rig = make_rig(share_weights=share_weights)
-    assert (rig.dit._model.text_expert is rig.runner._model.text_expert) == (share_weights is None)
+def test_a_pipeline_shares_unless_it_is_told_not_to(small_checkpoint, share_weights):
+    with Pipeline(small_checkpoint, share_weights=share_weights, self_check=False) as pipeline:
+        ar, dit = pipeline._coordinator._stages.ar, pipeline._coordinator._stages.dit
+        assert (dit._model.text_expert is ar._runner._model.text_expert) == (share_weights is None)
+        assert (dit._spans is ar._spans) == (share_weights is None)
 
 
 def test_a_pipeline_that_cannot_fit_reads_no_weight(small_checkpoint):

@@ -1,6 +1,7 @@
 """The eight rules of docs/guarantees.md. The pool starts as NaN, so unwritten KV cannot pass for any."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,12 @@ from triton_omni.runtime.jobs import DenoiseJob, Failed, Finished, SamplingParam
 
 PROMPT = range(10, 30)
 TWO_CHUNKS = range(CHUNK_TOKENS + 40)
+
+
+@pytest.fixture(params=["host", "device"])
+def make_rig(make_rig, request):
+    """Every test runs on both tiers of the store."""
+    return partial(make_rig, share_weights=request.param == "device")
 
 
 @pytest.fixture
@@ -37,6 +44,17 @@ def starts_at(slot):
     return lambda step: any(piece.first_slot == slot for piece in step.chunks)
 
 
+def launch_past_the_trigger(rig, decoding):
+    """The trigger's step is held until the next is launched, which a busy host might otherwise never do."""
+    at_the_trigger = rig.gate(rig.runner, "run", starts_at(len(PROMPT) + 2))
+    past_the_trigger = rig.gate(rig.runner, "run", starts_at(len(PROMPT) + 3))
+    job = rig.text(PROMPT, decoding, publish=True)
+    wait_until(lambda: len(job.tokens) == 3)
+    at_the_trigger.open()
+    past_the_trigger.wait()
+    return job, past_the_trigger
+
+
 def test_rule_1_a_span_is_not_published_while_its_last_chunk_is_in_flight(rig, alone):
     last_chunk = rig.gate(rig.runner, "run", starts_at(CHUNK_TOKENS))
     job = rig.text(TWO_CHUNKS, publish=True)
@@ -50,9 +68,7 @@ def test_rule_1_a_span_is_not_published_while_its_last_chunk_is_in_flight(rig, a
 
 def test_rule_1_tokens_launched_past_a_trigger_are_not_published(rig, alone):
     decoding, _ = until_fourth_token(alone)
-    past_the_trigger = rig.gate(rig.runner, "run", starts_at(len(PROMPT) + 3))
-    job = rig.text(PROMPT, decoding, publish=True)
-    past_the_trigger.wait()
+    job, _ = launch_past_the_trigger(rig, decoding)
     assert rig.kv(job).isfinite().all()
     assert job.ending().ticket.tokens == len(PROMPT) + 3
     assert torch.equal(rig.kv(job), alone.kv(alone.text(PROMPT, decoding, publish=True)))
@@ -60,9 +76,8 @@ def test_rule_1_tokens_launched_past_a_trigger_are_not_published(rig, alone):
 
 def test_rule_2_a_job_stops_at_its_trigger(rig, alone):
     decoding, expected = until_fourth_token(alone)
-    past_the_trigger = rig.gate(rig.runner, "run", starts_at(len(PROMPT) + 3))
     save = rig.gate(rig.pool, "read")
-    job = rig.text(PROMPT, decoding, publish=True)
+    job, past_the_trigger = launch_past_the_trigger(rig, decoding)
     save.wait()
     past_the_trigger.open()
     rig.text([1]).ending()  # its step is committed after the one that was launched too far
@@ -86,15 +101,24 @@ def test_rule_2_chunks_do_not_depend_on_neighbours(make_rig, alone):
     assert [tokens for job_id, tokens in chunks if job_id == job.id] == [CHUNK_TOKENS, 40]
 
 
+def every_prefix(paths):
+    return {path[:length] for path in paths for length in range(1, len(path) + 1)}
+
+
 @pytest.mark.parametrize("mode", transfer_modes(None))
 def test_rule_3_every_span_of_every_branch_is_forwarded_by_its_own_ticket(rig, trigger, mode):
-    result = rig.start({**transfer_modes(trigger)[mode], "images": [RED]}).result()
+    releases = rig.gate(rig.store, "release")
+    request = rig.start({**transfer_modes(trigger)[mode], "images": [RED]})
+    releases.wait()
     events = rig.stages.ar.events + rig.stages.dit.events
     published = [event.ticket.blob for event in events if isinstance(event, Finished) and event.ticket]
     (denoising,) = [job for job in rig.stages.dit.jobs if isinstance(job, DenoiseJob)]
     assert denoising.branches.keys() == {"gen", "cfg_text", "cfg_img"}
     assert {ticket.blob for path in denoising.branches.values() for ticket in path} == set(published)
-    assert len({blob.checksum for blob in published}) == len(published), "a span was computed twice"
+    spans = {path[-1].blob: rig.spans.load(path)[-1] for path in every_prefix(denoising.branches.values())}
+    assert len({kv.numpy().tobytes() for kv in spans.values()}) == len(published), "a span was computed twice"
+    releases.open()
+    result = request.result()
     if mode == "special_token_stop":
         assert result.text.endswith(trigger)
     rig.assert_idle()
@@ -230,6 +254,15 @@ DAMAGE = {
 }
 
 
+def push_to_host(rig):
+    """Fill the device's tier with other spans, so that those before them are written back and evicted."""
+    config, tier = rig.pool.config, rig.dit._spans
+    for _ in range(3):
+        tier.publish(key := rig.store.open_key(), (), torch.zeros(config.kv_shape(tier._budget // 2)), 1)
+        join_transfers()
+        rig.store.release(key)
+
+
 @pytest.mark.parametrize("branch", ["gen", "cfg_text", "cfg_img"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_rule_8_a_branch_with_damaged_kv_fails_by_name_and_gives_no_picture(rig, damage, branch):
@@ -237,6 +270,8 @@ def test_rule_8_a_branch_with_damaged_kv_fails_by_name_and_gives_no_picture(rig,
 
     def spoil(job, emit):
         if isinstance(job, DenoiseJob):
+            if rig.settings.share_weights and damage != "missing":  # only a copy can be short or corrupt
+                push_to_host(rig)
             DAMAGE[damage](rig.store._path(job.branches[branch][-1].blob.key))
 
     rig.gate(rig.dit, "submit", spoil)

@@ -131,9 +131,9 @@ def test_a_cache_as_large_as_the_store_yields_to_every_request(make_rig, uncache
 
 
 def test_of_two_requests_that_compute_a_span_at_once_both_go_on_from_one_copy(rig):
-    """As on a GPU, no two computations of a span have the same bytes."""
-    publish, nudges = rig.spans.publish, itertools.count(1)
-    rig.spans.publish = lambda key, prefix, kv, positions: publish(
+    """As on replicas with different GPUs, no two computations of a span have the same bytes."""
+    publish, nudges = rig.dit._spans.publish, itertools.count(1)
+    rig.dit._spans.publish = lambda key, prefix, kv, positions: publish(
         key, prefix, kv + 1e-6 * next(nudges), positions
     )
     both = rig.gate(rig.dit, "submit", lambda job, _: isinstance(job, ImageSpanJob), count=2)
@@ -200,7 +200,7 @@ def test_running_again_repeats_no_step(rig):
 
 
 def test_a_second_run_that_would_contradict_streamed_text_fails_by_name(rig):
-    """Only a GPU could do that. Here the second thought is decoded after other ids."""
+    """Replicas on different GPUs could do that. Here the second thought is decoded after other ids."""
     rig.answer(THINKING)
     lose_a_span_before_denoising(rig)
     submit, thoughts = rig.ar.submit, itertools.count()

@@ -92,7 +92,7 @@ def test_resident_spans_take_no_more_memory_than_their_budget(make_rig):
         span_job(rig), size=(70, 70), pixels=rig.store.put(rig.store.open_key(), bytes(3 * 70 * 70))
     )
     assert Started(rig.dit, too_large).ending().ticket.tokens > 3 * SPAN_TOKENS + 1
-    held = [kv.untyped_storage().nbytes() for kv in rig.dit._spans._spans.values()]
+    held = [kv.untyped_storage().nbytes() for _, kv in rig.dit._spans._resident.values()]
     assert held == [SPAN_TOKENS * TOKEN_BYTES] * 3
 
 
@@ -127,7 +127,7 @@ def test_an_altered_ticket_gets_no_resident_span(rig):
 def test_a_span_whose_save_fails_gets_no_ticket_and_is_not_kept(rig):
     rig.store.release((job := span_job(rig)).publish_key)
     assert Started(rig.dit, job).error_text().startswith("stage_failed: dit: missing KV")
-    assert not rig.dit._spans._spans
+    assert not rig.dit._spans._resident
 
 
 # Copies
@@ -251,7 +251,7 @@ def test_a_span_is_saved_only_once_the_device_has_computed_it(rig, monkeypatch):
 
     monkeypatch.setattr(work, "DeviceEvent", Queued)
     rig.gate(rig.dit._model.vit, "forward", lambda *_: order.append("begun"))
-    rig.gate(rig.spans, "publish", lambda *_: order.append("saved"))
+    rig.gate(rig.dit._spans, "publish", lambda *_: order.append("saved"))
     assert torch.isfinite(rig.spans.load((span(rig),))[0]).all()
     assert order == ["begun", "queued", "computed", "saved"]
 

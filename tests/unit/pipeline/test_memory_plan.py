@@ -51,7 +51,9 @@ def test_the_weights_are_those_of_the_modules(config):
 @pytest.mark.parametrize(
     ("size", "values", "taken"),
     [
-        ("80GB", {}, set()),
+        ("80GB", {}, {"share"}),
+        ("80GB", {"share_weights": "false"}, set()),
+        ("80GB", TWO_CARDS, set()),
         ("48GB", {}, {"share"}),
         ("40GB", {}, {"share"}),
         ("32GB", {}, {"share", "offload"}),
@@ -86,8 +88,9 @@ def test_at_every_size_an_edit_fits_and_a_budget_grows_only_into_room():
 
 
 def test_a_large_card_or_a_host_with_room_keeps_its_settings(monkeypatch):
-    for plan in on_a_host(monkeypatch, 8e9, {"cuda:0": 80e9}), on_a_host(monkeypatch, 56e9):
-        assert fit(plan).settings == PlannedSettings.parse({})
+    on_a_card = fit(on_a_host(monkeypatch, 8e9, {"cuda:0": 80e9}))
+    assert on_a_card.settings == PlannedSettings.parse({"share_weights": "true"})
+    assert fit(on_a_host(monkeypatch, 56e9)).settings == PlannedSettings.parse({})
 
 
 def test_a_host_that_is_short_shares_and_is_refused_only_for_the_weights(monkeypatch):

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import BagelConfig
-from triton_omni.dit.scheduler import HELD_TOKENS, RESIDENT_TOKENS, started_spans
+from triton_omni.dit.scheduler import HELD_TOKENS, started_spans
 from triton_omni.pipeline.memory import weights
 from triton_omni.pipeline.memory.planned import PlannedSettings
 
+_RESIDENT_TOKENS = 1 << 15  # that stay on the device: 1.9 GB, which is three 1024² sources
 _BRANCHES = 3
 _PROMPT_TOKENS = 768  # of an edit, with its cache's rounding
 _LIVE_VAE_TENSORS = 3  # a residual block's input, its norm, and the activation or the result
@@ -42,7 +43,7 @@ def resident_tokens(settings: PlannedSettings) -> int:
     if settings.resident_tokens is not None:
         return settings.resident_tokens
     # Whoever shrinks the AR pool is short of memory.
-    return min(RESIDENT_TOKENS, settings.kv_cache_tokens or RESIDENT_TOKENS)
+    return min(_RESIDENT_TOKENS, settings.kv_cache_tokens or _RESIDENT_TOKENS)
 
 
 def held_tokens(settings: PlannedSettings) -> int:

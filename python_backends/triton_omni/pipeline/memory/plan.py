@@ -31,7 +31,7 @@ class Plan:
     settings: PlannedSettings
     devices: Devices
     adapters: int = 0  # their bytes
-    one_process: bool = False  # as in a `Pipeline`, where sharing costs nothing and is the default
+    one_process: bool = False  # as in a `Pipeline`
 
     def changed(self, **changes: object) -> "Plan":
         return replace(self, settings=self.settings.model_copy(update=changes))
@@ -44,7 +44,9 @@ class Plan:
     @property
     def shares(self) -> bool:
         wanted = self.settings.share_weights
-        return self.can_share and (self.one_process if wanted is None else wanted)
+        # On one GPU, two processes would take turns, and pass all KV through the host.
+        by_default = self.one_process or (len(self.devices.dit) == 1 and self.devices.ar != "cpu")
+        return self.can_share and (by_default if wanted is None else wanted)
 
     @property
     def budgets(self) -> dict[str, int]:
@@ -130,7 +132,7 @@ def fit_to_memory(asked: Plan) -> Settings:
         _log.warning(
             "share_weights has no effect: it needs the pytorch engine and one DiT stage, on one device"
         )
-    measures = plan.settings.share_weights or plan.settings.offload
+    measures = (plan.shares and not plan.one_process) or plan.settings.offload
     if measures or not all(map(plan.is_elastic, plan.devices.memory)):
         _log.info("memory plan: %s", plan)
     return plan.settings
@@ -152,8 +154,8 @@ def fits(asked: Plan, **changes: object) -> bool:
 
 def fit(asked: Plan) -> Plan:
     """Only what the settings leave open is decided. If nothing fits, the error names flags that would."""
-    if asked.settings.share_weights and not asked.can_share:
-        asked = asked.changed(share_weights=False)
+    if asked.settings.share_weights or asked.shares:  # the stages see only the settings
+        asked = asked.changed(share_weights=asked.shares)
     if (chosen := _fewest_measures(asked)) is None:
         raise SetupError(f"{tightest(asked).shortage(lenient=True)}; {_way_out(asked)}")
     plan = _with_largest_budgets(chosen)
@@ -203,13 +205,14 @@ def _with_least_budgets(plan: Plan) -> Plan:
 def _with_largest_budgets(chosen: Plan) -> Plan:
     """What helps most grows first, and none beyond its default."""
     config, most = chosen.config, chosen.budgets
-    first = {
-        "resident_tokens": needs.source_tokens(config),  # spares an edit two loads
-        "kv_cache_tokens": config.transformer.context,  # the longest chat
-        "held_tokens": 2 * needs.edit_tokens(config),  # a picture loads while another is drawn
-    }
+    first = [
+        ("resident_tokens", needs.source_tokens(config)),  # spares an edit two loads
+        ("kv_cache_tokens", config.transformer.context),  # the longest chat
+        ("resident_tokens", needs.source_tokens(config) + _TEXT_TOKENS),  # with sharing, spares it all loads
+        ("held_tokens", 2 * needs.edit_tokens(config)),  # a picture loads while another is drawn
+    ]
     plan = _with_least_budgets(chosen)
-    for name, tokens in [*first.items(), *most.items()]:
+    for name, tokens in [*first, *most.items()]:
         plan = _grown(plan, name, min(tokens, most[name]))
     return plan
 
