@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from build_scripts.gpu_budget.binaries import compile_all
+from build_scripts.gpu_budget.neighbours import changed_shapes
 from build_scripts.gpu_budget.steps import decoding_step, guided_step
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
@@ -28,26 +29,32 @@ class Line:
     name: str
     value: float
     budget: float
+    binds_plain: bool = False
 
 
 def _counts(kernels: Kernels) -> Iterator[Line]:
-    whole, fp8 = (guided_step(BAGEL_7B, kernels, fp8) for fp8 in (False, True))
+    whole, fp8 = (guided_step(BAGEL_7B, kernels, 1024, fp8=fp8, graphs=False) for fp8 in (False, True))
+    replayed = guided_step(BAGEL_7B, kernels, 512, fp8=False, graphs=True)
     decoding = decoding_step(BAGEL_7B, kernels, rows=16, context=5000)
     yield Line("A guided 1024² step: launches", whole.launches, 750)
     yield Line("  elementwise traffic, GB", whole.elementwise_bytes / 1e9, 55)
     yield Line("The same in fp8: launches", fp8.launches, 900)
     yield Line("  all traffic against bfloat16's, GB", fp8.all_bytes / 1e9, whole.all_bytes / 1e9)
+    yield Line("A guided 512² step with its graph: launches from the host", replayed.launches, 100)
     yield Line("A decoding step of 16 rows at 5,000 tokens: launches", decoding.launches, 400)
     yield Line("  KV copied, GB", decoding.kv_copied_bytes / 1e9, 0)
-    yield Line("Host syncs in these steps", whole.syncs + fp8.syncs + decoding.syncs, 0)
+    yield Line("Host syncs in these steps", sum(step.syncs for step in (whole, fp8, replayed, decoding)), 0)
+    changed = changed_shapes(BAGEL_7B, kernels)
+    yield Line("neighbours: kernels with another shape in a crowd", len(changed), 0, binds_plain=True)
 
 
 def _check_counts() -> Iterator[bool]:
-    print(f"{'Counted on fake tensors':<56}{'Plain':>8}{'Fused':>8}{'Budget':>8}", flush=True)
+    print(f"{'Counted on fake tensors':<60}{'Plain':>8}{'Fused':>8}{'Budget':>8}", flush=True)
     for plain, fused in zip(_counts(PLAIN), _counts(FUSED), strict=True):
         figures = "".join(f"{round(figure, 1):>8g}" for figure in (plain.value, fused.value, fused.budget))
-        print(f"{fused.name:<56}{figures}{'' if fused.value <= fused.budget else '  EXCEEDED'}", flush=True)
-        yield fused.value <= fused.budget
+        passed = max(fused.value, plain.value if plain.binds_plain else 0) <= fused.budget
+        print(f"{fused.name:<60}{figures}{'' if passed else '  EXCEEDED'}", flush=True)
+        yield passed
 
 
 def _check_binaries() -> Iterator[bool]:

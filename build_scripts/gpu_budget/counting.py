@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,6 +24,7 @@ _WITHOUT_LAUNCH = {
 }
 _PRODUCTS = {"mm", "addmm", "bmm", "_scaled_mm", "_int_mm"}
 _GATHERS, _SCATTERS = {"index_select", "index", "embedding"}, {"index_put_", "index_copy_"}
+_COPIES = _GATHERS | _SCATTERS | {"_to_copy", "copy_", "clone", "cat", "stack", "constant_pad_nd"}
 _READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero"}
 
 
@@ -33,29 +35,52 @@ class Counts:
     all_bytes: int = 0
     kv_copied_bytes: int = 0  # read from the cache and written elsewhere
     syncs: int = 0
+    # Each kernel's name, with its arguments' sizes. Copies are left out, as they cannot round.
+    shapes: set[tuple[object, ...]] = field(default_factory=set)
 
-    def launch(self, moved: int, *, elementwise: bool) -> None:
+    def launch(self, name: str, arguments: Sequence[Tensor], moved: int, *, elementwise: bool) -> None:
         self.launches += 1
+        if name not in _COPIES:
+            self.shapes.add((name, *((*x.shape, x.dtype) for x in arguments)))
         self.all_bytes += moved
         self.elementwise_bytes += moved * elementwise
 
 
 @contextmanager
 def counting(cache: Tensor) -> Iterator[Counts]:
-    """Fused kernels are counted and not run."""
+    """Fused kernels are counted and not run. A graph's replay is one launch."""
     counts = Counts()
 
     def launch(kernel: Any, *arguments: object, **options: object) -> None:
         named = dict(zip(kernel.arg_names, arguments, strict=True))
         named.pop("cache", None)
-        moved = _bytes([x for x in named.values() if isinstance(x, Tensor)])
+        tensors, name = [x for x in named.values() if isinstance(x, Tensor)], kernel.fn.__name__
+        moved = _bytes(tensors)
         if isinstance(written := named.get("written"), Tensor):
             moved += len(written) * _bytes([cache[0, :, :, 0]])
         # A row's length is data, so paged attention's reads of the cache are not counted.
-        counts.launch(moved, elementwise=kernel.fn.__name__ != "_attend_split")
+        counts.launch(name, tensors, moved, elementwise=name != "_attend_split")
 
-    with mock.patch.object(JITFunction, "run", launch), _Operators(counts, cache):
+    with (
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.object(torch.cuda, "CUDAGraph", _Graph),
+        mock.patch.object(_Graph, "counts", counts),
+        _Operators(counts, cache),
+    ):
         yield counts
+
+
+class _Graph:
+    counts = Counts()
+
+    def capture_begin(self, *arguments: object, **options: object) -> None:
+        pass
+
+    def capture_end(self) -> None:
+        pass
+
+    def replay(self) -> None:
+        self.counts.launches += 1
 
 
 class _Operators(TorchDispatchMode):
@@ -83,7 +108,7 @@ class _Operators(TorchDispatchMode):
         else:
             moved = _bytes(inputs if name == "copy_" else inputs + outputs)
         elementwise = name not in _PRODUCTS and "attention" not in name
-        self._counts.launch(moved, elementwise=elementwise)
+        self._counts.launch(name, inputs, moved, elementwise=elementwise)
         if elementwise and self._in_cache(inputs) and not self._in_cache(outputs):
             self._counts.kv_copied_bytes += moved
         return result

@@ -28,8 +28,7 @@ def fake_h100() -> Iterator[None]:
     guards = (ctypes.c_void_p * 2).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
     guards[1] = guards[0]
     answers = {
-        "Event": mock.DEFAULT,
-        "current_stream": mock.DEFAULT,
+        **dict.fromkeys(("Event", "Stream", "stream", "current_stream", "graph_pool_handle"), mock.DEFAULT),
         "get_device_capability": lambda _: (9, 0),
     }
     with (

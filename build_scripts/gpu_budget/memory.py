@@ -220,7 +220,6 @@ def count(plan: Plan) -> tuple[int, int]:
     markers = SimpleNamespace(markers=SimpleNamespace(image_start=0, image_end=1))
     with (
         fake_h100(),
-        mock.patch.multiple(torch.cuda, Stream=mock.DEFAULT, stream=mock.DEFAULT),
         mock.patch.object(Tensor, "record_stream", _nothing),
         mock.patch.object(JITFunction, "run", _nothing),
         # On fake tensors it would form all scores, which no kernel that a GPU picks does.

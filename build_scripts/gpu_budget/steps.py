@@ -1,5 +1,7 @@
 """The steps that are counted, run by the stages' own code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -9,27 +11,31 @@ from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100, place
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.config import BagelConfig, blocks_for
 from triton_omni.bagel.layers.kernels import Kernels
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import schedule
+from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.span_pass import make_branch_kvs
 from triton_omni.kv.graphs import eagerly
+from triton_omni.pipeline.memory.needs import graph_tokens
+from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise, SamplingParams
 
 _PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0
 
 
-def guided_step(config: BagelConfig, kernels: Kernels, fp8: bool) -> Counts:
-    """The first of the largest picture, with two branches."""
-    patches = config.latent_grid**2
+def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, graphs: bool) -> Counts:
+    """With two branches. With `graphs` it is the third, which is the first that is only replayed."""
+    patches = (side // config.latent_stride) ** 2
     job = DenoiseJob(
         id="",
         request_id="",
         timeout_s=1,
         branches={},
-        size=(config.largest_side, config.largest_side),
+        size=(side, side),
         noise=Noise(0, (), patches * config.latent_size),
         time_points=_TIME_POINTS,
         timestep_shift=_SHIFT,
@@ -42,26 +48,34 @@ def guided_step(config: BagelConfig, kernels: Kernels, fp8: bool) -> Counts:
     with fake_h100():
         prompt = place(model, kernels, fp8).markers.new_empty(config.transformer.kv_shape(_PROMPT_TOKENS))
         gen, cfg_text = make_branch_kvs(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
-        denoiser = Denoiser(job, model, {"gen": gen, "cfg_text": cfg_text})
-        with mock.patch.object(denoiser, "_times", times), counting(gen.cache) as counts:
-            denoiser.advance(range(1))
+        most_tokens = graph_tokens(config, PlannedSettings.parse({"cuda_graphs": str(graphs)}), str(GPU))
+        make_pass = PassGraphs.on(GPU, most_tokens).make_pass
+        denoiser = Denoiser(job, model, {"gen": gen, "cfg_text": cfg_text}, make_pass)
+        with mock.patch.object(denoiser, "_times", times):
+            for step in range(3 if graphs else 1):
+                with counting(gen.cache) as counts:
+                    denoiser.advance(range(step, step + 1))
     return counts
 
 
 def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int) -> Counts:
-    """What the graph replays, and the work around it."""
-    each = blocks_for(context + 2)
+    """What the graph replays, and the work around it. The rows' blocks alternate, as in a busy pool."""
+    blocks = rows * blocks_for(context + 2)
     chunks = [
-        ScheduledChunk(
-            str(row), tuple(range(row * each, (row + 1) * each)), context, context, (), SamplingParams(2), 0
-        )
+        ScheduledChunk(str(row), tuple(range(row, blocks, rows)), context, context, (), SamplingParams(2), 0)
         for row in range(rows)
     ]
+    with fake_runner(config, kernels, blocks) as (runner, pool), counting(pool.kv) as counts:
+        runner.run(Step(0, tuple(chunks)))
+    return counts
+
+
+@contextmanager
+def fake_runner(config: BagelConfig, kernels: Kernels, blocks: int) -> Iterator[tuple[Runner, KvPool]]:
     with torch.device("meta"):
         model = TextModel(config)
     with fake_h100():
-        pool = KvPool(config.transformer, rows * each, GPU, torch.bfloat16)
-        runner = PaddedRunner(place(model, kernels, fp8=False), pool, eagerly)
-        with counting(pool.kv) as counts:
-            runner.run(Step(0, tuple(chunks)))
-    return counts
+        pool = KvPool(config.transformer, blocks, GPU, torch.bfloat16)
+        with counting(pool.kv):  # or its first batch would really launch the fused kernels
+            runner = PaddedRunner(place(model, kernels, fp8=False), pool, eagerly)
+        yield runner, pool

@@ -13,20 +13,27 @@ import pytest
 import torch
 
 from tests.gpu.support import needs_gpu
-from tests.support import reference, small, stepping
+from tests.support import reference, small, stepping, workload
+from tests.support.calls import Bytes
 from tests.support.server import Server
 from triton_omni import Pipeline, SetupError
 from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS, PaddedRunner, choose_rows
 from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel import offload
+from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN
 from triton_omni.bagel.random_weights import write_random_checkpoint
 from triton_omni.bagel.vae import Vae
 from triton_omni.dit.denoiser import Denoiser
+from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload_aside
+from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.graphs import CudaCapture
+from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.kv.streams import StageStream
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher.installation import find_tritonserver
 
 GPU = torch.device("cuda", 0)
@@ -114,6 +121,42 @@ def test_no_denoising_step_synchronises(small_checkpoint, monkeypatch):
         result = pipeline.generate("a cat", small.noise_image(), step_cache=0.5, return_latent=True)
     assert np.isfinite(result.latent).all()
     assert 0 < result.info["timings_ms"]["denoise"] < result.info["timings_ms"]["total"]
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "settings", [{}, {"kernels": "plain"}, {"quantize": "int8"}, {"dtype": "float32"}], ids=str
+)
+def test_replayed_pictures_in_a_crowd_have_the_bytes_of_launched_ones_alone(settings, tmp_path, caplog):
+    sizes = replace(small.CONFIG.transformer, layers=3, mlp_width=256)
+    write_random_checkpoint(
+        tmp_path, replace(small.CONFIG, transformer=sizes), reference.CHECKPOINT / "tokenizer.json"
+    )
+    pictures = [{**each, "num_inference_steps": 8} for each in (workload.PICTURE, workload.THINKING_EDIT)]
+    requests = [*pictures, workload.CHAT, {**workload.CHAT, "temperature": 1, "seed": 1}]
+    settings = {"device": "cuda", "span_cache_bytes": 0, **settings}
+
+    def answer(inputs):
+        return Bytes.of(pipeline.generate(**inputs, return_latent=True))
+
+    with Pipeline(tmp_path, cuda_graphs=False, **settings) as pipeline:
+        expected = list(map(answer, requests))
+    with Pipeline(tmp_path, **settings) as pipeline, ThreadPoolExecutor(16) as clients:
+        assert list(clients.map(answer, 8 * requests)) == 8 * expected
+        assert isinstance(pipeline._coordinator._stages.dit._make_pass.__self__, PassGraphs)
+    assert "without CUDA graphs" not in caplog.text
+
+
+@needs_gpu
+def test_a_span_on_the_device_gets_its_ticket_once_it_is_written(small_checkpoint, tmp_path):
+    store, kv = SharedMemoryStore(tmp_path), torch.zeros(small.CONFIG.transformer.kv_shape(8), device=GPU)
+    how = Checkpoint(small_checkpoint), Settings(dtype="float32"), Metrics(), GPU
+    tier = DeviceTier(store, *how, 1000, write_back=True)
+    kv.add_(0)  # a kernel's first launch may wait for the whole device
+    torch.cuda._sleep(BUSY_CYCLES)
+    ticket = tier.publish(store.open_key(), (), kv.add_(1), 8)
+    assert torch.cuda.current_stream(GPU).query()
+    assert as_the_runner(lambda: tier.load((ticket,), GPU)[0].min().item()) == 1
 
 
 @needs_gpu

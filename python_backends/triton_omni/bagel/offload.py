@@ -6,6 +6,7 @@ biases, scales and adapters are small, and stay on the device.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -96,7 +97,9 @@ class OffloadedExpert(Expert):
         return super().layer(index)
 
 
+@cache
 def _copy_stream(device: torch.device) -> "torch.cuda.Stream | None":
+    """One for good, as torch deals streams out in rotation, and others must stay their owners' alone."""
     return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 

@@ -13,6 +13,7 @@ from triton_omni.bagel.layers.linear import Linear, Product, Rows, scaled
 from triton_omni.bagel.layers.low_rank import Adapter
 from triton_omni.bagel.layers.norm import RMSNorm
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.second_stream import ONE_STREAM, SecondStream
 
 # The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
 Stream = tuple[Tensor, Product | None]
@@ -101,20 +102,28 @@ class Expert(nn.Module):
         return normed
 
 
-def run_layers(groups: Sequence[TokenGroup]) -> list[Tensor | None]:
+def run_layers(groups: Sequence[TokenGroup], for_first: SecondStream = ONE_STREAM) -> list[Tensor | None]:
     """Return each group's final, normed hidden states, or None for a `kv_only` group.
 
-    In each layer all groups write before any attends, so groups can see each other.
+    In each layer all groups write before any attends, so groups can see each other. A first group that is
+    `kv_only` can have a CUDA stream of its own.
     """
     streams: list[Stream] = [(group.embeddings, None) for group in groups]
-    depth = len(groups[0].expert.layers)
-    for index in range(depth):
-        layers = [group.expert.layer(index) for group in groups]
-        projected = [layers[n].project(streams[n], group, index) for n, group in enumerate(groups)]
-        for group in groups:
-            group.attention.flush(index)
-        streams = [(hidden, None) for hidden, _ in projected]  # frees the last layer's
-        for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
-            if index < depth - 1 or not group.kv_only:
-                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group, index)
+    queues, depth = [for_first, *[ONE_STREAM] * len(groups[1:])], len(groups[0].expert.layers)
+    with for_first.forked():
+        for index in range(depth):
+            layers, projected = [group.expert.layer(index) for group in groups], []
+            for n, group in enumerate(groups):
+                with queues[n].use():
+                    projected.append(layers[n].project(streams[n], group, index))
+            for_first.meet()
+            for group in groups:
+                group.attention.flush(index)
+            streams = [(hidden, None) for hidden, _ in projected]  # frees the last layer's
+            for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
+                if index < depth - 1 or not group.kv_only:
+                    with queues[n].use():
+                        streams[n] = layers[n].finish(
+                            hidden, group.attention.attend(index, queries), group, index
+                        )
     return [None if g.kv_only else g.expert.output(stream) for g, stream in zip(groups, streams, strict=True)]

@@ -13,6 +13,7 @@ from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.second_stream import ONE_STREAM, SecondStream
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert, TokenGroup, run_layers
 from triton_omni.kv.copies import upload
@@ -111,17 +112,22 @@ class SpanPass:
 
         Return the patches' velocities, `[contexts, patches, latent size]`, unless `kv_only`.
         """
+        return self._run(expert, patches, lora, kv_only, ONE_STREAM)
+
+    def _run(
+        self, expert: Expert, patches: Tensor, lora: Lora | None, kv_only: bool, for_markers: SecondStream
+    ) -> Tensor | None:
         alike = patches.expand(len(self.contexts), -1, -1)
         group = TokenGroup(expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=kv_only)
         if lora:
             require_adapter(expert, lora)
             group = replace(group, adapter=expert.adapters[lora.digest], adapter_scale=lora.scale)
-        hidden = run_layers([self._markers, group])[1]
+        hidden = run_layers([self._markers, group], for_markers)[1]
         return None if hidden is None else self._model.llm2vae(hidden.view(alike.shape))
 
 
 class MakePass(Protocol):
-    """`SpanPass` itself, or a group of ranks that makes one."""
+    """`SpanPass` itself, or what makes one that is split over ranks or replayed as a graph."""
 
     def __call__(
         self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False

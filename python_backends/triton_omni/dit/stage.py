@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import torch
 
-from triton_omni.api.errors import Cancelled, RequestError, StageFailed, blame
+from triton_omni.api.errors import Cancelled, RequestError, SetupError, StageFailed, blame
 from triton_omni.api.images import Size
 from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.models import ImageModel
 from triton_omni.dit.parallel.group import RankGroup
+from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.scheduler import DitScheduler, Fail, Phase, Start
 from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
@@ -30,7 +31,7 @@ from triton_omni.runtime.costs import Work, count_passes
 from triton_omni.runtime.inbox import Inbox
 from triton_omni.runtime.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Lora
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.threads import spawn, spawn_copy
+from triton_omni.runtime.threads import report_crash, spawn, spawn_copy
 from triton_omni.runtime.ticket import slot_count
 
 _LONGEST_WAIT_S = 60
@@ -66,6 +67,7 @@ class DitStage:
         metrics: Metrics,
         group: RankGroup | None = None,
         held_tokens: int | None = None,
+        graphs: PassGraphs | None = None,
     ) -> None:
         """With a `group`, which has started, every pass is split over its ranks. The stage closes it."""
         self._model, self._metrics, self._device = model, metrics, model.markers.device
@@ -87,6 +89,9 @@ class DitStage:
             group.on_loss = self._inbox.put
         self._runner = ThreadPoolExecutor(1, "dit-runner")
         self._runner.submit(self._stream.adopt)  # starts its thread
+        if graphs:
+            self._runner.submit(graphs.check, model).result()
+            self._make_pass = graphs.make_pass
         self._thread = spawn("dit-scheduler", self._loop)
 
     def submit(self, job: ImageSpanJob | DenoiseJob, emit: Emit) -> None:
@@ -210,7 +215,9 @@ class DitStage:
             ABANDONED.set(task.ended)
             return work()
         except Exception as error:
-            if not isinstance(error, RequestError):
+            if isinstance(error, SetupError):  # a capture has failed, and left torch's allocator unusable
+                report_crash(error)
+            elif not isinstance(error, RequestError):
                 report_if_broken(self._device)
             return Failed.of(task.job.id, blame("dit", error, task.job.request_id))
 

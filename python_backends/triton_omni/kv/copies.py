@@ -1,12 +1,13 @@
 """Copies between the host and a device that stall neither. On a CPU nothing is copied or waited for."""
 
-import threading
 import time
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
 from torch import Tensor
+
+from triton_omni.runtime.threads import report_crash
 
 _CHUNK_BYTES = 1 << 24
 
@@ -38,7 +39,7 @@ def report_if_broken(device: torch.device) -> None:
     try:
         DeviceEvent(device).wait()
     except RuntimeError as error:
-        threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
+        report_crash(error)
 
 
 class Download:

@@ -18,13 +18,14 @@ from triton_omni.bagel.lora import attach_adapters
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.transformer import Expert
 from triton_omni.dit.parallel.group import RankGroup
+from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.stage import DitStage
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt.running import find_plans, use_plans
 from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.store import Store
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.pipeline.memory.needs import resident_tokens
+from triton_omni.pipeline.memory.needs import graph_tokens, resident_tokens
 from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.pipeline.self_check.split import check_split
 from triton_omni.runtime.jobs import TextJob, Worker
@@ -44,10 +45,12 @@ class StageFactory:
         self.image_model: ImageModel | None = None
         self.ranks: RankGroup | None = None
         self._text_model: TextModel | None = None
+        self._has_trtllm = False  # in this process
 
     def ar(self) -> Worker[TextJob]:
         device = choose_device(self.settings.ar_device or self.settings.device)
         if self.settings.ar_engine == "trtllm":
+            self._has_trtllm = True
             export = partial(cached_text_model, self.checkpoint, self.settings.dtype)
             config = self.checkpoint.config.transformer
             return start_engine(export, config, device, self.spans, self.settings, self._metrics)
@@ -76,7 +79,10 @@ class StageFactory:
             if self.ranks:
                 self.ranks.start(partial(check_split, model, settings))
             spans = self.spans if self._shares else self._device_tier(replica)
-            stage = DitStage(model, spans, self._metrics, self.ranks, settings.held_tokens)
+            tokens = graph_tokens(checkpoint.config, settings, device.type)
+            # A wait for the whole device would end a capture, and TensorRT-LLM is free to make one.
+            graphs = PassGraphs.on(device, tokens) if tokens and not self._has_trtllm else None
+            stage = DitStage(model, spans, self._metrics, self.ranks, settings.held_tokens, graphs)
             unless_started.pop_all()
         return stage
 

@@ -21,6 +21,11 @@ def spawn(name: str, target: Callable[..., object], *arguments: object) -> threa
     return thread
 
 
+def report_crash(error: Exception) -> None:
+    """As if it had ended a thread. A server then restarts the model."""
+    threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
+
+
 def spawn_copy(name: str, copy: Callable[[], object]) -> None:
     """A thread each, so that a copy that is stuck delays no other."""
     _copies.add(spawn(name, copy))

@@ -50,6 +50,17 @@ def held_tokens(settings: PlannedSettings) -> int:
     return settings.held_tokens or HELD_TOKENS
 
 
+def graph_tokens(config: BagelConfig, settings: PlannedSettings, device: str) -> int:
+    """The patches, in all branches, of the largest denoising step that is replayed as a CUDA graph."""
+    needs_the_host = settings.offload or settings.dit_parallel > 1  # in every layer
+    if needs_the_host or device == "cpu" or not settings.cuda_graphs:
+        return 0
+    if settings.graph_tokens is not None:
+        return settings.graph_tokens
+    # Whoever has less room for pictures is short of memory.
+    return 0 if settings.held_tokens else _BRANCHES * config.latent_grid**2
+
+
 def source_tokens(config: BagelConfig) -> int:
     """The VAE span and the ViT span of the largest source image, each between two markers."""
     return config.latent_grid**2 + config.vit.grid**2 + 4
@@ -109,12 +120,14 @@ def dit_need(
     denoising = _layer_activations(config, settings, _BRANCHES * patches, adapters > 0) + embedded
     decoding = _LIVE_VAE_TENSORS * max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
     activations = max(denoising, decoding)  # a preview runs the VAE beside its KV
+    graphs = _layer_activations(config, settings, graph_tokens(config, settings, device), adapters > 0)
     crowd = min(held_tokens(settings), settings.max_image_requests * edit)
     # While it is copied, an image span holds the span before it or itself.
     copying = started_spans(held_tokens(settings)) * (max(patches, config.vit.grid**2) + 2)
     more = kv_bytes(max(crowd - edit, 0) + copying)
     # Resident spans fill up even if edits come one by one.
-    return StageMemory("DiT", device, own, kv_bytes(edit + resident_tokens(settings)), activations, own, more)
+    kv = kv_bytes(edit + resident_tokens(settings))
+    return StageMemory("DiT", device, own, kv, activations + graphs, own, more)
 
 
 def _layer_weights(config: BagelConfig, settings: PlannedSettings) -> int:

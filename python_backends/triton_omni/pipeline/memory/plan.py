@@ -55,6 +55,9 @@ class Plan:
             "kv_cache_tokens": self.settings.pool_tokens(self.config.transformer.context),
             "resident_tokens": needs.resident_tokens(self.settings),
             "held_tokens": needs.held_tokens(self.settings),
+            "graph_tokens": max(
+                (needs.graph_tokens(self.config, self.settings, each) for each in self.devices.dit), default=0
+            ),
         }
 
     @property
@@ -109,7 +112,7 @@ class Plan:
         return ranks * needs.pinned_bytes(self.config, self.settings)
 
     def __str__(self) -> str:
-        pool, resident, held = self.budgets.values()
+        pool, resident, held, _ = self.budgets.values()
         parts = ["shared weights"] if self.shares else []
         if self.settings.offload and self.devices.dit:
             pinned = f" to {amount(self.pinned_bytes)} of host memory" if self.pinned_bytes else ""
@@ -193,6 +196,7 @@ def _least_pool(plan: Plan) -> int:
 def _with_least_budgets(plan: Plan) -> Plan:
     least = {
         "resident_tokens": 0,
+        "graph_tokens": 0,
         "held_tokens": min(needs.edit_tokens(plan.config), plan.budgets["held_tokens"]),
     }
     if plan.devices.ar and plan.settings.kv_cache_tokens is None:

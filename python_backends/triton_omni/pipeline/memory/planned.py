@@ -9,10 +9,11 @@ from triton_omni.runtime.settings import Settings, parse_settings
 
 
 class PlannedSettings(Settings):
-    """With the DiT stage's two budgets. They have no flag, but reach it as parameters like the rest."""
+    """With the DiT stage's budgets. They have no flag, but reach it as parameters like the rest."""
 
     resident_tokens: int | None = None
     held_tokens: int | None = None
+    graph_tokens: int | None = None
     fallback: Settings | None = Field(None, exclude=True)  # if the engine that `auto` chose does not start
 
     @classmethod
@@ -23,7 +24,7 @@ class PlannedSettings(Settings):
     def parse(cls, parameters: Mapping[str, str]) -> "PlannedSettings":
         """From a `config.pbtxt`."""
         rest, budgets = dict(parameters), {}
-        for name in "resident_tokens", "held_tokens":
+        for name in "resident_tokens", "held_tokens", "graph_tokens":
             if (text := rest.pop(name, None)) is not None:
                 if not text.isdecimal():
                     raise SetupError(f"{name} is {quote(text)}: must be a whole number")

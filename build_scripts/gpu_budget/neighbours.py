@@ -1,0 +1,50 @@
+"""Whether a kernel's shape, and so its rounding, depends on which jobs share an AR step.
+
+Only the AR stage is tried, as a turn of the DiT stage holds one job.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from build_scripts.gpu_budget.counting import counting
+from build_scripts.gpu_budget.steps import fake_runner
+from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
+from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS
+from triton_omni.bagel.config import BagelConfig, blocks_for
+from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.runtime.jobs import SamplingParams
+
+_GREEDY, _SAMPLED = SamplingParams(2), SamplingParams(2, temperature=0.7, top_p=0.9)
+# Each job's context, its ids and its sampling. Without ids it decodes.
+_JOBS = [
+    (0, 24, None),
+    (9000, 31, None),
+    (4902, 40, _GREEDY),
+    (0, 1024, _SAMPLED),
+    (0, 1, _GREEDY),
+    (20, 0, _GREEDY),
+    (5000, 0, _SAMPLED),
+    (30_000, 0, _GREEDY),
+]
+
+
+def changed_shapes(config: BagelConfig, kernels: Kernels) -> set[tuple[object, ...]]:
+    """The kernels' shapes that occur only in a crowd, or only when its jobs run alone."""
+    blocks = blocks_for(config.transformer.context)
+    jobs = [
+        ScheduledChunk("", tuple(range(blocks)), context, context, (0,) * ids, decoding, 0)
+        for context, ids, decoding in _JOBS
+    ]
+    crowds = [jobs, jobs[-2:], jobs[-3:] * 5, jobs[-3:-1] * (BATCH_ROWS // 2 + 1)]
+    two_layers = replace(config, transformer=replace(config.transformer, layers=2))  # the last one differs
+    with fake_runner(two_layers, kernels, blocks) as (runner, pool):
+
+        def shapes(chunks: Sequence[ScheduledChunk]) -> set[tuple[object, ...]]:
+            with counting(pool.kv) as counts:
+                runner.run(Step(0, tuple(replace(each, job_id=str(n)) for n, each in enumerate(chunks))))
+            return counts.shapes
+
+        alone, changed = {job: shapes([job]) for job in jobs}, set()
+        for crowd in crowds:
+            changed |= shapes(crowd) ^ {shape for job in crowd for shape in alone[job]}
+    return changed

@@ -1,0 +1,120 @@
+"""Denoising steps as graphs with the markers on a second stream, against stand-ins for both."""
+
+import threading
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import adapters
+from tests.support.taping import Taping
+from tests.support.workload import EDIT, PICTURE, THINKING_EDIT
+from triton_omni import SetupError
+from triton_omni.bagel.layers.second_stream import SecondStream
+from triton_omni.dit.pass_graphs import PassGraphs
+from triton_omni.kv.graphs import CudaCapture
+from triton_omni.pipeline import stage_factory
+
+LARGEST = 3 * 16  # patches
+GUIDED_THEN_NOT = {**PICTURE, "width": 32, "height": 32, "num_inference_steps": 9, "cfg_interval": [0.7, 1]}
+AT_START = 2  # graphs
+
+
+@pytest.fixture
+def graphed(make_rig, monkeypatch):
+    def start(capture, second=None, tokens=LARGEST, **settings):
+        graphs = PassGraphs(tokens, capture, SecondStream(second or capture.streams[1]))
+        with monkeypatch.context() as patch:
+            patch.setattr(stage_factory, "graph_tokens", lambda *_: tokens)
+            patch.setattr(PassGraphs, "on", lambda *_: graphs)
+            return make_rig(**settings)
+
+    return start
+
+
+@pytest.mark.parametrize("ahead", [0, 1], ids=["patches first", "markers first"])
+def test_replayed_steps_have_the_bytes_of_launched_ones_whichever_stream_is_ahead(graphed, uncached, ahead):
+    rig = graphed(taping := Taping(ahead))
+    assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
+    assert taping.captured == AT_START + 2
+    assert taping.replayed_rows[2 * AT_START :] == [2] * 4 + [1] * 2, "all but each pass's first run"
+    assert min(taping.work_by_stream) > 50
+
+    requests = [{**each, "num_inference_steps": 6} for each in (PICTURE, EDIT, THINKING_EDIT)]
+    requests.append({**GUIDED_THEN_NOT, "step_cache": 0.3, "num_inference_steps": 20})
+    for inputs, started in [(inputs, rig.start(inputs)) for inputs in requests]:
+        assert started.result().latent.tobytes() == uncached(inputs).latent
+
+
+def test_a_pass_over_the_budget_is_not_captured(graphed, uncached):
+    rig = graphed(taping := Taping(), tokens=7)
+    assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
+    assert taping.replayed_rows[2 * AT_START :] == [1] * 2
+
+
+def test_a_graph_keeps_its_jobs_adapter(graphed, make_rig, small_checkpoint, tmp_path):
+    settings = {"lora": f"style={adapters.Trained(small_checkpoint).save(tmp_path)}"}
+    rig, plain = graphed(taping := Taping(), **settings), make_rig(**settings)
+    assert taping.captured == AT_START + 1
+    requests = [GUIDED_THEN_NOT, *({**GUIDED_THEN_NOT, "lora": "style", "lora_scale": s} for s in (0.5, 1))]
+    expected = [plain.answer(inputs) for inputs in requests]
+    assert [rig.answer(inputs) for inputs in requests] == expected
+    assert len(set(expected)) == 3
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_streams_that_do_not_meet_are_found_at_start(graphed, uncached, monkeypatch, caplog, ahead):
+    monkeypatch.setattr(SecondStream, "meet", lambda _: None)
+    rig = graphed(taping := Taping(ahead))
+    assert "without CUDA graphs, as a replayed one differed" in caplog.text
+    assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
+    assert taping.captured == 1
+
+
+def failing(error, after):
+    def capture(work):
+        if taping.captured == after:
+            raise error
+        return taping(work)
+
+    return capture, (taping := Taping()).streams[1]
+
+
+@pytest.mark.parametrize("after", [0, AT_START], ids=["at start", "in a request"])
+def test_a_capture_without_memory_fails_nothing(graphed, uncached, caplog, after):
+    rig = graphed(*failing(torch.OutOfMemoryError(), after))
+    assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
+    assert caplog.text.count("a capture ran out of memory") == 1
+
+
+def test_a_failed_capture_stops_the_start_or_later_counts_as_a_crash(graphed, uncached, monkeypatch):
+    error, crashes = SetupError("a CUDA graph could not be captured"), []
+    with pytest.raises(SetupError, match="could not be captured"):
+        graphed(*failing(error, 0))
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+    rig = graphed(*failing(error, AT_START))
+    assert rig.start(GUIDED_THEN_NOT).error_text() == f"stage_failed: dit: SetupError: {error}"
+    assert [crash.exc_value for crash in crashes] == [error]
+    assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
+
+
+def test_an_unused_graph_is_destroyed_only_after_the_next_is_captured():
+    graphs, alive = [], []
+
+    class Graph:
+        def capture_begin(self, *arguments, **options):
+            graphs.append(weakref.ref(self))
+
+        def capture_end(self):
+            alive.append([graph() is not None for graph in graphs])
+
+    with mock.patch.multiple(
+        torch.cuda, CUDAGraph=Graph, stream=mock.DEFAULT, graph_pool_handle=mock.DEFAULT
+    ):
+        capture = CudaCapture()
+        replays = [capture(lambda: None), capture(lambda: None)]
+        replays.pop()
+        capture(lambda: None)
+    assert alive[-1] == [True, True, True]
+    assert [graph() is not None for graph in graphs] == [True, False, True]
