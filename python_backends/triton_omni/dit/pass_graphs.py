@@ -53,6 +53,8 @@ class PassGraphs:
         trials = [(largest, None), *((min(largest, _FEW_PATCHES), lora) for lora in (None, *adapters))]
         if not all(self._agrees(model, patches, lora) for patches, lora in trials):
             self._turn_off("a replayed one differed from ordinary launches")
+        elif self._most_tokens:
+            _log.info("denoising steps of up to %d patches in all are CUDA graphs", self._most_tokens)
 
     def _agrees(self, model: ImageModel, patches: int, lora: Lora | None) -> bool:
         shape, generator = (2, 1, patches, model.markers.shape[1]), torch.Generator().manual_seed(0)
