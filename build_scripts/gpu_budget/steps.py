@@ -20,8 +20,7 @@ from triton_omni.dit.guidance import schedule
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.span_pass import make_branch_kvs
 from triton_omni.kv.graphs import eagerly
-from triton_omni.pipeline.memory.needs import graph_tokens
-from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.pipeline.memory.needs import step_tokens
 from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise, SamplingParams
 
 _PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0
@@ -48,8 +47,7 @@ def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, 
     with fake_h100():
         prompt = place(model, kernels, fp8).markers.new_empty(config.transformer.kv_shape(_PROMPT_TOKENS))
         gen, cfg_text = make_branch_kvs(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
-        most_tokens = graph_tokens(config, PlannedSettings.parse({"cuda_graphs": str(graphs)}), str(GPU))
-        make_pass = PassGraphs.on(GPU, most_tokens).make_pass
+        make_pass = PassGraphs.on(GPU, step_tokens(config) if graphs else 0).make_pass
         denoiser = Denoiser(job, model, {"gen": gen, "cfg_text": cfg_text}, make_pass)
         with mock.patch.object(denoiser, "_times", times):
             for step in range(3 if graphs else 1):

@@ -79,7 +79,7 @@ class StageFactory:
             if self.ranks:
                 self.ranks.start(partial(check_split, model, settings))
             spans = self.spans if self._shares else self._device_tier(replica)
-            tokens = graph_tokens(checkpoint.config, settings, device.type)
+            tokens = graph_tokens(settings, device.type)
             # A wait for the whole device would end a capture, and TensorRT-LLM is free to make one.
             graphs = PassGraphs.on(device, tokens) if tokens and not self._has_trtllm else None
             stage = DitStage(model, spans, self._metrics, self.ranks, settings.held_tokens, graphs)

@@ -97,19 +97,22 @@ def test_at_every_size_an_edit_fits_and_a_budget_grows_only_into_room():
         ("80GB", {"cuda_graphs": "false"}, 0),
         ("80GB", SPLIT, 0),
         ("80GB", {"device": "cpu"}, 0),
-        ("80GB", {"held_tokens": "40000"}, 0),
     ],
 )
 def test_denoising_has_graphs_only_where_they_can_run_and_memory_is_left(size, values, tokens):
     plan = fit(asked(size, **values))
-    assert needs.graph_tokens(BAGEL_7B, plan.settings, plan.devices.dit[0]) == tokens
+    assert needs.graph_tokens(plan.settings, plan.devices.dit[0]) == tokens
     without = plan.changed(graph_tokens=0).stages[1].activations
     assert (plan.stages[1].activations > without) == bool(tokens)
 
 
+def test_a_repository_that_was_rendered_without_a_plan_takes_no_memory_for_graphs():
+    assert needs.graph_tokens(PlannedSettings.parse({}), "cuda:0") == 0
+
+
 def test_a_large_card_or_a_host_with_room_keeps_its_settings(monkeypatch):
     on_a_card = fit(on_a_host(monkeypatch, 8e9, {"cuda:0": 80e9}))
-    assert on_a_card.settings == PlannedSettings.parse({"share_weights": "true"})
+    assert on_a_card.settings == PlannedSettings.parse({"share_weights": "true", "graph_tokens": "12288"})
     assert fit(on_a_host(monkeypatch, 56e9)).settings == PlannedSettings.parse({})
 
 

@@ -113,7 +113,7 @@ def test_a_size_is_planned_as_a_gpu_on_any_machine():
         return {finding.subject: finding for finding in examine(settings, requests=False)}
 
     found = examined("24GB")
-    assert "no sharing or offloading" in found["memory plan"].detail
+    assert found["memory plan"].detail.startswith("shared weights; ")
     assert "of cuda:0's 24.0 GB" in found["memory plan"].detail
     assert "shared weights and the image expert offloaded" in found["BAGEL-7B's plan"].detail
     assert Verdict.BROKEN not in {finding.verdict for finding in found.values()}

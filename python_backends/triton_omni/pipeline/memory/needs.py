@@ -50,15 +50,16 @@ def held_tokens(settings: PlannedSettings) -> int:
     return settings.held_tokens or HELD_TOKENS
 
 
-def graph_tokens(config: BagelConfig, settings: PlannedSettings, device: str) -> int:
+def graph_tokens(settings: PlannedSettings, device: str) -> int:
     """The patches, in all branches, of the largest denoising step that is replayed as a CUDA graph."""
     needs_the_host = settings.offload or settings.dit_parallel > 1  # in every layer
-    if needs_the_host or device == "cpu" or not settings.cuda_graphs:
-        return 0
-    if settings.graph_tokens is not None:
-        return settings.graph_tokens
-    # Whoever has less room for pictures is short of memory.
-    return 0 if settings.held_tokens else _BRANCHES * config.latent_grid**2
+    possible = settings.cuda_graphs and device != "cpu" and not needs_the_host
+    return (settings.graph_tokens or 0) if possible else 0
+
+
+def step_tokens(config: BagelConfig) -> int:
+    """The patches in all branches of the largest denoising step."""
+    return _BRANCHES * config.latent_grid**2
 
 
 def source_tokens(config: BagelConfig) -> int:
@@ -68,7 +69,7 @@ def source_tokens(config: BagelConfig) -> int:
 
 def edit_tokens(config: BagelConfig) -> int:
     """In all branches of the largest edit of one source. One branch lacks the source, and one the prompt."""
-    return _BRANCHES * config.latent_grid**2 + (_BRANCHES - 1) * (source_tokens(config) + _PROMPT_TOKENS)
+    return step_tokens(config) + (_BRANCHES - 1) * (source_tokens(config) + _PROMPT_TOKENS)
 
 
 def pinned_bytes(config: BagelConfig, settings: PlannedSettings) -> int:
@@ -117,10 +118,10 @@ def dit_need(
 
     patches, edit = config.latent_grid**2, edit_tokens(config)
     embedded = 2 * patches * config.transformer.width * settings.value_bytes  # the latent, and its positions
-    denoising = _layer_activations(config, settings, _BRANCHES * patches, adapters > 0) + embedded
+    denoising = _layer_activations(config, settings, step_tokens(config), adapters > 0) + embedded
     decoding = _LIVE_VAE_TENSORS * max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
     activations = max(denoising, decoding)  # a preview runs the VAE beside its KV
-    graphs = _layer_activations(config, settings, graph_tokens(config, settings, device), adapters > 0)
+    graphs = _layer_activations(config, settings, graph_tokens(settings, device), adapters > 0)
     crowd = min(held_tokens(settings), settings.max_image_requests * edit)
     # While it is copied, an image span holds the span before it or itself.
     copying = started_spans(held_tokens(settings)) * (max(patches, config.vit.grid**2) + 2)

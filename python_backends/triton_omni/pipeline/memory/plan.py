@@ -55,9 +55,7 @@ class Plan:
             "kv_cache_tokens": self.settings.pool_tokens(self.config.transformer.context),
             "resident_tokens": needs.resident_tokens(self.settings),
             "held_tokens": needs.held_tokens(self.settings),
-            "graph_tokens": max(
-                (needs.graph_tokens(self.config, self.settings, each) for each in self.devices.dit), default=0
-            ),
+            "graph_tokens": max((needs.graph_tokens(self.settings, d) for d in self.devices.dit), default=0),
         }
 
     @property
@@ -161,6 +159,8 @@ def fit(asked: Plan) -> Plan:
         asked = asked.changed(share_weights=asked.shares)
     if (chosen := _fewest_measures(asked)) is None:
         raise SetupError(f"{tightest(asked).shortage(lenient=True)}; {_way_out(asked)}")
+    if (with_graphs := chosen.changed(graph_tokens=needs.step_tokens(asked.config))).budgets["graph_tokens"]:
+        chosen = with_graphs
     plan = _with_largest_budgets(chosen)
     return chosen if plan.budgets == chosen.budgets else plan
 

@@ -13,7 +13,7 @@ class PlannedSettings(Settings):
 
     resident_tokens: int | None = None
     held_tokens: int | None = None
-    graph_tokens: int | None = None
+    graph_tokens: int | None = None  # none without a plan, which alone knows that there is memory for them
     fallback: Settings | None = Field(None, exclude=True)  # if the engine that `auto` chose does not start
 
     @classmethod
