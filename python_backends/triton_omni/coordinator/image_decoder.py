@@ -20,6 +20,7 @@ from triton_omni.bagel.geometry import fit_for_vae
 from triton_omni.coordinator import image_worker
 from triton_omni.coordinator.image_worker import MESSAGE_BYTES, Done, Fit, Header
 from triton_omni.coordinator.request_context import RequestContext
+from triton_omni.runtime.files import memory_file
 from triton_omni.runtime.intake import ImageFile, check_limit
 from triton_omni.runtime.jobs import Failure
 from triton_omni.runtime.settings import Settings
@@ -77,7 +78,7 @@ class ImageDecoder:
     ) -> tuple[Size, Image.Image]:
         """Return the upright size, and the image at the size from which its spans are made."""
         with ExitStack() as cleanup:
-            shared = cleanup.enter_context(os.fdopen(os.memfd_create("image"), "w+b", buffering=0))
+            shared = cleanup.enter_context(memory_file("image"))
             shared.write(file.data)
             connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             cleanup.enter_context(connection).settimeout(_CHECK_S)

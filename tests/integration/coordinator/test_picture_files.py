@@ -291,14 +291,16 @@ def test_only_a_picture_over_64_megapixels_is_shrunk_first_and_the_callers_is_le
 
 
 HOLDS_THE_LOCK = """
-import os, re, socket, sys
+import re, socket, sys
 from triton_omni.api import images
 from triton_omni.coordinator import image_worker
+from triton_omni.runtime.files import memory_file
 
 images.open_header = lambda *_: re.match("(a+)+$", "a" * 99 + "b")  # a stand-in for such a decoder
 image_worker._HEADER_S = 0.01
 sys.setswitchinterval(99)
-image_worker._Child(socket.socket(fileno=0), os.memfd_create("file"), "it").run()
+file = memory_file("file")
+image_worker._Child(socket.socket(fileno=0), file.fileno(), "it").run()
 """
 
 

@@ -1,6 +1,5 @@
 """The routes' one gRPC channel to their Triton, with the TLS that Triton's arguments ask for."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from triton_omni.api.errors import SetupError
 from triton_omni.client.over_grpc import CHANNEL_OPTIONS
+from triton_omni.runtime.files import memory_file, path_of
 from triton_omni.runtime.triton_args import TritonArgs
 from triton_omni.serving.openai.certificates import host_name, new_client_pair
 
@@ -22,7 +22,7 @@ class TritonChannel:
     def __init__(self, address: str, args: TritonArgs) -> None:
         self._address, self._args, self.metadata = address, args, args.grpc_metadata
         self._client_pair: tuple[bytes, ...] = new_client_pair() if args.grpc_use_ssl_mutual else ()
-        self._roots = os.memfd_create("roots") if self._client_pair else None
+        self._roots = memory_file("roots") if self._client_pair else None
         self._chain = b""
         self._stub: Any = None
 
@@ -30,7 +30,7 @@ class TritonChannel:
         """For a Triton that is about to start: under mutual TLS, it must trust our certificate too."""
         if self._roots is None:
             return []
-        roots = Path(f"/proc/{os.getpid()}/fd/{self._roots}")
+        roots = path_of(self._roots)
         roots.write_bytes(_read(self._args.grpc_root_cert) + b"\n" + self._client_pair[1])
         return [f"--grpc-root-cert={roots}"]
 
@@ -65,7 +65,7 @@ class TritonChannel:
 
     def close(self) -> None:
         if self._roots is not None:
-            os.close(self._roots)
+            self._roots.close()
 
     def _open(self, api: Any) -> Any:
         if not self._chain:
