@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from triton_omni.api.errors import SetupError
+from triton_omni.runtime.numpy_check import check_numpy
 
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -50,6 +51,7 @@ def find_tritonserver(scratch: Path) -> Installation:
     stub = root / "python_backend_stubs" / _VERSION / "triton_python_backend_stub"
     if not stub.is_file():
         raise SetupError(f"nvidia-pytriton has no Python backend for Python {_VERSION}")
+    check_numpy(stub)
     backend = root / "backends" / "python"
     _link(scratch / "backends/python", stub, backend / "libtriton_python.so")
     _link(scratch / "backends/python", backend / "triton_python_backend_utils.py")

@@ -18,6 +18,7 @@ from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime.loaded_models import LoadedModels
 from triton_omni.runtime.metrics import BufferedMetrics, Metrics
+from triton_omni.runtime.numpy_check import check_numpy
 from triton_omni.runtime.placement import ReplicaPlace
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.threads import spawn
@@ -42,6 +43,7 @@ class Model:
             self.replica = ReplicaPlace.of_this_server(self.folder)
             self.loaded = LoadedModels((self.replica or self.folder).path)
             try:
+                check_numpy(Path("/proc/self/exe"))
                 parameters = json.loads(args["model_config"]).get("parameters", {})
                 # Triton's Python takes file names to be ASCII, whatever the locale.
                 values = {key: os.fsdecode(each["string_value"].encode()) for key, each in parameters.items()}
