@@ -6,7 +6,6 @@ READY := .venv/.ready
 PERF_ANALYZER := .venv/perf/perf_analyzer
 LITELLM := .venv/litellm/.ready
 MOONCAKE := .venv/.mooncake
-GPU_KIT ?= pydantic msgspec pillow-heif
 GPU_KIT_PYTHON ?= 3.12
 TWO_WORKERS := --numprocesses 2 --dist loadfile
 
@@ -52,9 +51,10 @@ test-system: $(READY) $(PERF_ANALYZER) $(LITELLM)
 	$(BIN)/python -m pytest tests/system --numprocesses 3 --dist loadfile
 
 # gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. With CI set, root is required.
+# Its part `served` has run in test-system, from the kit, and `fused` stands for the four parts that time.
 test-all: test test-system
 	$(if $(CI)$(filter 0,$(shell id -u)),$(MAKE) test-cluster,@echo "test-cluster is left out: it needs root")
-	$(MAKE) --jobs 2 gpu-budget gpu-check GPU_CHECK_FLAGS="--time-scale 3 $(GPU_CHECK_FLAGS)"
+	$(MAKE) --jobs 2 gpu-budget gpu-check GPU_CHECK_FLAGS="--skip served plain fp8 int8 --time-scale 3 $(GPU_CHECK_FLAGS)"
 	@if $(PYTHON) -m pip show --quiet tensorrt-llm 2>/dev/null; then $(MAKE) gpu-test; \
 		else echo "gpu-test is left out: it needs TensorRT-LLM"; fi
 
@@ -69,14 +69,17 @@ transfers: cluster-setup
 image-test: $(READY)
 	$(BIN)/python -m pytest tests/system/deployment/image_check.py
 
-# What an offline x86-64 GPU host that has torch, the usual model libraries and pytest still lacks.
+# The Triton server, and what else an offline x86-64 GPU host with torch and the usual model libraries lacks.
 gpu-kit:
-	$(PYTHON) -m pip install --quiet --upgrade --no-compile --target .gpu-kit/$(GPU_KIT_PYTHON) --only-binary :all: \
-		--python-version $(GPU_KIT_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(GPU_KIT)
+	$(PYTHON) -m build_scripts.gpu_kit $(GPU_KIT_PYTHON)
 
-# It sets nothing up, so that it runs offline: in .venv if there is one, else in the host's own Python.
+# It installs nothing, so that it runs offline: in .venv if there is one, else in the host's Python with the kit.
 gpu-check:
-	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m build_scripts.gpu_check $(GPU_CHECK_FLAGS)
+ifneq ($(wildcard $(READY)),)
+	$(BIN)/python -m build_scripts.gpu_check $(GPU_CHECK_FLAGS)
+else
+	$(PYTHON) -m build_scripts.gpu_check $(if $(wildcard .gpu-kit),--kit) $(GPU_CHECK_FLAGS)
+endif
 
 gpu-budget: $(READY)
 	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget

@@ -1,1 +1,1 @@
-"""`make gpu-check`: proves and times the CUDA path on any GPU host, with no Triton server and no weights."""
+"""`make gpu-check`: proves, serves and times the CUDA path on any GPU host, with no weights or network."""

@@ -1,5 +1,6 @@
 """The parts that can fail: each kernel against its plain twin, and the tests."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -39,9 +40,10 @@ def tests(*arguments: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         options = ["-v", "--durations=5", "-o", "junit_family=legacy", f"--junitxml={results}"]
-        status = subprocess.run(
-            [sys.executable, "-m", "pytest", *options, *arguments], check=False
-        ).returncode
+        # The host's other plugins may import packages that need its own numpy, which the kit hides.
+        command = [sys.executable, "-m", "pytest", "-p", "pytest_timeout", *options, *arguments]
+        environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        status = subprocess.run(command, env=environment, check=False).returncode
         cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
     counts: Counter[str] = Counter()
     for case in cases:

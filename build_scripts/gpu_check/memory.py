@@ -7,11 +7,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from build_scripts.gpu_check.random_model import RandomPipeline
 from build_scripts.gpu_check.report import Row, against
+from build_scripts.gpu_check.verdicts import check
 from build_scripts.gpu_check.workload import Workload
+from triton_omni import Pipeline, Result
 from triton_omni.bagel import tiling
 from triton_omni.pipeline.memory.devices import CONTEXT_BYTES
 from triton_omni.tools.bench.models import BAGEL_7B
@@ -21,10 +22,9 @@ _CARD_BYTES, _PEAK_GB = 24 * 10**9, 22
 _CAP_BYTES = _CARD_BYTES - CONTEXT_BYTES
 
 
-def measure(workload: Workload) -> Iterator[Row]:
+def plans(workload: Workload) -> Iterator[Row]:
     for quantize in filter(workload.can_quantize, (None, "int8", "fp8")):
         yield from _on_a_small_card(workload, quantize)
-    yield from _offloading(workload)
 
 
 def _on_a_small_card(workload: Workload, quantize: str | None) -> Iterator[Row]:
@@ -39,33 +39,39 @@ def _on_a_small_card(workload: Workload, quantize: str | None) -> Iterator[Row]:
         for _ in range(2):  # the second finds the first's spans resident, and its gaps in the allocator
             workload.draw(pipeline, workload.side, 3, images=[workload.picture(workload.side)])
         yield Row(name, "offloaded" if pipeline.settings.offload else "not offloaded", status="ok")
-    if workload.on_gpu:
-        yield against(
-            "    its peak, loading included", torch.cuda.max_memory_allocated(device) / 1e9, "GB", _PEAK_GB
-        )
-        reserved, cap = torch.cuda.max_memory_reserved(device) / 1e9, f"capped at {_CAP_BYTES / 1e9:g}"
-        yield Row("    with the allocator's gaps", reserved, "GB", note=cap)
+    yield from _peak(workload, "    its peak, loading included")
 
 
-def _offloading(workload: Workload) -> Iterator[Row]:
+def offloading(workload: Workload) -> Iterator[Row]:
+    """Pictures with the image expert offloaded under the cap, against those with neither."""
     text, steps = workload.prompt(), workload.short_steps
     sides = workload.side, workload.side // 2
 
-    def run(offload: bool) -> tuple[list[float], list[NDArray[np.float32]]]:
-        _cap(workload, None)
-        with workload.start(offload=offload) as pipeline:
+    def run(pipeline: Pipeline) -> list[tuple[Result, float]]:
+        with pipeline:
             draw = partial(workload.draw, pipeline)
-            latents = [draw(side, 3, text, return_latent=True).latent for side in sides]
-            return [seconds(partial(draw, side, steps)) for side in sides], latents
+            return [
+                (draw(side, 3, text, return_latent=True), seconds(partial(draw, side, steps)))
+                for side in sides
+            ]
 
-    (whole, expected), (offloaded, found) = run(False), run(True)
-    same = all(map(np.array_equal, found, expected))
-    yield Row(
-        "Pictures, offloaded and not", "same bytes" if same else "differ", "", "ok" if same else "FAILED"
-    )
-    for side, taken, base in zip(sides, offloaded, whole, strict=True):
+    _cap(workload, _CAP_BYTES)
+    offloaded = run(RandomPipeline(workload.config, workload.device, device_memory=_CARD_BYTES, offload=True))
+    yield from _peak(workload, "Peak memory, offloaded, loading included")
+    _cap(workload, None)
+    for side, (found, taken), (expected, base) in zip(sides, offloaded, run(workload.start()), strict=True):
+        # Under the cap, cuDNN may decode with another algorithm, so the pixels are not compared.
+        same = np.array_equal(found.latent, expected.latent)
+        yield check(f"A latent of {side}², offloaded and not", "same bytes" if same else "differs", same)
         note = f"{taken / base:.2f} times the {base:.3g} s without"
         yield Row(f"Draw {side}², {steps} steps, offloaded", taken, "s", note=note)
+
+
+def _peak(workload: Workload, name: str) -> Iterator[Row]:
+    if workload.on_gpu:
+        yield against(name, torch.cuda.max_memory_allocated(workload.device) / 1e9, "GB", _PEAK_GB)
+        reserved = torch.cuda.max_memory_reserved(workload.device) / 1e9
+        yield Row("    with the allocator's gaps", reserved, "GB", note=f"capped at {_CAP_BYTES / 1e9:g}")
 
 
 def _cap(workload: Workload, size: int | None) -> bool:

@@ -1,6 +1,5 @@
 """A picture on one GPU, and split over two and over all. Without a GPU, two CPU ranks run the same code."""
 
-import gc
 from collections.abc import Iterator
 from functools import partial
 
@@ -24,7 +23,6 @@ def compare(workload: Workload) -> Iterator[Row]:
 
     def run(ranks: int) -> tuple[Result, float]:
         """An edit of one unguided step, as steps and guidance magnify rounding; and a picture's time."""
-        gc.collect()  # the last pipeline's weights
         with workload.start(dit_device=devices[:ranks], dit_parallel=ranks) as pipeline:
             edit = workload.draw(pipeline, side // 2, 2, text, return_latent=True, **editing)
             workload.draw(pipeline, side, 3)

@@ -9,7 +9,17 @@ from dataclasses import asdict
 
 import torch
 
-from build_scripts.gpu_check import correctness, memory, neighbours, parallel, speed
+from build_scripts.gpu_check import (
+    adapter,
+    correctness,
+    memory,
+    neighbours,
+    parallel,
+    preemption,
+    previews,
+    served,
+    speed,
+)
 from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.workload import Workload
 
@@ -26,8 +36,18 @@ def _rows(name: str, workload: Workload) -> Iterator[Row]:
             return speed.measure(workload, name, None)
         case "neighbours":
             return neighbours.compare(workload)
+        case "served":
+            return served.measure(workload)
+        case "preemption":
+            return preemption.compare(workload)
+        case "previews":
+            return previews.compare(workload)
+        case "adapter":
+            return adapter.compare(workload)
+        case "offloading":
+            return memory.offloading(workload)
         case "memory":
-            return memory.measure(workload)
+            return memory.plans(workload)
         case "parallel":
             return parallel.compare(workload)
     return speed.measure(workload, "fused", name)

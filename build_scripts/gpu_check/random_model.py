@@ -1,6 +1,7 @@
-"""A `Pipeline` whose random weights are made on its device as it loads. Writing them would take minutes."""
+"""A `Pipeline` whose random weights are made on its device as it loads."""
 
 import itertools
+import re
 import string
 import tempfile
 import zlib
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from triton_omni import Pipeline
+from triton_omni.bagel.adapter_files import StoredAdapter
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.models import ImageModel, TextModel
@@ -21,33 +23,47 @@ from triton_omni.bagel.weight_files import StoredTensor
 from triton_omni.runtime.settings import Settings
 
 
-class _RandomCheckpoint(Checkpoint):
+def stored_shapes(config: BagelConfig) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
+    return {name: shape for parts in stored for name, shape in parts.items()}
+
+
+class RandomCheckpoint(Checkpoint):
+    """A tensor's numbers depend only on its name and the kind of device."""
+
     fingerprint = "random"
 
     def __init__(self, folder: Path, config: BagelConfig, device: torch.device) -> None:
+        """`folder` holds the tokenizer."""
         self.folder, self.config, self._device = folder, config, device
-        with torch.device("meta"):
-            stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
         self.tensors = {
             name: StoredTensor(folder, "BF16", shape, range(0))
-            for parts in stored
-            for name, shape in parts.items()
+            for name, shape in stored_shapes(config).items()
         }
+
+    @classmethod
+    def in_folder(cls, folder: Path, config: BagelConfig, device: torch.device) -> "RandomCheckpoint":
+        _write_tokenizer(folder / "tokenizer.json", config.transformer.vocabulary)
+        return cls(folder, config, device)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another rank draws the same numbers, on the same device."""
-        return _RandomCheckpoint, (self.folder, self.config, self._device)
+        return RandomCheckpoint, (self.folder, self.config, self._device)
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         tensor = torch.empty(self.tensors[name].shape, dtype=torch.bfloat16, device=self._device)
         randomise(name, tensor, torch.Generator(self._device).manual_seed(zlib.crc32(name.encode())))
+        for adapter in self.merged:
+            if factors := adapter.factors.get(name):
+                a, b = (factor.to(self._device) for factor in adapter.read(factors))
+                tensor = tensor.float().addmm(b, a, alpha=factors.scale)
         return tensor if rows is None else tensor[rows].clone()
 
 
 def _write_tokenizer(path: Path, vocabulary: int) -> None:
-    """A letter of a prompt is one token, and every id is some text, so every token makes an update."""
-    letters = string.ascii_letters
-    words = ("".join(word) for size in itertools.count(1) for word in itertools.product(letters, repeat=size))
+    """A letter of a prompt is one token. Every other id is a letter and a number, or a marker."""
+    words = itertools.chain(string.ascii_letters, (f"t{number}" for number in itertools.count()))
     ids = dict(zip(words, range(vocabulary - len(MARKER_NAMES)), strict=False))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -55,11 +71,14 @@ def _write_tokenizer(path: Path, vocabulary: int) -> None:
     tokenizer.save(str(path))
 
 
+def count_tokens(answer: str) -> int:
+    return len(re.findall(r"<\|\w+\|>|[A-Za-z]", answer))
+
+
 class RandomPipeline(Pipeline):
     def __init__(self, config: BagelConfig, device: torch.device, **settings: object) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            _write_tokenizer(Path(folder, "tokenizer.json"), config.transformer.vocabulary)
-            self._random = _RandomCheckpoint(Path(folder), config, device)
+            self._random = RandomCheckpoint.in_folder(Path(folder), config, device)
             super().__init__(None, device=str(device), **settings)
 
     @property
@@ -68,4 +87,9 @@ class RandomPipeline(Pipeline):
         return self._settings
 
     def _open_checkpoint(self) -> Checkpoint:
-        return self._random
+        checkpoint, pairs = self._random, (pair.split("=", 1) for pair in self._settings.lora)
+        checkpoint.merged = [
+            StoredAdapter(Path(path), checkpoint.tensors) for path in self._settings.merge_lora
+        ]
+        checkpoint.adapters = {name: StoredAdapter(Path(path), checkpoint.tensors) for name, path in pairs}
+        return checkpoint

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["", "ok", "missed", "skipped", "FAILED"]  # a plain measurement has none
+Status = Literal["", "ok", "missed", "skipped", "NO TIME", "FAILED"]  # a plain measurement has none
 
 
 @dataclass(frozen=True)

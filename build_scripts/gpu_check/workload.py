@@ -1,5 +1,6 @@
 """The model and the requests that are timed: BAGEL-7B's on a GPU, and small ones on a CPU."""
 
+import gc
 import itertools
 import random
 import secrets
@@ -13,12 +14,14 @@ import torch
 from PIL import Image
 
 from build_scripts.gpu_check.random_model import RandomPipeline
-from triton_omni import Pipeline, Result
+from triton_omni import Client, Pipeline, Result
 from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 from triton_omni.bagel.layers.tuning import has_fp8
 from triton_omni.bagel.loader import choose_device
 from triton_omni.tools.bench.limits import projection_flops
 from triton_omni.tools.bench.models import BAGEL_7B
+
+Model = Pipeline | Client
 
 _SMALL = BagelConfig(
     TransformerConfig(1, 128, 192, 4, 2, 32, vocabulary=512, context=512, rope_theta=1e6, norm_eps=1e-6),
@@ -42,7 +45,7 @@ class Workload:
     clients: int = 16
     tokens: int = 384  # in an answer
     repeats: int = 3
-    _prompt_lengths: Iterator[int] = field(default_factory=lambda: itertools.count(24))
+    _prompt_lengths: Iterator[int] = field(default_factory=lambda: itertools.count(24), init=False)
 
     @classmethod
     def of_this_host(cls) -> "Workload":
@@ -68,13 +71,23 @@ class Workload:
     def side(self) -> int:
         return self.config.largest_side
 
+    @property
+    def pool_tokens(self) -> int:
+        """Room for every client's question about a picture."""
+        return self.clients * (self.config.vit.grid**2 + self.tokens + 256)
+
     def can_quantize(self, quantize: str | None) -> bool:
         return quantize != "fp8" or has_fp8(self.device)
 
     def start(self, **settings: object) -> Pipeline:
-        pool = self.clients * (self.config.vit.grid**2 + self.tokens + 256)
-        settings = {"offload": False, **settings}  # a plan that chose it would change what is timed
-        return RandomPipeline(self.config, self.device, kv_cache_tokens=pool, **settings)
+        gc.collect()  # the last pipeline's weights
+        # A plan that chose to offload would change what is timed.
+        settings = {"offload": False, "kv_cache_tokens": self.pool_tokens, **settings}
+        return RandomPipeline(self.config, self.device, **settings)
+
+    def with_first_prompts(self) -> "Workload":
+        """A copy whose prompts start again, for a process that has not seen them."""
+        return replace(self)
 
     def prompt(self) -> str:
         """Of a length that none before had, as a library may prepare something for each shape."""
@@ -86,11 +99,11 @@ class Workload:
         colours = np.random.default_rng().integers(256, size=(16, 16, 3), dtype="u1")
         return Image.fromarray(colours).resize((side, side), Image.Resampling.BICUBIC)
 
-    def draw(self, pipeline: Pipeline, side: int, steps: int, text: str = "", **inputs: Any) -> Result:
+    def draw(self, model: Model, side: int, steps: int, text: str = "", **inputs: Any) -> Result:
         inputs = {"seed": 0, "cache_salt": secrets.token_hex(8), **inputs}
         text = text or self.prompt()
-        return pipeline.generate(text, width=side, height=side, num_inference_steps=steps, **inputs)
+        return model.generate(text, width=side, height=side, num_inference_steps=steps, **inputs)
 
-    def ask(self, pipeline: Pipeline, text: str = "", **inputs: Any) -> Result:
+    def ask(self, model: Model, text: str = "", **inputs: Any) -> Result:
         inputs = {"max_tokens": self.tokens, **inputs}
-        return pipeline.generate(text or self.prompt(), modality="text", ignore_eos=True, **inputs)
+        return model.generate(text or self.prompt(), modality="text", ignore_eos=True, **inputs)

@@ -1,11 +1,11 @@
-"""That `make gpu-check` and `make gpu-budget` can fail. CI runs both whole."""
+"""That `make gpu-check` and `make gpu-budget` can fail."""
 
 import os
 import subprocess
 import sys
 
 from build_scripts.gpu_check import correctness
-from build_scripts.gpu_check.__main__ import run_part, time_limit
+from build_scripts.gpu_check.__main__ import run_part
 from build_scripts.gpu_check.report import Row, against
 
 ONE_ROW = """print('{"name": "first", "value": 1}', flush=True); """
@@ -21,12 +21,6 @@ def test_a_part_that_crashes_keeps_its_rows_and_is_named(tmp_path):
 def test_a_part_that_hangs_is_stopped(tmp_path):
     *_, last = run_part([sys.executable, "-c", "import time; time.sleep(600)"], tmp_path / "log", 1)
     assert (last.status, last.note.partition(";")[0]) == ("FAILED", "stopped after 1 s")
-
-
-def test_a_slow_host_gets_more_time_for_each_part_and_for_all():
-    moments = [("reference", 157), ("neighbours", 524), ("neighbours", 1600), ("memory", 1600)]
-    assert [time_limit(*moment, 1) for moment in moments] == [200, 6, 0, 400]
-    assert [time_limit(*moment, 3) for moment in moments] == [600, 600, 0, 1200]
 
 
 def test_a_failing_test_gets_a_row(tmp_path):

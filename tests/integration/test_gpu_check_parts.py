@@ -1,0 +1,77 @@
+"""Each of these parts of `make gpu-check` fails when its feature is broken. CI also runs them unbroken."""
+
+import pytest
+import torch
+
+from build_scripts.gpu_check import adapter, memory, preemption, previews, served
+from build_scripts.gpu_check.random_folder import random_folder
+from build_scripts.gpu_check.random_model import RandomCheckpoint, count_tokens
+from build_scripts.gpu_check.workload import Workload
+from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.layers.low_rank import LowRank
+from triton_omni.bagel.offload import OffloadedExpert
+from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.dit.denoiser import Denoiser
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the parts take minutes")
+
+
+@pytest.fixture
+def workload():
+    return Workload.of_this_host()
+
+
+def failed(rows):
+    return [row.name for row in rows if row.status == "FAILED"]
+
+
+def test_kv_that_does_not_come_back_fails_preemption(workload, monkeypatch):
+    swap_in = KvPool.swap_in
+    monkeypatch.setattr(
+        KvPool, "swap_in", lambda pool, blocks, job: swap_in(pool, blocks, job._replace(kv=job.kv * 0))
+    )
+    names = failed(preemption.compare(workload))
+    assert names
+    assert all(name.endswith("crowded and alone") for name in names)
+
+
+def test_a_pool_that_never_fills_fails_preemption(workload, monkeypatch):
+    monkeypatch.setattr(preemption, "_PROMPT_TOKENS", 4096)
+    assert failed(preemption.compare(workload)) == ["Preemptions, of 4 at once in a pool for one"]
+
+
+def test_an_adapter_at_half_its_strength_fails(workload, monkeypatch):
+    product = LowRank.product
+    monkeypatch.setattr(LowRank, "product", lambda *given: product(*given[:-1], given[-1] / 2))
+    (name,) = failed(adapter.compare(workload))
+    assert "from the merged weights'" in name
+
+
+def test_a_preview_of_the_noisy_latent_fails(workload, monkeypatch):
+    monkeypatch.setattr(Denoiser, "estimate", lambda denoiser: denoiser.latent)
+    (name,) = failed(previews.compare(workload))
+    assert "from its expected picture" in name
+
+
+def test_a_layer_that_is_changed_on_its_way_fails_offloading(workload, monkeypatch):
+    def offload(expert, layer, unbroken=OffloadedExpert.offload):
+        layer.post_attention_layernorm.weight.mul_(1.1)
+        unbroken(expert, layer)
+
+    monkeypatch.setattr(OffloadedExpert, "offload", offload)
+    assert len(failed(memory.offloading(workload))) == 2
+
+
+def test_a_server_that_does_not_start_fails_served_and_the_next_is_still_tried(workload, monkeypatch):
+    monkeypatch.setattr(served, "_SERVERS", {"First": "--no-such-flag", "Second": "--nor-this"})
+    assert failed(served.measure(workload)) == ["First", "Second"]
+
+
+def test_the_folder_holds_the_random_model_and_its_tokens_can_be_counted(workload):
+    with random_folder(workload.config, workload.device) as folder:
+        stored, made = Checkpoint(folder), RandomCheckpoint(folder, workload.config, workload.device)
+        assert (stored.config, stored.tensors.keys()) == (made.config, made.tensors.keys())
+        assert all(torch.equal(stored.read(name), made.read(name)) for name in made.tensors)
+        vocabulary = workload.config.transformer.vocabulary
+        assert count_tokens(Tokenizer(stored).decode(range(vocabulary))) == vocabulary
