@@ -1,7 +1,7 @@
 """Makes a Python out of the archive that `make gpu-kit` wrote and the host's own packages."""
 
+import shutil
 import sys
-import tarfile
 import venv
 from pathlib import Path
 
@@ -25,8 +25,7 @@ def unpack() -> Path:
         sys.exit(f"gpu-check: it replaces {_ENVIRONMENT}, so start it with the host's own Python")
     venv.create(_ENVIRONMENT, clear=True, symlinks=True)
     site = _ENVIRONMENT / f"lib/python{_VERSION}/site-packages"
-    with tarfile.open(archive) as tar:
-        tar.extractall(site, filter="data")
+    shutil.unpack_archive(archive, site)
     # Triton's Python backend ignores PYTHONPATH, but it reads this file.
     (site / "host.pth").write_text("".join(f"{path}\n" for path in (ROOT / "python_backends", *sys.path)))
     return _ENVIRONMENT / "bin/python"

@@ -12,7 +12,7 @@ def foreign_python(folder, packages):
     """Make a virtual environment with links to `packages` and their requirements. Return its Python."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True, timeout=60)
     (site,) = folder.glob("lib/python3*/site-packages")
-    install = ["install", "--quiet", "--no-compile", "--target", site, "numpy>=2"]
+    install = ["install", "--quiet", "--no-compile", "--no-warn-conflicts", "--target", site, "numpy>=2"]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, timeout=300)
     for distribution in _with_requirements(packages):
         for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
