@@ -29,6 +29,7 @@ def fake_h100() -> Iterator[None]:
     guards[1] = guards[0]
     answers = {
         **dict.fromkeys(("Event", "Stream", "stream", "current_stream", "graph_pool_handle"), mock.DEFAULT),
+        "mem_get_info": lambda _: (80 << 30, 80 << 30),
         "get_device_capability": lambda _: (9, 0),
     }
     with (

@@ -1,21 +1,17 @@
 """That a request's bytes do not depend on what runs beside it, and what the padding for that costs."""
 
-import gc
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import takewhile
-from operator import eq
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
 from build_scripts.gpu_check.report import Row, against
+from build_scripts.gpu_check.verdicts import same_bytes
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Result
-from triton_omni.ar.pytorch import engine
+from triton_omni.ar.pytorch import engine, padded_runner
 from triton_omni.tools.bench.target import seconds
 
 _SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
@@ -46,23 +42,9 @@ def compare(workload: Workload) -> Iterator[Row]:
         for name, request in requests.items():
             alone = request()
             for company, others in companies.items():
-                yield judge(f"{name}, {company}", alone, _together([*others, request])[-1])
+                yield same_bytes(f"{name}, {company}", _together([*others, request])[-1], alone)
     if workload.on_gpu:  # a CPU's runner does not pad
         yield from price_of_padding(workload)
-
-
-def judge(name: str, alone: Result, crowded: Result) -> Row:
-    difference, took = _difference(alone, crowded), f"in {crowded.info['timings_ms']['total']:.0f} ms"
-    return Row(name, difference or "same bytes", "", "FAILED" if difference else "ok", took)
-
-
-def _difference(first: Result, second: Result) -> str | None:
-    if first.text != second.text:
-        same = sum(1 for _ in takewhile(bool, map(eq, first.text, second.text)))
-        return f"differs after {same} of {len(first.text)} characters"
-    if not np.array_equal(first.latent, second.latent):
-        return f"differs by {np.linalg.norm(first.latent - second.latent) / np.linalg.norm(first.latent):.2g}"
-    return None if first.image_bytes == second.image_bytes else "differs in its pixels"
 
 
 def _together(requests: Sequence[Request]) -> list[Result]:
@@ -72,17 +54,24 @@ def _together(requests: Sequence[Request]) -> list[Result]:
 
 def price_of_padding(workload: Workload) -> Iterator[Row]:
     """Answers in the runner's own batches, against batches that have just a row for each client."""
+    kinds: dict[str, dict[str, Any]] = {"Greedy": {}, "Sampled": _SAMPLED}
 
-    def time_answers(*counts: int) -> list[float]:
-        gc.collect()  # the last pipeline's weights
+    def time_answers(*counts: int) -> dict[str, float]:
         with workload.start(kernels="fused") as pipeline:
-            crowds = [[partial(workload.ask, pipeline)] * clients for clients in counts]
-            return [min(seconds(partial(_together, crowd)) for _ in range(2)) for crowd in crowds]
+            workload.ask(pipeline, max_tokens=2, **_SAMPLED)  # each kernel's first launch takes longer
+            return {
+                f"{kind} answers for {clients}": seconds(
+                    partial(_together, [partial(workload.ask, pipeline, **inputs)] * clients)
+                )
+                for clients in counts
+                for kind, inputs in kinds.items()
+            }
 
-    counts = 1, workload.clients
-    for clients, padded in zip(counts, time_answers(*counts), strict=True):
-        with mock.patch.object(engine, "choose_rows", lambda _, rows=clients: rows):
-            (unpadded,) = time_answers(clients)
-        yield against(
-            f"Answers for {clients}, padded over unpadded", padded / unpadded, "", _MOST_FOR_PADDING
-        )
+    padded = time_answers(1, workload.clients)
+    for clients in 1, workload.clients:
+        with (
+            mock.patch.object(engine, "choose_rows", lambda _, rows=clients: rows),
+            mock.patch.object(padded_runner, "_SAMPLED_ROWS", None),
+        ):
+            for name, unpadded in time_answers(clients).items():
+                yield against(f"{name}, padded over unpadded", padded[name] / unpadded, "", _MOST_FOR_PADDING)

@@ -12,6 +12,7 @@ import torch
 from build_scripts.gpu_check import (
     adapter,
     correctness,
+    graphs,
     memory,
     neighbours,
     parallel,
@@ -38,6 +39,8 @@ def _rows(name: str, workload: Workload) -> Iterator[Row]:
             return neighbours.compare(workload)
         case "served":
             return served.measure(workload)
+        case "graphs":
+            return graphs.compare(workload)
         case "preemption":
             return preemption.compare(workload)
         case "previews":

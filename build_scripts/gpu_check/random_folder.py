@@ -13,6 +13,7 @@ import torch
 from build_scripts.gpu_check.random_model import RandomCheckpoint
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.weight_files import EMA_FILE
+from triton_omni.bagel.writer import write_configs
 from triton_omni.runtime.files import memory_file, path_of
 
 
@@ -24,15 +25,7 @@ def random_folder(config: BagelConfig, device: torch.device) -> Iterator[Path]:
         _write_weights(checkpoint, weights, pinned=device.type == "cuda")
         torch.cuda.empty_cache()
         (folder / EMA_FILE).symlink_to(path_of(weights))
-        (folder / "llm_config.json").write_text(json.dumps(config.transformer.as_json()))
-        vit = {
-            "num_hidden_layers": config.vit.layers + 1,  # readers drop the last
-            "hidden_size": config.vit.width,
-            "intermediate_size": config.vit.mlp_width,
-            "num_attention_heads": config.vit.heads,
-            "patch_size": config.vit.patch,
-        }
-        (folder / "vit_config.json").write_text(json.dumps(vit))
+        write_configs(folder, config)
         yield folder
 
 

@@ -3,13 +3,14 @@
 # The seconds that each is expected to take on an H100. Those that have never run on a GPU come first.
 PARTS = {
     "served": 360,
+    "graphs": 70,
+    "neighbours": 150,
     "preemption": 40,
     "previews": 40,
     "adapter": 60,
     "offloading": 80,
     "memory": 120,
     "parallel": 200,
-    "neighbours": 60,
     "kernels": 40,
     "tests": 200,
     "reference": 70,

@@ -29,16 +29,22 @@ class _Run:
     results: dict[str, Result] = field(default_factory=dict)
     figures: dict[str, Row] = field(default_factory=dict)
 
-    def measure(self, model: Model) -> Iterator[Row]:
-        workload = self.workload.with_first_prompts()
-        side, targets = workload.side // 2, timings.targets_for(workload, None)
+    def __post_init__(self) -> None:
+        self.workload = self.workload.with_first_prompts()
+
+    def answer(self, model: Model) -> Row:
+        """The requests whose bytes are compared."""
+        workload, side = self.workload, self.workload.side // 2
         self.results["a picture"] = workload.draw(model, side, 3, return_latent=True)
         self.results["an edit with think"] = workload.draw(
             model, side, 3, images=[self.source], think=True, max_tokens=8, return_latent=True
         )
         self.results["an answer"] = workload.ask(model, images=[self.source], max_tokens=32)
         kernels = self.results["a picture"].info["fingerprint"]["kernels"]
-        yield check(f"{self.label}: kernels", kernels, kernels == ("fused" if workload.on_gpu else "plain"))
+        return check(f"{self.label}: kernels", kernels, kernels == ("fused" if workload.on_gpu else "plain"))
+
+    def measure(self, model: Model) -> Iterator[Row]:
+        workload, targets = self.workload, timings.targets_for(self.workload, None)
         kinds = "small draw", "small edit", "large edit"
         yield from self._noted(timings.pictures(workload, model, kinds, targets))
         yield from self._noted(timings.questions(workload, model, targets))
@@ -65,6 +71,7 @@ def measure(workload: Workload) -> Iterator[Row]:
                 yield Row(run.label, "", status="FAILED", note=str(error))
     direct = _Run("Pipeline", workload, source)
     with workload.start() as pipeline:
+        yield direct.answer(pipeline)
         yield from direct.measure(pipeline)
     for run in runs:
         yield from _compare(run, direct, timings.targets_for(workload, None).get("served over Pipeline"))
@@ -75,8 +82,12 @@ def _through_a_server(run: _Run, folder: Path) -> Iterator[Row]:
     flags = f"--model={folder}", f"--device={workload.device}", f"--kv-cache-tokens={workload.pool_tokens}"
     with serve(*flags, "--no-offload", _SERVERS[run.label]) as server:
         yield Row(f"{run.label}: start", time.perf_counter() - began, "s")
+        yield run.answer(server.client)
+        loaded, shares = server.metric(_LOADED), _SERVERS[run.label] == "--share-weights"
+        note = "for a picture, an edit with think and a question"
+        yield check(f"{run.label}: {_LOADED}", loaded, bool(loaded) != shares, note)
         yield from run.measure(server.client)
-        yield Row(f"{run.label}: {_LOADED}", server.metric(_LOADED), "bytes", note="for all those requests")
+        yield Row(f"{run.label}: KV that the timed requests loaded", server.metric(_LOADED) - loaded, "bytes")
 
 
 def _compare(served: _Run, direct: _Run, target: float | None) -> Iterator[Row]:

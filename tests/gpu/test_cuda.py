@@ -117,7 +117,8 @@ def test_no_ar_step_synchronises(small_checkpoint, kernels):
 @needs_gpu
 def test_no_denoising_step_synchronises(small_checkpoint, monkeypatch):
     monkeypatch.setattr(Denoiser, "advance", forbidding_synchronisation()(Denoiser.advance))
-    with Pipeline(small_checkpoint, device="cuda") as pipeline:
+    # A graph holds just these launches, and torch 2.13 waits for the default stream as it begins one.
+    with Pipeline(small_checkpoint, device="cuda", cuda_graphs=False) as pipeline:
         result = pipeline.generate("a cat", small.noise_image(), step_cache=0.5, return_latent=True)
     assert np.isfinite(result.latent).all()
     assert 0 < result.info["timings_ms"]["denoise"] < result.info["timings_ms"]["total"]
@@ -210,9 +211,10 @@ def test_tokens_do_not_wait_for_the_dit_stages_queue(small_checkpoint):
     request = {"modality": "text", "max_tokens": 4, "ignore_eos": True}
     with Pipeline(small_checkpoint, device="cuda") as pipeline:
         pipeline.generate("a", **request)  # a first allocation may wait for the whole device
-        torch.cuda._sleep(BUSY_CYCLES)  # on the default stream, which is the DiT stage's
+        with torch.cuda.stream(dit := pipeline._coordinator._stages.dit._stream._stream):
+            torch.cuda._sleep(BUSY_CYCLES)
         pipeline.generate("b", **request)
-        assert not torch.cuda.current_stream(GPU).query()
+        assert not dit.query()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")

@@ -1,13 +1,16 @@
 """Each of these parts of `make gpu-check` fails when its feature is broken. CI also runs them unbroken."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from build_scripts.gpu_check import adapter, memory, preemption, previews, served
+from build_scripts.gpu_check import adapter, graphs, memory, neighbours, preemption, previews, served
 from build_scripts.gpu_check.random_folder import random_folder
 from build_scripts.gpu_check.random_model import RandomCheckpoint, count_tokens
 from build_scripts.gpu_check.workload import Workload
 from triton_omni.ar.pytorch.pool import KvPool
+from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.layers.low_rank import LowRank
 from triton_omni.bagel.offload import OffloadedExpert
@@ -61,6 +64,25 @@ def test_a_layer_that_is_changed_on_its_way_fails_offloading(workload, monkeypat
 
     monkeypatch.setattr(OffloadedExpert, "offload", offload)
     assert len(failed(memory.offloading(workload))) == 2
+
+
+def test_tokens_that_depend_on_their_batch_fail_neighbours(workload, monkeypatch):
+    sample, start = Runner._sample, Workload.start
+    monkeypatch.setattr(Runner, "_sample", lambda *given: sample(*given) // len(given[-1]))
+    monkeypatch.setattr(
+        Workload, "start", lambda workload, kernels: start(workload)
+    )  # plain ones are quicker
+    names = failed(neighbours.compare(replace(workload, clients=4, tokens=300)))
+    assert names == ["An answer, beside 3 chats", "A sampled answer, beside 3 chats"]
+
+
+def test_a_gpu_that_captures_nothing_fails_graphs_and_the_padding_gets_its_price(workload, monkeypatch):
+    start = Workload.start
+    monkeypatch.setattr(Workload, "on_gpu", True)
+    monkeypatch.setattr(Workload, "start", lambda workload, kernels="", **rest: start(workload, **rest))
+    assert failed(graphs.compare(workload)) == ["    graphs captured for it"]
+    names = [row.name.partition(",")[0] for row in neighbours.price_of_padding(workload)]
+    assert names == [f"{kind} answers for {clients}" for clients in (1, 2) for kind in ("Greedy", "Sampled")]
 
 
 def test_a_server_that_does_not_start_fails_served_and_the_next_is_still_tried(workload, monkeypatch):

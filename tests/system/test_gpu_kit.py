@@ -50,5 +50,6 @@ def test_gpu_check_serves_from_the_kit(tmp_path):
             assert rows[f"{server} and Pipeline: {request}"] == "same bytes"
         assert f"{server} over Pipeline, in time: Edit 64², 3 steps" in rows
     assert rows['Two processes: kv_transfer_bytes_total{direction="load"}'] > 0
+    assert rows['Shared weights: kv_transfer_bytes_total{direction="load"}'] == 0
     log = (checkout / "output/gpu-check/served.log").read_text()
     assert log.count("triton-omni: ready on") == 2

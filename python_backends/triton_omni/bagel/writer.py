@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.tensor_names import sources
 
@@ -27,7 +28,11 @@ def write_checkpoint(folder: Path, text: TextModel, image: ImageModel, dtype: to
     for stem, tensors in files.items():
         save_file(tensors, folder / f"{stem}.safetensors")
         (folder / f"{stem}.safetensors").chmod(0o644)  # the library leaves it readable by its owner alone
-    transformer, vit = text.config.transformer, text.config.vit
+    write_configs(folder, text.config)
+
+
+def write_configs(folder: Path, config: BagelConfig) -> None:
+    transformer, vit = config.transformer, config.vit
     configs = {
         "llm_config.json": {"model_type": "qwen2", **transformer.as_json()},
         "vit_config.json": {

@@ -6,7 +6,7 @@ markers have a second stream, as the streams' meetings then cost the host nothin
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,29 +16,34 @@ from triton_omni.bagel.layers.second_stream import ONE_STREAM, SecondStream
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert
 from triton_omni.dit.span_pass import BranchKv, SpanPass, make_branch_kvs
-from triton_omni.kv.graphs import Capture, CudaCapture, Work
+from triton_omni.kv.graphs import Capture, CudaCapture, NotCaptured, Work
+from triton_omni.kv.streams import stream_for
 from triton_omni.runtime.jobs import Lora
 
 _log = logging.getLogger(__name__)
 
 _BRANCHES = 3
-_FEW_PATCHES = 16  # attention over so few keys has another kernel
+_FEW_PATCHES, _LONG_PREFIX = 16, 2100  # attention has one kernel for few keys, and another for many
+_LEAST_FREE_BYTES = 2 << 30
 
 
 class PassGraphs:
     """For the one thread that computes."""
 
-    def __init__(self, most_tokens: int, capture: Capture, second_stream: SecondStream) -> None:
+    def __init__(
+        self, most_tokens: int, capture: Capture, second_stream: SecondStream, free_bytes: Callable[[], int]
+    ) -> None:
         """A pass with over `most_tokens` patches, in all its contexts, gets no graph."""
-        self._most_tokens, self._capture, self._second_stream = most_tokens, capture, second_stream
+        self._most_tokens, self._second_stream, self._free_bytes = most_tokens, second_stream, free_bytes
+        self._capture: Capture | None = capture
 
     @classmethod
     def on(cls, device: torch.device, most_tokens: int) -> "PassGraphs":
-        first, second = _capturing_streams(device)
-        return cls(most_tokens, CudaCapture(first), SecondStream(second))
+        capture, second = CudaCapture(stream_for("captures", device)), stream_for("markers", device)
+        return cls(most_tokens, capture, SecondStream(second), lambda: torch.cuda.mem_get_info(device)[0])
 
     def make_pass(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> SpanPass:
-        if once or len(contexts) * contexts[0].patches > self._most_tokens:
+        if once or not self._capture or len(contexts) * contexts[0].patches > self._most_tokens:
             return SpanPass(model, contexts, once=once)
         return _GraphedPass(model, contexts, self._try_to_capture)
 
@@ -48,41 +53,46 @@ class PassGraphs:
 
         The largest pass comes first, so that all later graphs find their memory in the pool.
         """
-        largest = -(-self._most_tokens // _BRANCHES)
-        adapters = [Lora(digest, 1.0) for digest in model.image_expert.adapters]
-        trials = [(largest, None), *((min(largest, _FEW_PATCHES), lora) for lora in (None, *adapters))]
-        if not all(self._agrees(model, patches, lora) for patches, lora in trials):
-            self._turn_off("a replayed one differed from ordinary launches")
-        elif self._most_tokens:
+        self._try(model, -(-self._most_tokens // _BRANCHES), [0] * _BRANCHES, None)
+        for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
+            self._try(model, _FEW_PATCHES, [_LONG_PREFIX, 0], lora)
+        if self._capture:
             _log.info("denoising steps of up to %d patches in all are CUDA graphs", self._most_tokens)
 
-    def _agrees(self, model: ImageModel, patches: int, lora: Lora | None) -> bool:
+    def _try(self, model: ImageModel, patches: int, prefixes: Sequence[int], lora: Lora | None) -> None:
+        if not self._capture:
+            return
         shape, generator = (2, 1, patches, model.markers.shape[1]), torch.Generator().manual_seed(0)
         one, other = torch.randn(shape, generator=generator).to(model.markers)
-        contexts = make_branch_kvs(model, [([], position) for position in range(_BRANCHES)], patches)
+        zeros = [model.markers.new_zeros(1).expand(model.config.transformer.kv_shape(n)) for n in prefixes]
+        contexts = make_branch_kvs(model, [([kv], position) for position, kv in enumerate(zeros)], patches)
         graphed = _GraphedPass(model, contexts, self._try_to_capture)
         # A kernel that runs too early would find the other input's KV.
         launched, _, replayed = (
             graphed.run(model.image_expert, each, kv_only=False, lora=lora) for each in (one, other, one)
         )
         assert launched is not None and replayed is not None
-        return torch.equal(launched, replayed)
+        if not graphed.is_captured:
+            self._turn_off("the device has too little free memory")
+        elif not torch.equal(launched, replayed):
+            self._turn_off("a replayed one differed from ordinary launches")
 
     def _try_to_capture(self, work: Callable[[SecondStream], Tensor]) -> Work | None:
-        if not self._most_tokens:
+        # During a capture torch frees none of its cache, so on a full device other threads would fail.
+        if not self._capture or self._free_bytes() < _LEAST_FREE_BYTES:
             return None
         try:
             return self._capture(partial(work, self._second_stream))
-        except torch.OutOfMemoryError:  # during a capture, torch cannot free what it has cached
-            self._turn_off("a capture ran out of memory")
-            return None
-        except SetupError:
-            self._turn_off("a capture failed")
+        except SetupError as error:
+            self._turn_off(str(error).partition("; ")[0])
+            if isinstance(error, NotCaptured):
+                return None
             raise
 
     def _turn_off(self, reason: str) -> None:
-        self._most_tokens = 0
-        _log.warning("denoising steps run without CUDA graphs, as %s", reason)
+        if self._capture:
+            _log.warning("denoising steps run without CUDA graphs, as %s", reason)
+        self._capture = None  # and with it the pool, once no job replays
 
 
 class _GraphedPass(SpanPass):
@@ -98,6 +108,10 @@ class _GraphedPass(SpanPass):
         self._capture = capture
         self._first: tuple[Expert, Tensor, Lora | None] | None = None  # the graph reads this very tensor
         self._replay: Work | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._replay is not None
 
     def run(
         self, expert: Expert, patches: Tensor, *, kv_only: bool, lora: Lora | None = None
@@ -116,9 +130,3 @@ class _GraphedPass(SpanPass):
         velocities = self._run(*self._first, False, for_markers)
         assert velocities is not None
         return velocities
-
-
-@cache
-def _capturing_streams(device: torch.device) -> tuple["torch.cuda.Stream", "torch.cuda.Stream"]:
-    """torch deals out 32 in rotation, so new ones could be the KV copies', which must not be captured."""
-    return torch.cuda.Stream(device), torch.cuda.Stream(device)

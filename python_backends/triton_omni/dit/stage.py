@@ -72,7 +72,7 @@ class DitStage:
         """With a `group`, which has started, every pass is split over its ranks. The stage closes it."""
         self._model, self._metrics, self._device = model, metrics, model.markers.device
         self._spans = spans
-        self._stream = StageStream(self._device)
+        self._stream = StageStream(self._device, captures=graphs is not None)
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
             trial = SpanPass(model, make_branch_kvs(model, [([], 0)], 2))
             for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):

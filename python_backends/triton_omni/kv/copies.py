@@ -2,11 +2,11 @@
 
 import time
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from triton_omni.kv.streams import stream_for
 from triton_omni.runtime.threads import report_crash
 
 _CHUNK_BYTES = 1 << 24
@@ -80,12 +80,7 @@ def upload_aside(kv: Tensor, device: torch.device) -> Tensor:
 
 def side_stream(device: torch.device) -> AbstractContextManager[object]:
     """Work in this block does not queue behind the steps, so it may read only what finished steps wrote."""
-    return torch.cuda.stream(_copy_stream(device)) if device.type == "cuda" else nullcontext()
-
-
-@cache
-def _copy_stream(device: torch.device) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(device)
+    return torch.cuda.stream(stream_for("copies", device)) if device.type == "cuda" else nullcontext()
 
 
 def _staged(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """The store's tier on a stage's device: spans stay where they were computed, behind the same tickets.
 
 If another process may read a span, it is written through to the host before it gets its ticket. Otherwise
-it is written back only once the device needs its room, and most spans are released before that.
+it is written back only once the tier fills up, and most spans are released before that.
 """
 
 import logging
@@ -36,7 +36,6 @@ class _Span:
     blob: Blob  # as its ticket has it
     layout: Layout
     on_host: Blob | None  # its checksummed copy, once there is one
-    unwritable: bool = False  # its copy failed, and a key is filled only once
 
     def has_ticket(self, ticket: Ticket) -> bool:
         return (self.blob, self.layout) == (ticket.blob, ticket.layout)
@@ -77,7 +76,12 @@ class DeviceTier(SpanStore):
                 if kv.is_cuda:  # or its memory could be reused before the caller's stream has read it
                     kv.record_stream(torch.cuda.current_stream(kv.device))
                 loaded[ticket] = kv[:, :, :, : ticket.tokens].to(device)
-        return super().load(prefix, device, loaded)
+        absent = [ticket for ticket in prefix if ticket not in loaded]
+        spans = super().load(prefix, device, loaded)
+        for ticket in absent:  # a chat's next turn will read them again
+            if self._write_back and device == self._device and not ticket.dropped:
+                self._keep(self._as_on_host(ticket), loaded[ticket])
+        return spans
 
     def _save(self, key: str, layout: Layout, kv: Tensor) -> Blob:
         if self._write_back:
@@ -108,13 +112,16 @@ class DeviceTier(SpanStore):
         return kv
 
     def _read(self, ticket: Ticket) -> Tensor:
+        return super()._read(replace(ticket, blob=self._as_on_host(ticket).on_host))
+
+    def _as_on_host(self, ticket: Ticket) -> _Span:
         if not ticket.blob.checksum.startswith(_ON_DEVICE):
-            return super()._read(ticket)
+            return _Span(ticket.blob, ticket.layout, ticket.blob)
         with self._lock, self._counting_failures("load"):
             span = self._evicted.get(ticket.blob.key)
             if span is None or not span.has_ticket(ticket):
                 raise StageFailed("missing KV: the device has no span for this ticket", Reason.KV_LOST)
-        return super()._read(replace(ticket, blob=span.on_host))
+        return span
 
     def _filled_bytes(self, key: str) -> int:
         """It fails if the key has been released."""
@@ -134,7 +141,7 @@ class DeviceTier(SpanStore):
         """Only a span that the host has too is evicted for it. Return whether there was room."""
         tokens = span.layout.tokens
         with self._lock:
-            if self._unwritten_tokens + tokens > self._budget:
+            if span.blob.key in self._resident or self._unwritten_tokens + tokens > self._budget:
                 return False
             while self._tokens + tokens > self._budget:
                 self._remove(oldest := next(each for each, _ in self._resident.values() if each.on_host))
@@ -172,7 +179,7 @@ class DeviceTier(SpanStore):
         staying: set[_Span] = set()
         while oldest := self._next_to_write(staying):
             span, kv = oldest
-            blob = self._try_to_write(span, kv) if self._is_open(span.blob.key) else None
+            blob = self._try_to_write(span, kv)
             with self._lock:
                 if blob:
                     span.on_host = blob
@@ -190,14 +197,13 @@ class DeviceTier(SpanStore):
             return oldest
 
     def _try_to_write(self, span: _Span, kv: Tensor) -> Blob | None:
-        """A span whose copy fails is not lost: it stays on the device until its key is released."""
-        if span.unwritable:
-            return None
+        """A span whose copy fails is not lost: it stays on the device."""
         try:
+            if self._filled_bytes(span.blob.key):  # by a copy that failed halfway
+                return None
             with side_stream(self._device):
                 return super()._save(span.blob.key, span.layout, kv)
         except Exception as error:
-            span.unwritable = True
             if self._is_open(span.blob.key):
                 _log.warning("a span stays on %s, as it could not be written back: %s", self._device, error)
             return None

@@ -1,17 +1,29 @@
 """Where a stage's threads queue their work. A thread starts on the first GPU, and on its default stream."""
 
+from functools import cache
+
 import torch
+
+
+@cache
+def stream_for(purpose: str, device: torch.device) -> "torch.cuda.Stream":
+    """One for good, as torch deals out 32 in rotation, and two purposes must not end up with the same."""
+    return torch.cuda.Stream(device)
 
 
 class StageStream:
     """On a CPU it does nothing."""
 
-    def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
-        """An `urgent` stage's kernels pass those that other stages of this process have queued."""
+    def __init__(self, device: torch.device, *, urgent: bool = False, captures: bool = False) -> None:
+        """An `urgent` stage's kernels pass those that other stages of this process have queued.
+
+        A stage that `captures` while it works avoids the default stream, for which torch 2.13 then waits.
+        """
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cuda":
-            # torch deals streams out in rotation, by priority, so an urgent one is never the KV copies'.
-            own = torch.cuda.Stream(device, priority=-1) if urgent else torch.cuda.default_stream(device)
+            own = stream_for("steps", device) if captures else torch.cuda.default_stream(device)
+            if urgent:  # each priority has streams of its own
+                own = torch.cuda.Stream(device, priority=-1)
             own.wait_stream(torch.cuda.current_stream(device))  # which has loaded the weights
             self._stream = own
 

@@ -1,5 +1,6 @@
 """Denoising steps as graphs with the markers on a second stream, against stand-ins for both."""
 
+import gc
 import threading
 import weakref
 from unittest import mock
@@ -13,7 +14,7 @@ from tests.support.workload import EDIT, PICTURE, THINKING_EDIT
 from triton_omni import SetupError
 from triton_omni.bagel.layers.second_stream import SecondStream
 from triton_omni.dit.pass_graphs import PassGraphs
-from triton_omni.kv.graphs import CudaCapture
+from triton_omni.kv.graphs import CudaCapture, NotCaptured
 from triton_omni.pipeline import stage_factory
 
 LARGEST = 3 * 16  # patches
@@ -23,8 +24,8 @@ AT_START = 2  # graphs
 
 @pytest.fixture
 def graphed(make_rig, monkeypatch):
-    def start(capture, second=None, tokens=LARGEST, **settings):
-        graphs = PassGraphs(tokens, capture, SecondStream(second or capture.streams[1]))
+    def start(capture, second=None, tokens=LARGEST, free=lambda: 1 << 40, **settings):
+        graphs = PassGraphs(tokens, capture, SecondStream(second or capture.streams[1]), free)
         with monkeypatch.context() as patch:
             patch.setattr(stage_factory, "graph_tokens", lambda *_: tokens)
             patch.setattr(PassGraphs, "on", lambda *_: graphs)
@@ -82,10 +83,23 @@ def failing(error, after):
 
 
 @pytest.mark.parametrize("after", [0, AT_START], ids=["at start", "in a request"])
-def test_a_capture_without_memory_fails_nothing(graphed, uncached, caplog, after):
-    rig = graphed(*failing(torch.OutOfMemoryError(), after))
+def test_a_failed_capture_that_ends_in_good_order_fails_nothing(graphed, uncached, caplog, after):
+    rig = graphed(*failing(NotCaptured("it ran out of memory; some advice"), after))
     assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
-    assert caplog.text.count("a capture ran out of memory") == 1
+    assert caplog.messages == ["denoising steps run without CUDA graphs, as it ran out of memory"]
+
+
+def test_nothing_is_captured_while_the_device_is_full_nor_ever_if_it_was_at_start(graphed, uncached, caplog):
+    free = [1 << 40]
+    checked = graphed(taping := Taping(), free=lambda: free[0])
+    free[0] = 1 << 20
+    unchecked = graphed(never := Taping(), free=lambda: free[0])
+    assert "too little free memory" in caplog.text
+    assert checked.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
+    assert taping.captured == AT_START
+    free[0] = 1 << 40
+    assert checked.answer(GUIDED_THEN_NOT) == unchecked.answer(GUIDED_THEN_NOT)
+    assert (taping.captured, never.captured) == (AT_START + 2, 0)
 
 
 def test_a_failed_capture_stops_the_start_or_later_counts_as_a_crash(graphed, uncached, monkeypatch):
@@ -99,7 +113,27 @@ def test_a_failed_capture_stops_the_start_or_later_counts_as_a_crash(graphed, un
     assert rig.answer(GUIDED_THEN_NOT) == uncached(GUIDED_THEN_NOT)
 
 
-def test_an_unused_graph_is_destroyed_only_after_the_next_is_captured():
+def capture_with(graph):
+    return mock.patch.multiple(torch.cuda, CUDAGraph=graph, stream=mock.MagicMock(), graph_pool_handle=tuple)
+
+
+@pytest.mark.parametrize(
+    ("in_work", "at_the_end", "kind"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), None, NotCaptured),
+        (RuntimeError("no cuDNN plan"), None, NotCaptured),
+        (None, RuntimeError("CUDA error: out of memory"), NotCaptured),
+        (RuntimeError("not permitted when stream is capturing"), RuntimeError("invalidated"), SetupError),
+    ],
+)
+def test_only_a_capture_that_cannot_be_ended_is_fatal(in_work, at_the_end, kind):
+    graph = mock.Mock(capture_end=mock.Mock(side_effect=at_the_end))
+    with capture_with(lambda: graph), pytest.raises(SetupError, match=str(in_work or at_the_end)) as raised:
+        CudaCapture()(mock.Mock(side_effect=in_work))
+    assert (raised.type, gc.isenabled()) == (kind, True)
+
+
+def test_no_graph_is_destroyed_during_a_capture_and_an_unused_one_after_the_next():
     graphs, alive = [], []
 
     class Graph:
@@ -109,12 +143,10 @@ def test_an_unused_graph_is_destroyed_only_after_the_next_is_captured():
         def capture_end(self):
             alive.append([graph() is not None for graph in graphs])
 
-    with mock.patch.multiple(
-        torch.cuda, CUDAGraph=Graph, stream=mock.DEFAULT, graph_pool_handle=mock.DEFAULT
-    ):
+    with capture_with(Graph):
         capture = CudaCapture()
         replays = [capture(lambda: None), capture(lambda: None)]
         replays.pop()
-        capture(lambda: None)
-    assert alive[-1] == [True, True, True]
+        capture(lambda: alive.append(gc.isenabled()))
+    assert alive[-2:] == [False, [True, True, True]]
     assert [graph() is not None for graph in graphs] == [True, False, True]

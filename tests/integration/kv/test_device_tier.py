@@ -3,6 +3,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -169,8 +170,27 @@ def test_a_stuck_write_back_delays_no_span_and_loses_none(site):
     assert all(map(site.is_intact, tickets))
 
 
+def test_an_evicted_span_returns_to_the_device_when_it_is_used(site):
+    ticket, *_ = (site.publish() for _ in range(5))
+    assert all(site.is_intact(ticket) for _ in range(3))
+    assert site.copies("load") == 1
+    for _ in range(4):
+        site.publish()
+    assert (site.is_intact(ticket), site.copies("load")) == (True, 2)
+
+
+def test_a_write_back_that_failed_before_its_first_byte_is_tried_again(site):
+    site.store.put = mock.Mock(side_effect=RuntimeError("can't start new thread"))
+    tickets = [site.publish() for _ in range(4)]
+    del site.store.put
+    tickets += [site.publish() for _ in range(2)]
+    assert (site.is_intact(tickets[-1]), site.copies("load")) == (True, 0)
+    assert all(map(site.is_intact, tickets))
+
+
 def test_a_span_that_cannot_be_written_back_stays_until_it_is_released(site, caplog):
-    def full(*arguments, **options):
+    def full(key, *parts, label):
+        site.store._path(key).write_bytes(b"the first bytes")
         raise store_full()
 
     site.store.put = full

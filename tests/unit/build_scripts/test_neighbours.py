@@ -1,20 +1,8 @@
-"""That the two checks of a request's neighbours can fail."""
+"""That `make gpu-budget`'s row for a request's neighbours can fail."""
 
 import os
 import subprocess
 import sys
-from dataclasses import replace
-
-from build_scripts.gpu_check import neighbours
-from tests.support.workload import THINKING_EDIT
-
-
-def test_any_difference_fails_gpu_check(small_pipeline):
-    alone = small_pipeline.generate(**THINKING_EDIT, return_latent=True)
-    changes = [{}, {"text": alone.text + "!"}, {"latent": alone.latent * 1.000001}, {"image_bytes": b"x"}]
-    statuses = [neighbours.judge("", alone, replace(alone, **change)).status for change in changes]
-    assert statuses == ["ok", "FAILED", "FAILED", "FAILED"]
-
 
 WITH_FAULTS = """
 from unittest import mock
