@@ -102,4 +102,4 @@ perf: $(READY) $(PERF_ANALYZER)
 	$(BIN)/python build_scripts/perf.py --analyzer $(PERF_ANALYZER) $(PERF_FLAGS)
 
 soak: $(READY)
-	$(BIN)/python -m tests.system.soak
+	$(BIN)/python -m tests.system.soak $(SOAK_FLAGS)

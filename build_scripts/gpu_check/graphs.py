@@ -36,10 +36,10 @@ def compare(workload: Workload) -> Iterator[Row]:
             "    graphs captured for it", replayed.captures, bool(replayed.captures) == workload.on_gpu
         )
         yield same_bytes("    with graphs and without", replayed.result, launched.result)
+        if not workload.on_gpu:  # a CPU has no graphs, so it has run the same code twice
+            continue
         ratio = replayed.seconds / launched.seconds
-        yield against(
-            "    its time with graphs, over that without", ratio, "", 1 if workload.on_gpu else None
-        )
+        yield against("    its time with graphs, over that without", ratio, "", 1)
 
 
 def _draw(workload: Workload, text: str, quantize: str | None, graphs: bool) -> _Drawn:

@@ -107,11 +107,12 @@ class Soak:
             self.outcomes[outcome] += 1
 
 
-def run(checkpoint, requests, seed=0):
+def run(checkpoint, requests, seed=0, share_weights=False):
     """Print a report, and return the violations."""
     started = time.monotonic()
     flags = ["--dtype", "float32", "--kv-cache-tokens", 2 * workload.TIGHT_POOL, "--kv-store-bytes", STORE]
     flags += ["--max-requests", ADMITTED, "--max-image-requests", ADMITTED_PICTURES]
+    flags += ["--share-weights"] * share_weights
     parts = itertools.cycle(["dit", "ar", "coordinator"])
     kills = list(itertools.islice(parts, max(1, requests // REQUESTS_PER_KILL)))
     with Server("--model", checkpoint, *flags) as server:
@@ -149,12 +150,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--share-weights", action="store_true", help="with KV on the device, as on one GPU")
     options = parser.parse_args()
     if options.requests < 10:
         parser.error("--requests must be at least 10")
     with tempfile.TemporaryDirectory() as folder:
         write_random_checkpoint(Path(folder), small.CONFIG, reference.CHECKPOINT / "tokenizer.json")
-        violations = run(folder, options.requests, options.seed)
+        violations = run(folder, options.requests, options.seed, options.share_weights)
     sys.exit("\n".join(f"VIOLATION: {line}" for line in violations) or None)
 
 
