@@ -30,7 +30,7 @@ from triton_omni.bagel.layers.kernels import PLAIN
 from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.layers.low_rank import Adapter, LowRank, UpFactor
 from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.bagel.tensor_names import sources
+from triton_omni.bagel.tensor_names import sources, stored_shapes
 from triton_omni.dit import denoiser, work
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.span_pass import SpanPass
@@ -135,10 +135,8 @@ def _prompt(key: str, prefix: Prefix) -> Ticket:
 
 
 def _checkpoint_stand_in(config: BagelConfig) -> Any:
-    with torch.device("meta"):
-        stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
     tensors = {
-        name: SimpleNamespace(dtype="BF16", shape=shape) for parts in stored for name, shape in parts.items()
+        name: SimpleNamespace(dtype="BF16", shape=shape) for name, shape in stored_shapes(config).items()
     }
     return SimpleNamespace(
         config=config,

@@ -1,4 +1,4 @@
-"""The parts that can fail: each kernel against its plain twin, and the tests."""
+"""Each kernel against its plain twin, and the tests."""
 
 import os
 import subprocess
@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import torch
 
 from build_scripts.gpu_check.report import Row
+from build_scripts.gpu_check.verdicts import check
 from build_scripts.gpu_check.workload import Workload
 from triton_omni.bagel.layers.selection import trial_for
 
@@ -30,9 +31,7 @@ def kernels(workload: Workload) -> Iterator[Row]:
         trial = trial_for(workload.config.transformer, workload.device, dtype, quantize)
         for name in trial.names:
             found, title = trial.compare(FUSED, name), f"{name} in {quantize or dtype}, from its plain twin"
-            yield Row(
-                title, found.error, "", "ok" if found.passed else "FAILED", f"limit {found.tolerance:g}"
-            )
+            yield check(title, found.error, found.passed, f"limit {found.tolerance:g}")
 
 
 def tests(*arguments: str) -> Iterator[Row]:
@@ -54,4 +53,4 @@ def tests(*arguments: str) -> Iterator[Row]:
         for figure in case.iter("property"):
             yield Row(figure.attrib["name"], figure.attrib["value"])
     summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
-    yield Row("Tests", summary, status="FAILED" if status else "ok")
+    yield check("Tests", summary, not status)

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -12,7 +11,7 @@ from build_scripts.gpu_check.verdicts import same_bytes
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Result
 from triton_omni.ar.pytorch import engine, padded_runner
-from triton_omni.tools.bench.target import seconds
+from triton_omni.tools.bench.target import at_once, seconds
 
 _SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
 _MOST_FOR_PADDING = 1.03
@@ -42,14 +41,9 @@ def compare(workload: Workload) -> Iterator[Row]:
         for name, request in requests.items():
             alone = request()
             for company, others in companies.items():
-                yield same_bytes(f"{name}, {company}", _together([*others, request])[-1], alone)
+                yield same_bytes(f"{name}, {company}", at_once(*others, request)[-1], alone)
     if workload.on_gpu:  # a CPU's runner does not pad
         yield from price_of_padding(workload)
-
-
-def _together(requests: Sequence[Request]) -> list[Result]:
-    with ThreadPoolExecutor(len(requests)) as clients:
-        return list(clients.map(lambda request: request(), requests))
 
 
 def price_of_padding(workload: Workload) -> Iterator[Row]:
@@ -61,7 +55,7 @@ def price_of_padding(workload: Workload) -> Iterator[Row]:
             workload.ask(pipeline, max_tokens=2, **_SAMPLED)  # each kernel's first launch takes longer
             return {
                 f"{kind} answers for {clients}": seconds(
-                    partial(_together, [partial(workload.ask, pipeline, **inputs)] * clients)
+                    partial(at_once, *[partial(workload.ask, pipeline, **inputs)] * clients)
                 )
                 for clients in counts
                 for kind, inputs in kinds.items()

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from build_scripts.gpu_check.report import Row, Status
+from build_scripts.gpu_check.report import Row
+from build_scripts.gpu_check.verdicts import check
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Result
 from triton_omni.pipeline.self_check.verdict import TOLERANCES
@@ -34,6 +35,5 @@ def compare(workload: Workload) -> Iterator[Row]:
     for ranks in sorted({2, len(devices)}):
         split, split_s = run(ranks)
         error = float(np.linalg.norm(split.latent - alone.latent) / np.linalg.norm(alone.latent))
-        status: Status = "ok" if error <= limit else "FAILED"
-        yield Row(f"An edit on {ranks} ranks, from one rank's", error, "", status, f"limit {limit:g}")
+        yield check(f"An edit on {ranks} ranks, from one rank's", error, error <= limit, f"limit {limit:g}")
         yield Row(f"{title}, on {ranks} ranks", split_s, "s", note=f"{alone_s / split_s:.2f} times as fast")

@@ -15,18 +15,11 @@ from triton_omni import Pipeline
 from triton_omni.bagel.adapter_files import StoredAdapter
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.models import ImageModel, TextModel
 from triton_omni.bagel.random_weights import randomise
-from triton_omni.bagel.tensor_names import sources
+from triton_omni.bagel.tensor_names import stored_shapes
 from triton_omni.bagel.tokenizer import MARKER_NAMES
 from triton_omni.bagel.weight_files import StoredTensor
 from triton_omni.runtime.settings import Settings
-
-
-def stored_shapes(config: BagelConfig) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
-    return {name: shape for parts in stored for name, shape in parts.items()}
 
 
 class RandomCheckpoint(Checkpoint):

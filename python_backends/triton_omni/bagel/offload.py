@@ -6,7 +6,6 @@ biases, scales and adapters are small, and stay on the device.
 """
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import accumulate
 
 import torch
@@ -16,6 +15,7 @@ from triton_omni.api.errors import SetupError
 from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers.linear import Linear
 from triton_omni.bagel.layers.packed import PackedLinear
+from triton_omni.bagel.layers.streams import stream_for
 from triton_omni.bagel.transformer import Expert, Layer
 
 _SLOTS = 2
@@ -97,10 +97,8 @@ class OffloadedExpert(Expert):
         return super().layer(index)
 
 
-@cache
 def _copy_stream(device: torch.device) -> "torch.cuda.Stream | None":
-    """One for good, as torch deals streams out in rotation, and others must stay their owners' alone."""
-    return torch.cuda.Stream(device) if device.type == "cuda" else None
+    return stream_for("offloading", device) if device.type == "cuda" else None
 
 
 def _copy(copies: Copies) -> None:

@@ -2,8 +2,10 @@
 
 import re
 
+import torch
 from torch import nn
 
+from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.models import ImageModel, TextModel
 
 EMBEDDINGS = "language_model.model.embed_tokens.weight"
@@ -61,3 +63,10 @@ def _stored_name(name: str) -> str:
             stored = match.expand(replacement) + name[match.end() :]
             return stored.format(gen="_moe_gen" if name.startswith("image_expert") else "")
     return name
+
+
+def stored_shapes(config: BagelConfig) -> dict[str, tuple[int, ...]]:
+    """Every tensor that a checkpoint of these sizes must hold."""
+    with torch.device("meta"):
+        stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
+    return {name: shape for parts in stored for name, shape in parts.items()}

@@ -13,7 +13,7 @@ from triton_omni.bagel.layers.linear import Linear, Product, Rows, scaled
 from triton_omni.bagel.layers.low_rank import Adapter
 from triton_omni.bagel.layers.norm import RMSNorm
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
-from triton_omni.bagel.layers.second_stream import ONE_STREAM, SecondStream
+from triton_omni.bagel.layers.streams import ONE_STREAM, SecondStream
 
 # The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
 Stream = tuple[Tensor, Product | None]
@@ -109,21 +109,26 @@ def run_layers(groups: Sequence[TokenGroup], for_first: SecondStream = ONE_STREA
     `kv_only` can have a CUDA stream of its own.
     """
     streams: list[Stream] = [(group.embeddings, None) for group in groups]
-    queues, depth = [for_first, *[ONE_STREAM] * len(groups[1:])], len(groups[0].expert.layers)
     with for_first.forked():
-        for index in range(depth):
-            layers, projected = [group.expert.layer(index) for group in groups], []
-            for n, group in enumerate(groups):
-                with queues[n].use():
-                    projected.append(layers[n].project(streams[n], group, index))
-            for_first.meet()
-            for group in groups:
-                group.attention.flush(index)
-            streams = [(hidden, None) for hidden, _ in projected]  # frees the last layer's
-            for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
-                if index < depth - 1 or not group.kv_only:
-                    with queues[n].use():
-                        streams[n] = layers[n].finish(
-                            hidden, group.attention.attend(index, queries), group, index
-                        )
+        for index in range(len(groups[0].expert.layers)):
+            _run_layer(index, groups, streams, for_first)
     return [None if g.kv_only else g.expert.output(stream) for g, stream in zip(groups, streams, strict=True)]
+
+
+def _run_layer(
+    index: int, groups: Sequence[TokenGroup], streams: list[Stream], for_first: SecondStream
+) -> None:
+    """It updates `streams` in place, so that the last layer's are freed before the MLP's peak."""
+    layers, projected = [group.expert.layer(index) for group in groups], []
+    queues = [for_first, *[ONE_STREAM] * len(groups[1:])]
+    for n, group in enumerate(groups):
+        with queues[n].use():
+            projected.append(layers[n].project(streams[n], group, index))
+    for_first.meet()
+    for group in groups:
+        group.attention.flush(index)
+    streams[:] = [(hidden, None) for hidden, _ in projected]
+    for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
+        if index < len(group.expert.layers) - 1 or not group.kv_only:
+            with queues[n].use():
+                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group, index)

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.layers.second_stream import ONE_STREAM, SecondStream
+from triton_omni.bagel.layers.streams import ONE_STREAM, SecondStream, stream_for
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert
 from triton_omni.dit.span_pass import BranchKv, SpanPass, make_branch_kvs
 from triton_omni.kv.graphs import Capture, CudaCapture, NotCaptured, Work
-from triton_omni.kv.streams import stream_for
 from triton_omni.runtime.jobs import Lora
 
 _log = logging.getLogger(__name__)

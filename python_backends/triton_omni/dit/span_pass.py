@@ -13,7 +13,7 @@ from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
-from triton_omni.bagel.layers.second_stream import ONE_STREAM, SecondStream
+from triton_omni.bagel.layers.streams import ONE_STREAM, SecondStream
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.transformer import Expert, TokenGroup, run_layers
 from triton_omni.kv.copies import upload

@@ -82,8 +82,9 @@ class ImageSpanWork(_Work[ImageSpanJob]):
 class DenoiseWork(_Work[DenoiseJob]):
     def load(self) -> Iterator[Turn]:
         device, spans = self.model.markers.device, dict[Ticket, Tensor]()  # branches share most of them
+        distinct = dict.fromkeys(self.job.branches.values())
         with self.watch.timing_host("transfer"):
-            loaded = {path: self.spans.load(path, device, spans) for path in self.job.branches.values()}
+            loaded = {path: self.spans.load(path, device, spans) for path in distinct}
         return self._turns(self._updates(loaded))
 
     def _turns(self, updates: Generator[Turn, None, Tensor]) -> Iterator[Turn]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from triton_omni.kv.streams import stream_for
+from triton_omni.bagel.layers.streams import stream_for
 from triton_omni.runtime.threads import report_crash
 
 _CHUNK_BYTES = 1 << 24

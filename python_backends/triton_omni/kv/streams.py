@@ -1,14 +1,8 @@
 """Where a stage's threads queue their work. A thread starts on the first GPU, and on its default stream."""
 
-from functools import cache
-
 import torch
 
-
-@cache
-def stream_for(purpose: str, device: torch.device) -> "torch.cuda.Stream":
-    """One for good, as torch deals out 32 in rotation, and two purposes must not end up with the same."""
-    return torch.cuda.Stream(device)
+from triton_omni.bagel.layers.streams import stream_for
 
 
 class StageStream:
@@ -21,9 +15,10 @@ class StageStream:
         """
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cuda":
-            own = stream_for("steps", device) if captures else torch.cuda.default_stream(device)
             if urgent:  # each priority has streams of its own
                 own = torch.cuda.Stream(device, priority=-1)
+            else:
+                own = stream_for("steps", device) if captures else torch.cuda.default_stream(device)
             own.wait_stream(torch.cuda.current_stream(device))  # which has loaded the weights
             self._stream = own
 

@@ -61,12 +61,11 @@ class PaddedRunner(Runner):
         return run_rows(self._model, self._pool, ids, positions, attention)
 
     def _sample(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
-        tokens = []
-        for index, batch in enumerate(
-            functional.pad(rows, (0, 0, 0, -len(rows) % self._rows)).split(self._rows)
-        ):
-            own = draws[index * self._rows :][: self._rows]
-            tokens.append(sample_rows(self._model.lm_head(batch, separate_rows=True), own, _SAMPLED_ROWS))
+        padded, tokens = functional.pad(rows, (0, 0, 0, -len(rows) % self._rows)), []
+        for start in range(0, len(rows), self._rows):
+            batch = slice(start, start + self._rows)
+            logits = self._model.lm_head(padded[batch], separate_rows=True)
+            tokens.append(sample_rows(logits, draws[batch], _SAMPLED_ROWS))
         return torch.cat(tokens)[: len(rows)]
 
     def _make_table(self, chunks: Sequence[ScheduledChunk], blocks: int) -> Tensor:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 
 from triton_omni.api.errors import SetupError
+from triton_omni.bagel.layers.streams import stream_for
 
 
 def describe(device: torch.device) -> str:
@@ -20,14 +20,9 @@ def describe(device: torch.device) -> str:
 def working_on(device: torch.device) -> Iterator[int]:
     """Make `device` current, and yield a stream that starts after torch's work and ends with the block."""
     with torch.cuda.device(device):
-        stream = _stream(device)
+        stream = stream_for("tensorrt", device)  # TensorRT warns of the default stream
         stream.wait_stream(torch.cuda.current_stream())
         try:
             yield stream.cuda_stream
         finally:
             stream.synchronize()
-
-
-@cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # TensorRT warns of the default stream

@@ -4,7 +4,6 @@ import math
 import secrets
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -23,7 +22,7 @@ from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.overload import overload
 from triton_omni.tools.bench.parallel import parallel
 from triton_omni.tools.bench.report import Figure, Load, Measured
-from triton_omni.tools.bench.target import BenchTarget, chat, draw, seconds
+from triton_omni.tools.bench.target import BenchTarget, at_once, chat, draw, seconds
 
 _SHARE_STEPS, _EDIT_STEPS, _FULL_STEPS = 7, 3, 50
 _CLIENTS = (1, 2, 4, 8, 16)
@@ -82,14 +81,8 @@ def _load(client: Client, clients: int, tokens: int) -> Load:
             seconds(lambda: counts.append(chat(client, tokens).info["usage"]["completion_tokens"]))
         )
 
-    taken = seconds(partial(_at_once, *[ask] * clients))
+    taken = seconds(partial(at_once, *[ask] * clients))
     return Load(clients, sum(counts) / taken, statistics.median(latencies))
-
-
-def _at_once(*works: Callable[[], object]) -> None:
-    with ThreadPoolExecutor(len(works)) as threads:
-        for future in [threads.submit(work) for work in works]:
-            future.result()
 
 
 def overhead(target: BenchTarget) -> Iterator[Figure]:
@@ -110,7 +103,7 @@ def sharing(target: BenchTarget) -> Iterator[Figure]:
     with target.serve(target.settings) as client:
         works = partial(draw, client, _half(target), 4), partial(chat, client, 2 * target.tokens)
         draw(client, _half(target), 2)
-        drawing, chatting, both = target.best_seconds(*works, partial(_at_once, *works))
+        drawing, chatting, both = target.best_seconds(*works, partial(at_once, *works))
     yield Figure(
         f"A {_half(target)}² picture and a chat at once, over in turn", both, drawing + chatting, "s"
     )

@@ -3,9 +3,10 @@
 import secrets
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from triton_omni.pipeline import Pipeline
 from triton_omni.runtime.settings import Settings
 
 PROMPT = "a red circle on a blue square"
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,11 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def at_once(*works: Callable[[], _Result]) -> list[_Result]:
+    with ThreadPoolExecutor(len(works)) as threads:
+        return list(threads.map(lambda work: work(), works))
 
 
 def uncached(server: Client | Pipeline, text: str = PROMPT, **inputs: Any) -> Result:

@@ -1,13 +1,20 @@
-"""A CUDA stream beside the caller's, for small work that can hide behind large."""
+"""CUDA streams beside the caller's. Only the device ever waits here."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 
 import torch
 
 
+@cache
+def stream_for(purpose: str, device: torch.device) -> "torch.cuda.Stream":
+    """One for good, as torch deals out 32 in rotation, and two purposes must not end up with the same."""
+    return torch.cuda.Stream(device)
+
+
 class SecondStream:
-    """Without a `stream`, everything stays on the caller's. Only the device ever waits here."""
+    """For small work that can hide behind the caller's. Without a `stream`, all stays on the caller's."""
 
     def __init__(self, stream: "torch.cuda.Stream | None" = None) -> None:
         self._stream = stream
