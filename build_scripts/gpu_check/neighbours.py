@@ -35,6 +35,7 @@ def compare(workload: Workload) -> Iterator[Row]:
         }
         chats = [partial(ask, **({} if n % 2 else _SAMPLED)) for n in range(workload.clients - 1)]
         companies: dict[str, Sequence[Request]] = {
+            "alone again": [],
             "beside a picture": [draw],
             f"beside {len(chats)} chats": chats,
         }

@@ -115,10 +115,12 @@ def test_no_ar_step_synchronises(small_checkpoint, kernels):
 
 
 @needs_gpu
-def test_no_denoising_step_synchronises(small_checkpoint, monkeypatch):
+@pytest.mark.parametrize("graphs", [False, True], ids=["launched", "replayed"])
+def test_no_denoising_step_synchronises(small_checkpoint, monkeypatch, graphs):
+    if graphs and torch.__version__.startswith("2.13."):
+        pytest.skip("this torch waits for the default stream as it begins a capture")
     monkeypatch.setattr(Denoiser, "advance", forbidding_synchronisation()(Denoiser.advance))
-    # A graph holds just these launches, and torch 2.13 waits for the default stream as it begins one.
-    with Pipeline(small_checkpoint, device="cuda", cuda_graphs=False) as pipeline:
+    with Pipeline(small_checkpoint, device="cuda", cuda_graphs=graphs) as pipeline:
         result = pipeline.generate("a cat", small.noise_image(), step_cache=0.5, return_latent=True)
     assert np.isfinite(result.latent).all()
     assert 0 < result.info["timings_ms"]["denoise"] < result.info["timings_ms"]["total"]

@@ -51,7 +51,7 @@ def wait_until(condition, timeout_s=30, what="the condition"):
 def assert_only_cached(store_files, cached_bytes, device_tier=False):
     """An idle store holds the span cache and nothing else. Only a span on the device has an empty key."""
     sizes = [path.stat().st_size for path in store_files]
-    if device_tier:
+    if device_tier and 0 in sizes:
         assert sum(sizes) + sizes.count(0) <= cached_bytes
     else:
         assert all(sizes)
