@@ -1,6 +1,5 @@
 """Keeps a server running: starts it, restarts it when a part dies, and drains it when told to stop."""
 
-import ipaddress
 import logging
 import math
 import socket
@@ -16,8 +15,9 @@ from triton_omni.rpc.control import Instruction
 from triton_omni.runtime.jobs import Failure
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import CLUSTER_KEY_VARIABLE, Settings, split_address
+from triton_omni.runtime.settings import Settings, split_address
 from triton_omni.serving.launcher.local_replicas import keep_replicas
+from triton_omni.serving.launcher.ports import announce_ports, check_ports, listen, on_loopback
 from triton_omni.serving.launcher.process import TICK_S, TritonProcess
 from triton_omni.serving.launcher.repository import resolve
 from triton_omni.serving.launcher.tls_files import check_tls_files
@@ -37,7 +37,7 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
         if settings.openai_port:
             from triton_omni.serving.openai.server import local_address, serve_routes  # slow to import
 
-            listener = routes.enter_context(_listen(settings.host, settings.openai_port, "openai_port"))
+            listener = routes.enter_context(listen(settings.host, settings.openai_port, "openai_port"))
             channel = routes.enter_context(serve_routes(settings, listener, ready, stop, metrics, flags))
             scheme = "https" if settings.ssl_certfile else "http"
             url = f"{scheme}://{local_address(listener, settings.openai_port)}"
@@ -55,7 +55,9 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
                 if channel:
                     channel.connect()
                 ready.set()
-                _announce(settings)
+                announce_ports(settings)
+                if settings.model is None:
+                    _log.info(demo.NOTICE)
                 try:
                     part = server.watch(stop, metrics)
                 except SetupError as error:
@@ -105,15 +107,8 @@ def _wait_for_master(settings: Settings, stop: threading.Event, timeout_s: float
 
 def prepare(settings: Settings, flags: Sequence[str] = ()) -> Settings:
     """Find what would stop the server from starting, before it loads anything."""
-    if settings.api_key and not settings.openai_port:
-        raise SetupError(
-            "api_key protects only --openai-port, which is not set; Triton's own ports take no key"
-        )
     check_tls_files(settings, flags)
-    with ExitStack() as sockets:
-        for name in ("http_port", "grpc_port", "metrics_port", "openai_port"):
-            if port := getattr(settings, name):
-                sockets.enter_context(_listen(settings.host, port, name))
+    check_ports(settings)
     return resolve(settings)
 
 
@@ -122,9 +117,7 @@ def private_server(settings: Settings) -> Iterator[str]:
     """A quiet server on a free loopback port, for the length of the block. Yield its address."""
     if not settings.runs("coordinator"):
         raise SetupError("stages leaves out the coordinator, without which a server takes no request")
-    with _listen("127.0.0.1", 0, "grpc_port") as probe:
-        port = probe.getsockname()[1]
-    settings = resolve(settings.model_copy(update={"host": "127.0.0.1", "grpc_port": port}))
+    settings = resolve(on_loopback(settings))
     if settings.model is None:
         _log.info(demo.NOTICE)
     finished = threading.Event()
@@ -141,38 +134,11 @@ def private_server(settings: Settings) -> Iterator[str]:
         )
         try:
             watcher.start()
-            yield f"grpc://127.0.0.1:{port}"
+            yield f"grpc://127.0.0.1:{settings.grpc_port}"
         finally:
             finished.set()
             if watcher.is_alive():
                 watcher.join()
-
-
-def _listen(host: str, port: int, name: str) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        flag = name.replace("_", "-")
-        raise SetupError(f"cannot listen on {host}:{port}: {reason}; change --{flag} or --host") from None
-
-
-def _announce(settings: Settings) -> None:
-    ports = settings.http_port, settings.grpc_port, settings.metrics_port
-    _log.info("ready on %s: HTTP port %d, gRPC port %d, metrics port %d", settings.host, *ports)
-    if settings.openai_port:
-        _log.info("the playground and OpenAI's routes are ready on port %d", settings.openai_port)
-    if not (settings.runs("coordinator") or settings.cluster_key or _is_loopback(settings.host)):
-        _log.warning("anybody who reaches this server can give it jobs; set %s", CLUSTER_KEY_VARIABLE)
-    if settings.model is None:
-        _log.info(demo.NOTICE)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _drain(server: TritonProcess, settings: Settings) -> None:

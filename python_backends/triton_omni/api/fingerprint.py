@@ -1,0 +1,12 @@
+"""The fingerprint of a model's weights, as stored files name it.
+
+It has 32 hexadecimal digits. The first 16 hash a sample of each tensor, and the rest hash every byte.
+Files of format 1 hold only the first 16.
+"""
+
+SAMPLE_DIGITS = 16
+
+
+def same_weights(stored: str, current: str) -> bool:
+    """Whether a stored file was made with the `current` weights, as far as it can tell."""
+    return stored in (current, current[:SAMPLE_DIGITS])
