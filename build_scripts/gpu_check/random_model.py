@@ -18,7 +18,7 @@ from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.random_weights import randomise
 from triton_omni.bagel.tensor_names import stored_shapes
 from triton_omni.bagel.tokenizer import MARKER_NAMES
-from triton_omni.bagel.weight_files import StoredTensor
+from triton_omni.bagel.weight_files import Stamp, StoredTensor
 from triton_omni.runtime.settings import Settings
 
 
@@ -31,7 +31,7 @@ class RandomCheckpoint(Checkpoint):
         """`folder` holds the tokenizer."""
         self.folder, self.config, self._device = folder, config, device
         self.tensors = {
-            name: StoredTensor(folder, "BF16", shape, range(0))
+            name: StoredTensor(folder, Stamp(0, 0, 0), "BF16", shape, range(0))
             for name, shape in stored_shapes(config).items()
         }
 

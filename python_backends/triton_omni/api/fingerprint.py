@@ -4,9 +4,11 @@ It has 32 hexadecimal digits. The first 16 hash a sample of each tensor, and the
 Files of format 1 hold only the first 16.
 """
 
-SAMPLE_DIGITS = 16
+
+def sample_of(fingerprint: str) -> str:
+    return fingerprint[:16]
 
 
 def same_weights(stored: str, current: str) -> bool:
     """Whether a stored file was made with the `current` weights, as far as it can tell."""
-    return stored in (current, current[:SAMPLE_DIGITS])
+    return stored in (current, sample_of(current))

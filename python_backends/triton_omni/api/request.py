@@ -18,6 +18,8 @@ from triton_omni.api.validation import explain, without_unset
 
 HEALTH = b"health"  # the `message` that asks a model whether it can serve
 DEFAULT_PRIORITY = 3
+# Requests share cached KV only if these inputs are the same. They change no output, and may be secret.
+CACHE_SCOPE = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 RenormType = Literal["global", "channel", "text_channel"]
 ImageFormat = Literal["png", "jpeg", "webp"]
@@ -95,6 +97,9 @@ class Request(BaseModel):
     stop: _Stops = Field((), description="A string that ends a text answer.")
     ignore_eos: bool = Field(False, description="Decode past <|im_end|>.")
     cache_salt: _Text = Field("", description="Requests may share cached KV only under one salt.")
+    user: _Text | None = Field(None, description="OpenAI's name for a caller. It scopes the cache too.")
+    safety_identifier: _Text | None = Field(None, description="Another such name, with the same effect.")
+    prompt_cache_key: _Text | None = Field(None, description="Another such name, with the same effect.")
     kv_transfer_criteria: Literal["prefill_finished", "special_token"] | None = Field(
         None, description="When denoising starts. Default: prefill_finished; with think, special_token."
     )
@@ -112,6 +117,12 @@ class Request(BaseModel):
     )
     priority: int = Field(0, ge=0, le=5, description="In the queue of pictures: 1 is first, 5 last, 0 is 3.")
     return_latent: bool = Field(False, description="Also return the final latent.")
+
+    @property
+    def cache_scope(self) -> tuple[str, ...]:
+        """Empty if the request names none."""
+        names = tuple(getattr(self, name) or "" for name in CACHE_SCOPE)
+        return names if any(names) else ()
 
     def given(self) -> dict[str, object]:
         """As JSON. Triton takes no empty tensor."""

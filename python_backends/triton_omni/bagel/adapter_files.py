@@ -18,6 +18,7 @@ from triton_omni.bagel.weight_files import (
     StoredTensor,
     begin_differently,
     downloaded,
+    read_chunks,
     read_header,
     read_tensor,
     safetensors_in,
@@ -47,7 +48,6 @@ _VARIANTS = (
 )
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _WAY_OUT = "merge it with PEFT's merge_and_unload, and give the result with --model"
-_HASHED_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class StoredAdapter:
     def read(self, factors: Factors) -> tuple["Tensor", "Tensor"]:
         """A and B, in float32."""
         rows = slice(factors.rows.start, factors.rows.stop)
-        a, b = read_tensor(self.file, factors.a).float(), read_tensor(self.file, factors.b, rows).float()
+        a = read_tensor(self.tensors[factors.a], factors.a).float()
+        b = read_tensor(self.tensors[factors.b], factors.b, rows).float()
         if not (a.isfinite().all() and b.isfinite().all()):
             raise SetupError(f"{self.file}: {factors.a} or its lora_B holds numbers that are not finite")
         return a, b
@@ -92,14 +93,12 @@ class StoredAdapter:
     def digest(self) -> str:
         """Of every number and scale, and not of how the file spells its keys."""
         digest = xxhash.xxh3_64()
-        with self.file.open("rb") as file:
-            for weight, factors in sorted(self.factors.items()):
-                digest.update(f"{weight} {factors.rows} {factors.scale!r}".encode())
-                for tensor in self.tensors[factors.a], self.tensors[factors.b]:
-                    digest.update(f"{tensor.dtype} {tensor.shape}".encode())
-                    file.seek(tensor.offsets.start)
-                    for offset in tensor.offsets[::_HASHED_BYTES]:
-                        digest.update(file.read(min(_HASHED_BYTES, tensor.offsets.stop - offset)))
+        for weight, factors in sorted(self.factors.items()):
+            digest.update(f"{weight} {factors.rows} {factors.scale!r}".encode())
+            for tensor in self.tensors[factors.a], self.tensors[factors.b]:
+                digest.update(f"{tensor.dtype} {tensor.shape}".encode())
+                for chunk in read_chunks(tensor):
+                    digest.update(chunk)
         return digest.hexdigest()
 
     def _is_of_the_base(self, name: str) -> bool:

@@ -7,13 +7,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-import xxhash
-
 from triton_omni.api.errors import SetupError
 from triton_omni.api.version import __version__
 from triton_omni.bagel.adapter_files import StoredAdapter
 from triton_omni.bagel.components import COMPONENTS, IMAGE_EXPERT, VAE, component_of
 from triton_omni.bagel.config import read_config
+from triton_omni.bagel.fingerprint import fingerprint
 from triton_omni.bagel.unsupported import refuse_by_files, refuse_by_tensors, refuse_misnamed
 from triton_omni.bagel.weight_files import (
     VAE_FILE,
@@ -29,16 +28,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CONFIG_FILES = ("llm_config.json", "vit_config.json")
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
-# Stored exports and plans carry a hash of this very text.
-_SIZES = (
-    "BagelConfig(transformer=TransformerConfig(layers={t.layers}, width={t.width}, mlp_width={t.mlp_width}, "
-    "heads={t.heads}, kv_heads={t.kv_heads}, head_size={t.head_size}, vocabulary={t.vocabulary}, "
-    "context={t.context}, rope_theta={t.rope_theta}, norm_eps={t.norm_eps}), vit=VitConfig("
-    "layers={v.layers}, width={v.width}, mlp_width={v.mlp_width}, heads={v.heads}, patch={v.patch}, "
-    "grid={v.grid}), vae=VaeConfig(widths={c.vae.widths}, blocks={c.vae.blocks}, "
-    "channels={c.vae.channels}), latent_grid={c.latent_grid})"
-)
 
 
 class Checkpoint:
@@ -78,7 +67,7 @@ class Checkpoint:
 
     def read(self, name: str, rows: slice | None = None) -> "Tensor":
         """A tensor or some of its `rows`, as stored; in float32, if an adapter is merged into it."""
-        tensor = read_tensor(self.tensors[name].file, name, rows)
+        tensor = read_tensor(self.tensors[name], name, rows)
         for adapter in self.merged:
             if factors := adapter.factors.get(name):
                 a, b = adapter.read(factors)
@@ -92,18 +81,8 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the sizes and of 64 KB from across each tensor: reading 29 GB would slow each start."""
-        sizes = _SIZES.format(c=self.config, t=self.config.transformer, v=self.config.vit)
-        digest = xxhash.xxh3_64(sizes.encode())
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-            with tensor.file.open("rb", buffering=0) as file:
-                for offset in tensor.offsets[:: max(_SAMPLE_BYTES, len(tensor.offsets) // _SAMPLES)]:
-                    size = min(_SAMPLE_BYTES, tensor.offsets.stop - offset)
-                    digest.update(os.pread(file.fileno(), size, offset))
-        for adapter in self.merged:
-            digest.update(adapter.digest.encode())
-        return digest.hexdigest()
+        """A hash of the sizes, the tokenizer and every byte of the weights, whichever files hold them."""
+        return fingerprint(self.config, self.tensors, self.merged, self.file("tokenizer.json"))
 
     def identity(self, settings: Settings) -> dict[str, str]:
         """What must be the same wherever one request is computed."""

@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +28,36 @@ _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _LFS_POINTER = b"version https://git-lfs."
 _COMPARED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _COMPARED_NUMBERS = 1024
+_CHUNK_BYTES = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """Any write to a file changes this."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @contextmanager
+    def held_by(self, file: Path) -> Iterator[None]:
+        """Raise unless the block has read the very `file` that was stamped, or a model could mix two."""
+        try:
+            yield
+            if self == Stamp.of(file.stat()):
+                return
+        except (OSError, SafetensorError) as error:
+            raise SetupError(f"cannot read {file} any more: {error}") from None
+        raise SetupError(f"{file} changed while it was being read; start again once it is complete")
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
+    stamp: Stamp  # of the file, when its header was read
     dtype: str
     shape: tuple[int, ...]
     offsets: range  # of its bytes in the file
@@ -88,6 +116,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         # The library checks the header against the file's length, but does not tell the offsets.
         with downloaded(path).open("rb") as file, safe_open(path, framework="numpy"):
+            stamp = Stamp.of(os.fstat(file.fileno()))
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
     except OSError as error:
@@ -97,7 +126,11 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     return {
         name: StoredTensor(
-            path, entry["dtype"], tuple(entry["shape"]), range(*(start + at for at in entry["data_offsets"]))
+            path,
+            stamp,
+            entry["dtype"],
+            tuple(entry["shape"]),
+            range(*(start + at for at in entry["data_offsets"])),
         )
         for name, entry in header.items()
     }
@@ -119,8 +152,15 @@ def _first_numbers(tensor: StoredTensor, count: int) -> NDArray[np.float32]:
     return numbers.astype(np.float32)
 
 
-def read_tensor(path: Path, name: str, rows: slice | None = None) -> "Tensor":
+def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:
+    with tensor.stamp.held_by(tensor.file), tensor.file.open("rb") as file:
+        file.seek(tensor.offsets.start)
+        for offset in tensor.offsets[::_CHUNK_BYTES]:
+            yield file.read(min(_CHUNK_BYTES, tensor.offsets.stop - offset))
+
+
+def read_tensor(stored: StoredTensor, name: str, rows: slice | None = None) -> "Tensor":
     """FP8 comes as bfloat16, which holds it exactly: PyTorch can do little else with it."""
-    with safe_open(path, framework="pt") as file:
+    with stored.stamp.held_by(stored.file), safe_open(stored.file, framework="pt") as file:
         tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
     return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

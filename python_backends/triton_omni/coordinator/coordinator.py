@@ -142,7 +142,7 @@ class Coordinator:
         files = [item for item in checked.context if isinstance(item, intake.ImageFile)]
         if files:  # what is wrong with the rest is refused before any file is read
             self._planner.plan(request, [item for item in checked.context if isinstance(item, str)])
-        sources = SourceImages(files, request.cache_salt, self.decoder, context)
+        sources = SourceImages(files, request.cache_scope, self.decoder, context)
         sizes = iter(sources.upright_sizes())
         upright = [item if isinstance(item, str) else next(sizes) for item in checked.context]
         plan = self._planner.plan(request, upright)
@@ -155,7 +155,7 @@ class Coordinator:
         context.wait(lambda: context.leased, "queue for the KV store")
         context.seconds["queue"] += time.monotonic() - asked
 
-        cache = cache_handles.enter_context(self._cache.acquire(context, lease, keys, plan.parents))
+        cache = cache_handles.enter_context(self._cache.acquire(context, lease, keys))
         progress = ProgressReporter(context, partial(self._note_step, context.id))
         try:
             return self._run(context, plan, sources, cache, progress)
@@ -235,7 +235,7 @@ class Coordinator:
             "spans": plan.outline(generation.branch_sizes["gen"]["tokens"] - plan.prompt_tokens, cached),
             "latent_shape": [len(latent) // (4 * self._config.latent_size), self._config.latent_size],
         }
-        if name := plan.request.lora:
+        if plan.drawing and (name := plan.request.lora):
             digest = self._planner.adapters[name]
             info["lora"] = {"name": name, "digest": digest, "scale": plan.request.lora_scale}
         return Answer(context.id, info, generation.detokenizer.text, picture, latent)

@@ -2,12 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from triton_omni.api.errors import Reason, SetupError, StageFailed
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_cache import SpanCache
+from triton_omni.coordinator.span_keys import SpanKeys
 from triton_omni.kv.store import Store
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.ticket import Ticket
@@ -39,19 +40,18 @@ class SharedCache:
             self._metrics.record(Metric.SPAN_CACHE_BYTES, self._cache.held_bytes)
 
     @contextmanager
-    def acquire(
-        self, context: RequestContext, lease: int, keys: Sequence[bytes | None], parents: Sequence[int | None]
-    ) -> Iterator["CacheHandle"]:
+    def acquire(self, context: RequestContext, lease: int, keys: SpanKeys) -> Iterator["CacheHandle"]:
         """For a request that has been granted `lease` and has not yet written to the store."""
         if not (self.is_on and lease):
-            yield CacheHandle(None, context, keys, parents, {})
+            yield CacheHandle(None, context, keys, {})
             return
         try:
             with self.changing() as cache:
-                found = cache.enter(context.id, lease, filter(None, keys))
+                usable = keys.usable(cache)
+                found = cache.enter(context.id, lease, usable.values())
             self._metrics.record(Metric.CACHE_HITS_TOTAL, len(found))
-            hits = {span: found[key] for span, key in enumerate(keys) if key in found}
-            yield CacheHandle(self, context, keys, parents, hits)
+            hits = {span: found[key] for span, key in usable.items()}
+            yield CacheHandle(self, context, keys, hits)
         finally:
             with self.changing() as cache:
                 cache.leave(context.id)
@@ -69,11 +69,10 @@ class CacheHandle:
         self,
         shared: SharedCache | None,
         context: RequestContext,
-        keys: Sequence[bytes | None],
-        parents: Sequence[int | None],
+        keys: SpanKeys,
         hits: dict[int, Ticket],
     ) -> None:
-        self._shared, self._context, self._keys, self._parents = shared, context, keys, parents
+        self._shared, self._context, self._keys, self._parents = shared, context, keys.keys, keys.parents
         self.hits = hits
         self._borrowed = bool(hits)
 

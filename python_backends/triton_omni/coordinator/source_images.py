@@ -15,13 +15,13 @@ from triton_omni.runtime.intake import ImageFile, check_limit
 
 class SourceImages:
     def __init__(
-        self, files: Sequence[ImageFile], salt: str, decoder: ImageDecoder, context: RequestContext
+        self, files: Sequence[ImageFile], scope: Sequence[str], decoder: ImageDecoder, context: RequestContext
     ) -> None:
         self._decoder, self._context = decoder, context
         self._files = list(map(self._unwrap, files))
         self._fitted: dict[int, Image.Image] = {}
-        # Salted, or the time to decode would tell whether another tenant had sent the file.
-        self.digests = [digest(salt, hashlib.sha256(file.data).digest()) for file in self._files]
+        # Scoped, or the time to decode would tell whether another tenant had sent the file.
+        self.digests = [digest(scope, hashlib.sha256(file.data).digest()) for file in self._files]
 
     def upright_sizes(self) -> list[Size]:
         """Raise if a file is damaged."""

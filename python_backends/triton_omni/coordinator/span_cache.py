@@ -40,6 +40,9 @@ class SpanCache:
         self._freed: list[str] = []
         self.held_bytes = 0
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
     def take_freed(self) -> list[str]:
         """The keys to release, before anybody writes to the store on the strength of the last call."""
         freed, self._freed = self._freed, []

@@ -1,7 +1,8 @@
 """A span's name in the cache: a hash of all that its KV depends on. The model is the coordinator's one."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
@@ -13,9 +14,29 @@ def digest(*parts: object) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
-def span_keys(plan: RequestPlan, source_digests: Sequence[bytes], seed_was_given: bool) -> list[bytes | None]:
-    """None for a span that no later request would ask for, and for all that come after it."""
+@dataclass(frozen=True)
+class SpanKeys:
+    """Spans go by their index in the plan, in which parents come first."""
 
+    keys: Sequence[bytes | None]  # None for a span that is not cached, and for all that come after it
+    parents: Sequence[int | None]
+    guessable: Container[int]  # texts that would tell a stranger what another caller has written
+
+    def usable(self, present: Container[bytes]) -> dict[int, bytes]:
+        """Those that the request may take of the keys that are `present`.
+
+        A hit shows in `info` and in the latency, so a guessable span counts only on the way to another.
+        """
+        usable: dict[int, bytes] = {}
+        needed: set[int | None] = set()
+        for span, key in reversed(list(enumerate(self.keys))):
+            if key and key in present and (span in needed or span not in self.guessable):
+                usable[span] = key
+                needed.add(self.parents[span])
+        return dict(reversed(usable.items()))
+
+
+def span_keys(plan: RequestPlan, source_digests: Sequence[bytes], seed_was_given: bool) -> SpanKeys:
     def content(span: Span) -> object:
         match span:
             case TextSpan():
@@ -24,9 +45,15 @@ def span_keys(plan: RequestPlan, source_digests: Sequence[bytes], seed_was_given
                 return "image", source_digests[span.source], tuple(span.size), span.noise, plan.lora_of(span)
         return None
 
-    root = digest(plan.request.cache_salt)
+    scope = plan.request.cache_scope
     keys: list[bytes | None] = []
     for span, parent in zip(plan.spans, plan.parents, strict=True):
-        before, own = root if parent is None else keys[parent], content(span)
+        before, own = digest(scope) if parent is None else keys[parent], content(span)
         keys.append(digest(before, own) if before and own else None)
-    return keys
+
+    texts = {index for index, span in enumerate(plan.spans) if isinstance(span, TextSpan)}
+    servers_prompt = {0} if plan.request.think else set()
+    guessable = set() if scope else texts - servers_prompt
+    # What no request could ever take is not worth keeping.
+    kept = SpanKeys(keys, plan.parents, guessable).usable(set(filter(None, keys)))
+    return SpanKeys(list(map(kept.get, range(len(keys)))), plan.parents, guessable)

@@ -4,13 +4,14 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import xxhash
 
 from triton_omni.api.errors import SetupError
+from triton_omni.api.fingerprint import sample_of
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.config import read_json
 from triton_omni.export.staging import staged
@@ -23,24 +24,31 @@ _LOCK_WAIT_S = 3600
 
 
 def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
-    """Fine-tunes can share a fingerprint, so each path has its own entry, replaced when it changes."""
+    """A path's entry is replaced after an edit that leaves the weights' sample as it is."""
     source = xxhash.xxh3_64_hexdigest(os.fsencode(checkpoint.path.resolve()))
-    entry = cache_folder() / "text-models" / f"{checkpoint.fingerprint}-{dtype}-{source}"
-    manifest = describe(checkpoint, dtype)
-    if not _is_current(entry, manifest):  # asked first, so that a filled cache may be read-only
+    entry = cache_folder() / "text-models" / f"{sample_of(checkpoint.fingerprint)}-{dtype}-{source}"
+    manifests = describe(checkpoint, dtype), _manifest_of_format_1(checkpoint, dtype)
+    if not _is_current(entry, manifests):  # asked first, so that a filled cache may be read-only
         with _locked(entry.parent):
-            if not _is_current(entry, manifest):
+            if not _is_current(entry, manifests):
                 _log.info("exporting the text expert to %s", entry)
                 with staged(entry.parent) as draft:
                     write_text_model(checkpoint, draft / entry.name, dtype)
     return entry
 
 
-def _is_current(entry: Path, manifest: dict[str, object]) -> bool:
+def _manifest_of_format_1(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
+    """Its fingerprint only samples the tensors, and the files' stamps cover the rest."""
+    stamps = sorted({(tensor.file, tensor.stamp) for tensor in checkpoint.tensors.values()})
+    sources = [list(stamp) for _, stamp in stamps]
+    return {"format": 1, "weights": sample_of(checkpoint.fingerprint), "dtype": dtype, "sources": sources}
+
+
+def _is_current(entry: Path, manifests: Sequence[dict[str, object]]) -> bool:
     try:
         shards = read_json(entry / "model.safetensors.index.json").get("weight_map", {}).values()
         whole = all((entry / name).is_file() for name in {"config.json", *shards})
-        return whole and read_json(entry / MANIFEST) == manifest
+        return whole and read_json(entry / MANIFEST) in manifests
     except SetupError:
         return False
 

@@ -16,7 +16,7 @@ from triton_omni.bagel.models import TextModel
 from triton_omni.bagel.tensor_names import EMBEDDINGS, sources
 from triton_omni.bagel.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "triton_omni.json"
 
 _SHARD_BYTES = 2 << 30
@@ -31,17 +31,14 @@ def stored_dtype(checkpoint: Checkpoint) -> str:
 
 
 def describe(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
-    """An export's manifest. The fingerprint only samples tensors, so the files' times cover the rest."""
-    files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
-    stamps = [[status.st_size, status.st_mtime_ns, status.st_ctime_ns] for status in map(Path.stat, files)]
-    return {"format": FORMAT_VERSION, "weights": checkpoint.fingerprint, "dtype": dtype, "sources": stamps}
+    """An export's manifest."""
+    return {"format": FORMAT_VERSION, "weights": checkpoint.fingerprint, "dtype": dtype}
 
 
 def write_text_model(
     checkpoint: Checkpoint, folder: Path, dtype: str, shard_bytes: int = _SHARD_BYTES
 ) -> None:
     """Write a new `folder`, holding one shard in memory at a time. `staging` makes that atomic."""
-    manifest = describe(checkpoint, dtype)  # first, so that a change during the export shows later
     precision: torch.dtype = getattr(torch, dtype)
     model = load(TextModel, checkpoint, torch.device("meta"), precision)  # names what is missing or misshapen
     sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(model).items()}
@@ -62,7 +59,7 @@ def write_text_model(
             shutil.copyfile(source, folder / source.name)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     # The config comes last, as no reader takes a folder without one for a model.
-    documents = {"model.safetensors.index.json": index, MANIFEST: manifest}
+    documents = {"model.safetensors.index.json": index, MANIFEST: describe(checkpoint, dtype)}
     for name, content in {**documents, "config.json": _config(checkpoint, dtype)}.items():
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
 

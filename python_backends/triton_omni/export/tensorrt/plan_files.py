@@ -1,13 +1,18 @@
 """NAME.plan, and NAME.json beside it, which says what the plan was built for."""
 
+import logging
 from pathlib import Path
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from triton_omni.api.errors import SetupError
+from triton_omni.api.fingerprint import same_weights
 from triton_omni.export.tensorrt.profiles import Profile
 from triton_omni.runtime.files import write_atomically
+
+_log = logging.getLogger(__name__)
 
 REBUILD = "build it again with build_scripts/build_plans.py"
 
@@ -34,9 +39,12 @@ def default_folder(fingerprint: str, dtype: str) -> Path:
 
 
 def write_plan(path: Path, plan: bytes, target: Target, profile: Profile) -> None:
-    record = msgspec.json.encode(_Record(target, profile, xxhash.xxh3_64_hexdigest(plan)))
-    write_atomically(path.with_suffix(".json"), msgspec.json.format(record))
+    _write_record(path, _Record(target, profile, xxhash.xxh3_64_hexdigest(plan)))
     write_atomically(path, plan)  # last, as its presence is what makes the stage use it
+
+
+def _write_record(path: Path, record: _Record) -> None:
+    write_atomically(path.with_suffix(".json"), msgspec.json.format(msgspec.json.encode(record)))
 
 
 def read_plan(path: Path, target: Target) -> tuple[bytes, Profile]:
@@ -48,13 +56,21 @@ def read_plan(path: Path, target: Target) -> tuple[bytes, Profile]:
         raise SetupError(f"cannot read {error.filename}: {error.strerror}; {REBUILD}") from None
     except msgspec.DecodeError as error:
         raise SetupError(f"{path.with_suffix('.json')} is damaged ({error}); {REBUILD}") from None
+    built_for = record.target
+    if same_weights(built_for.checkpoint, target.checkpoint):
+        built_for = replace(built_for, checkpoint=target.checkpoint)
     differences = [
-        f"{label} {getattr(record.target, field)}, not {getattr(target, field)}"
+        f"{label} {getattr(built_for, field)}, not {getattr(target, field)}"
         for field, label in _LABELS.items()
-        if getattr(record.target, field) != getattr(target, field)
+        if getattr(built_for, field) != getattr(target, field)
     ]
     if differences:
         raise SetupError(f"{path} was built for {' and for '.join(differences)}; {REBUILD}")
     if xxhash.xxh3_64_hexdigest(plan) != record.checksum:
         raise SetupError(f"{path} is damaged, or is not the plan that its .json describes; {REBUILD}")
+    if record.target != target:  # of format 1; from now on it serves these very weights alone
+        try:
+            _write_record(path, replace(record, target=target))
+        except SetupError as error:
+            _log.warning("%s is known only by a sample of its weights (%s); %s", path, error, REBUILD)
     return plan, record.profile

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.api.fingerprint import sample_of
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.bagel.models import ImageModel
 from triton_omni.bagel.parts import Part, parts
@@ -31,6 +32,8 @@ def find_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device)
         folder = Path(os.fsdecode(settings.tensorrt_plans.encode(errors="surrogateescape")))
     elif device.type == "cuda":
         folder = default_folder(checkpoint.fingerprint, settings.dtype)
+        if not folder.exists():
+            folder = default_folder(sample_of(checkpoint.fingerprint), settings.dtype)  # of format 1
     else:
         return {}
     files = {part: folder / f"{part.name}.plan" for part in parts(checkpoint.config)}

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from triton_omni.api.errors import RequestError, quote
-from triton_omni.api.request import Request
+from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.api.tensors import INPUTS
 from triton_omni.runtime import intake
 from triton_omni.runtime.settings import Settings
@@ -21,13 +21,10 @@ HARMLESS = (
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "safety_identifier",
     "service_tier",
     "store",
-    "user",
 )
 PICTURE_HINTS = ("input_fidelity", "output_compression", "quality", "style")
 
@@ -114,6 +111,7 @@ class Fields:
         self.take_sources("images")
         self._take_size()
         self._take_seed()
+        self._take_cache_scope()
         streams = self._take_stream()
         self.rename("n", "n")
         count = self._inputs.pop("n", 1)
@@ -160,6 +158,12 @@ class Fields:
         if isinstance(seed, int | str) and re.fullmatch(r"-[0-9]{1,19}", str(seed)) and int(seed) < -1:
             seed = int(seed) % 2**63
         self.set("seed", seed, "seed")
+
+    def _take_cache_scope(self) -> None:
+        """Clients also name a user by a number or a whole record."""
+        for name in CACHE_SCOPE:
+            value = self.take(name)
+            self.set(name, value if isinstance(value, str | None) else as_json(value, name), name)
 
     def _take_size(self) -> None:
         if (size := self.take("size", "auto")) == "auto":
