@@ -1,11 +1,12 @@
-"""Too many clients, cancellations and killed stages against one `serve`: python -m tests.system.soak
+"""Too many clients, cancellations, killed stages and new weights for one `serve`: python -m tests.system.soak
 
-The kills come in the first part of the run. Memory is read in the rest, as a restart would hide a leak.
+The outages come in the first part of the run. Memory is read in the rest, as a restart would hide a leak.
 """
 
 import argparse
 import itertools
 import random
+import shutil
 import sys
 import tempfile
 import threading
@@ -15,14 +16,21 @@ from concurrent import futures
 from pathlib import Path
 
 from tests.support import footprint, reference, small, workload
-from tests.support.calls import ROUTES, STREAMS, Call
+from tests.support.adapters import Trained
+from tests.support.calls import ROUTES, STREAMS, Bytes, Call
+from tests.support.edited_weights import negate_unsampled
+from tests.support.model_control import ModelControl
 from tests.support.server import IDLE_GAUGES, Server, wait_until
+from triton_omni import Pipeline
 from triton_omni.api.errors import Cancelled, Overloaded, StageFailed, Timeout
 from triton_omni.bagel.random_weights import write_random_checkpoint
 
 CLIENTS, ADMITTED, ADMITTED_PICTURES = 20, 16, 12
 HANG_S, RESTORE_S = 120, 90
-REQUESTS_PER_KILL = 800
+REQUESTS_PER_OUTAGE = 600
+REFUSED_PAUSE_S = 2  # or a reload would use up the requests
+KILLED, RELOAD = ("dit", "ar", "coordinator"), "reload"
+ADAPTERS, USERS = ("ink", "film"), ("", "ann", "bob")
 MEGABYTE = 1 << 20
 STORE = MEGABYTE  # half of it, the span cache, cannot hold the workload's spans
 GROWTH_BYTES = 32 * MEGABYTE  # over all of the server's processes
@@ -31,25 +39,63 @@ DEAD_COORDINATOR = "'bagel_coordinator_0_0' is not healthy"
 CHEAP = ["picture", "chat", "sampled_chat"] * 8  # extra weight, to keep the run short
 
 
-class Soak:
-    def __init__(self, server, seed):
-        self.server, self.seed = server, seed
-        self.outcomes, self.violations, self.restores_s = Counter(), [], []
-        self.folders = [server.run_folder]
-        self.requests = workload.mixed(workload.early_trigger(server.client.generate))
-        self.known = {name: Call(server, "grpc", inputs).result() for name, inputs in self.requests.items()}
-        self._usual_s = dict.fromkeys(self.requests, 0.2)
-        self._up, self._outages, self._lock = threading.Event(), 0, threading.Lock()
-        self._up.set()
+class Answers:
+    """The right bytes for two checkpoints that differ in a few rows. They take turns in one folder."""
 
-    def send(self, numbers, kills=()):
-        """Send these requests, kill these parts at even intervals, and wait until the server is idle."""
+    def __init__(self, checkpoint, scratch):
+        self.folder = shutil.copytree(checkpoint, scratch / "model")
+        adapters = {name: Trained(self.folder, seed=seed) for seed, name in enumerate(ADAPTERS)}
+        lora = [f"{name}={adapter.save(scratch / name)}" for name, adapter in adapters.items()]
+        self.settings = {
+            "dtype": "float32",
+            "kv_cache_tokens": 2 * workload.TIGHT_POOL,
+            "lora": ",".join(lora),
+        }
+        self.requests, self.by_weights = {}, []
+        for _ in range(2):
+            with Pipeline(self.folder, span_cache_bytes=0, **self.settings) as pipeline:
+                self.requests = self.requests or _requests(pipeline)
+                results = {
+                    name: pipeline.generate(**inputs, return_latent=True)
+                    for name, inputs in self.requests.items()
+                }
+            self.by_weights.append(
+                {name: (_weights(each.info), Bytes.of(each)) for name, each in results.items()}
+            )
+            self.change_weights()
+
+    def change_weights(self):
+        negate_unsampled(self.folder)
+
+
+def _requests(pipeline):
+    mixed = workload.mixed(workload.early_trigger(pipeline.generate))
+    adapted = itertools.product(["picture", "edit_think"], ADAPTERS)
+    return mixed | {f"{name} with {lora}": {**mixed[name], "lora": lora} for name, lora in adapted}
+
+
+def _weights(info):
+    return info["fingerprint"]["weights"]
+
+
+class Soak:
+    def __init__(self, server, answers, seed):
+        self.server, self.answers, self.seed = server, answers, seed
+        self.outcomes, self.violations, self.restores_s, self.previews = Counter(), [], [], 0
+        self.folders = [server.run_folder]
+        self._usual_s = dict.fromkeys(answers.requests, 0.2)
+        self._up, self._lock = threading.Event(), threading.Lock()
+        self._up.set()
+        self._outage, self._kind, self._serving = 0, None, 0  # the first is odd during an outage
+
+    def send(self, numbers, outages=()):
+        """Send these requests, cause these outages at even intervals, and wait until the server is idle."""
         with futures.ThreadPoolExecutor(CLIENTS) as clients:
             sent = [clients.submit(self._request, number) for number in numbers]
             try:
-                for index, part in enumerate(kills, 1):
-                    sent[index * len(sent) // (len(kills) + 1)].result()
-                    self._kill(part)
+                for index, kind in enumerate(outages, 1):
+                    sent[index * len(sent) // (len(outages) + 1)].result()
+                    self._cause(kind)
                 for request in sent:
                     request.result()
             finally:
@@ -57,25 +103,45 @@ class Soak:
                 clients.shutdown(cancel_futures=True)
         self.server.wait_until_idle()
 
+    def _cause(self, kind):
+        self._kind = "a reload" if kind == RELOAD else "a kill"
+        self._outage += 1
+        if kind in (RELOAD, "ar"):  # so some restarts find other weights too
+            self.answers.change_weights()
+            self._serving ^= 1
+        if kind == RELOAD:
+            self._reload()
+        else:
+            self._kill(kind)
+        self._outage += 1
+        self._up.set()
+
     def _kill(self, part):
         self._up.clear()  # or the clients would use up their requests on a closed port
-        self._outages += 1
+        starts, killed = self.server.log.count("ready on"), time.monotonic()
         self.server.stub(f"bagel_{part}").kill()
-        killed = time.monotonic()
-        wait_until(lambda: self.server.log.count("ready on") > self._outages, RESTORE_S, "the restart")
+        wait_until(lambda: self.server.log.count("ready on") > starts, RESTORE_S, "the restart")
         self.restores_s.append(time.monotonic() - killed)
         self.folders.append(self.server.run_folder)
-        self._up.set()
+
+    def _reload(self):
+        """One model at a time and in any order, while the clients go on."""
+        for part in random.Random(f"{self.seed}/outage {self._outage}").sample(KILLED, len(KILLED)):
+            old = self.server.stub(f"bagel_{part}")
+            (self.server.run_folder / f"models/bagel_{part}/1/model.py").touch()
+            ModelControl(self.server).load(f"bagel_{part}")
+            wait_until(lambda old=old: not old.is_running(), RESTORE_S, f"the end of the old {part}")
 
     def _request(self, number):
         dice = random.Random(f"{self.seed}/{number}")
-        name, cancel = dice.choice([*self.requests, *CHEAP]), number % 4 == 0
+        name, cancel = dice.choice([*self.answers.requests, *CHEAP]), number % 4 == 0
         route = dice.choice(STREAMS if cancel else ROUTES)
         self._up.wait()
-        outages, started = self._outages - (not self._up.is_set()), time.monotonic()
+        outage, serving, started = self._outage, self._serving, time.monotonic()
         timeout_ms = 1 + round(dice.uniform(0, 2000 * self._usual_s[name])) if number % 8 == 1 else None
-        extra = {"priority": dice.randrange(6)} | ({"timeout_ms": timeout_ms} if timeout_ms else {})
-        call = Call(self.server, route, self.requests[name] | extra)
+        extra = {"priority": dice.randrange(6), "previews": dice.randrange(4), "user": dice.choice(USERS)}
+        extra |= {"timeout_ms": timeout_ms} if timeout_ms else {}
+        call = Call(self.server, route, self.answers.requests[name] | extra)
         if cancel:
             try:
                 call.error(dice.uniform(0, self._usual_s[name]))
@@ -86,7 +152,9 @@ class Soak:
         except futures.TimeoutError:
             raise AssertionError(f"request {number}, {name} over {route}, hangs") from None
 
-        if error is None and call.result() == self.known[name]:
+        disturbed = outage % 2 or self._outage > outage
+        right = [self.answers.by_weights[weights][name] for weights in ((0, 1) if disturbed else (serving,))]
+        if error is None and (_weights(call.info), call.result()) in right:
             outcome = "right, before its cancellation" if cancel else "right"
             self._usual_s[name] = time.monotonic() - started
         elif cancel and isinstance(error, Cancelled):
@@ -96,30 +164,43 @@ class Soak:
             time.sleep(self._usual_s[name])  # or refusals would use up the requests
         elif timeout_ms and isinstance(error, Timeout):
             outcome = "timed out"
-        elif self._outages > outages and isinstance(error, StageFailed | ConnectionError):
-            outcome = f"{'failed by name' if isinstance(error, StageFailed) else 'disconnected'} at a kill"
-        elif self._outages > outages and route not in STREAMS and DEAD_COORDINATOR in str(error):
+        elif disturbed and isinstance(error, StageFailed | ConnectionError):
+            outcome = (
+                f"{'failed by name' if isinstance(error, StageFailed) else 'disconnected'} at {self._kind}"
+            )
+            time.sleep(REFUSED_PAUSE_S)
+        elif disturbed and route not in STREAMS and DEAD_COORDINATOR in str(error):
             outcome = "refused by Triton at a kill"
         else:
             outcome = "WRONG"
             self.violations.append(f"request {number}, {name} over {route}: {error or 'other bytes'!r}")
         with self._lock:
             self.outcomes[outcome] += 1
+            self.previews += call.events.count("preview")
 
 
-def run(checkpoint, requests, seed=0, share_weights=False):
+def run(checkpoint, scratch, requests, seed=0, share_weights=False):
     """Print a report, and return the violations."""
-    started = time.monotonic()
-    flags = ["--dtype", "float32", "--kv-cache-tokens", 2 * workload.TIGHT_POOL, "--kv-store-bytes", STORE]
-    flags += ["--max-requests", ADMITTED, "--max-image-requests", ADMITTED_PICTURES]
+    started, answers = time.monotonic(), Answers(checkpoint, scratch)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in answers.settings.items()]
+    flags += [
+        "--kv-store-bytes",
+        STORE,
+        "--max-requests",
+        ADMITTED,
+        "--max-image-requests",
+        ADMITTED_PICTURES,
+    ]
     flags += ["--share-weights"] * share_weights
-    parts = itertools.cycle(["dit", "ar", "coordinator"])
-    kills = list(itertools.islice(parts, max(1, requests // REQUESTS_PER_KILL)))
-    with Server("--model", checkpoint, *flags) as server:
+    flags += ["--", "--model-control-mode=explicit", "--load-model=*"]
+    kinds = itertools.cycle([KILLED[0], RELOAD, *KILLED[1:]])
+    outages = list(itertools.islice(kinds, max(2, requests // REQUESTS_PER_OUTAGE)))
+    kills = [kind for kind in outages if kind != RELOAD]
+    with Server("--model", answers.folder, *flags) as server:
         baseline = footprint.shm_use(server)
-        soak, memory = Soak(server, seed), []
+        soak, memory = Soak(server, answers, seed), []
         marks = [requests * tenths // 10 for tenths in (4, 6, 7, 8, 9, 10)]
-        soak.send(range(marks[0]), kills)
+        soak.send(range(marks[0]), outages)
         for first, last in itertools.pairwise(marks):  # the first of these warms the last server up
             soak.send(range(first, last))
             memory.append(footprint.resident_bytes(server))
@@ -132,7 +213,15 @@ def run(checkpoint, requests, seed=0, share_weights=False):
 
     readings = ", ".join(f"{size / MEGABYTE:.0f}" for size in memory)
     restores = ", ".join(f"{part} {s:.1f} s" for part, s in zip(kills, soak.restores_s, strict=True))
+    changed = sum(
+        one[1] != other[1] for one, other in zip(*map(dict.values, answers.by_weights), strict=True)
+    )
+    reloads = (
+        f"{outages.count(RELOAD)} reloads of weights that change {changed} of {len(answers.requests)} answers"
+    )
     checks = {
+        reloads: changed,
+        f"{soak.previews} previews": soak.previews,
         f"{restarts} restarts; restored after {restores}": restarts == len(kills),
         f"overloaded, with {preemptions} preemptions": soak.outcomes["refused, as the server was full"],
         f"gauges: {gauges}": not any(gauges.values()),
@@ -155,8 +244,10 @@ def main():
     if options.requests < 10:
         parser.error("--requests must be at least 10")
     with tempfile.TemporaryDirectory() as folder:
-        write_random_checkpoint(Path(folder), small.CONFIG, reference.CHECKPOINT / "tokenizer.json")
-        violations = run(folder, options.requests, options.seed, options.share_weights)
+        write_random_checkpoint(
+            base := Path(folder, "base"), small.CONFIG, reference.CHECKPOINT / "tokenizer.json"
+        )
+        violations = run(base, Path(folder), options.requests, options.seed, options.share_weights)
     sys.exit("\n".join(f"VIOLATION: {line}" for line in violations) or None)
 
 

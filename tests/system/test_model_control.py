@@ -4,10 +4,12 @@ import base64
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support import routes
+from tests.support.edited_weights import negate_unsampled
 from tests.support.model_control import ModelControl
 from tests.support.server import PlainTriton, Server, free_ports, wait_until
 from triton_omni import Client, Pipeline, StageFailed
@@ -57,7 +60,7 @@ def outcome(generate):
 
 
 def through_the_ensemble(server):
-    answer = routes.generate(server, REQUEST)[1]
+    answer = routes.generate(server, REQUEST | {"user": "a"})[1]
     return base64.b64decode(answer["image"]), json.loads(answer["info"])["fingerprint"]
 
 
@@ -164,6 +167,30 @@ def test_a_coordinator_that_was_replaced_leaves_its_successors_gauges(plain):
     cached = server.metrics()["span_cache_bytes"]
     wait_until(lambda: not old.is_running(), what="the end of the model that was replaced")
     assert server.metrics()["span_cache_bytes"] == cached > 0
+
+
+def test_after_an_edit_of_a_few_rows_no_cached_span_or_self_check_is_of_the_old_weights(
+    plain, small_checkpoint, tmp_path
+):
+    server, control, client = plain
+    model, scoped = shutil.copytree(small_checkpoint, tmp_path / "model"), partial(client.generate, user="a")
+    render(server.models, model)
+    control.load("bagel_ar", "bagel_dit", "bagel")
+    old, checks = outcome(scoped), server.log.count("passed its self-check")
+    with Pipeline(negate_unsampled(model), dtype="float32") as pipeline:
+        new = outcome(pipeline.generate)
+    assert new[0] != old[0]
+    for stage, checked in ("bagel_ar", 0), ("bagel_dit", 1):
+        (server.models / stage / "1/model.py").touch()
+        control.load(stage)
+        assert server.log.count("passed its self-check") == checks + checked
+        with pytest.raises(StageFailed, match="they differ in weights"):
+            outcome(scoped)
+    (server.models / "bagel_coordinator/1/model.py").touch()
+    control.load("bagel_coordinator")
+    assert outcome(scoped) == new
+    render(server.models, demo.CHECKPOINT)
+    control.load("bagel_ar", "bagel_dit", "bagel")
 
 
 def test_a_model_may_be_unloaded_during_a_slow_call(plain, outcomes):

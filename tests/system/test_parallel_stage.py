@@ -8,11 +8,11 @@ import time
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support import reference
 from tests.support.adapters import Trained
 from tests.support.calls import Bytes
+from tests.support.edited_weights import negate_unsampled
 from tests.support.ranks import followers, has_ended
 from tests.support.rig import Rig
 from tests.support.server import START_S, wait_until
@@ -169,9 +169,7 @@ def test_a_follower_that_runs_out_of_memory_is_named_and_one_with_other_weights_
     with Pipeline(tmp_path, dtype="float32", **GROUP) as pipeline:
         follower = max(followers(), key=lambda process: process.create_time())
         follower.rlimit(resource.RLIMIT_AS, (follower.memory_info().vms + (1 << 20),) * 2)
-        weights = load_file(tmp_path / "ae.safetensors")
-        save_file({name: each * 2 for name, each in weights.items()}, tmp_path / "changed")
-        (tmp_path / "changed").replace(tmp_path / "ae.safetensors")
+        negate_unsampled(tmp_path, 1)
         began = time.monotonic()
         with pytest.raises(Exception, match=r"stage_failed: dit: rank 1 on cpu failed with .*alloc"):
             pipeline.generate("a cat", width=1024, height=1024)

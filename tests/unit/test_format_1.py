@@ -3,21 +3,32 @@
 import dataclasses
 import inspect
 import json
+import shutil
 import sys
 from types import ModuleType
 
+import pytest
+import torch
+from xxhash import xxh3_64_hexdigest
+
 import triton_omni
 from tests.support import reference
+from tests.support.edited_weights import negate_unsampled
 from tests.support.install import ROOT
+from triton_omni import SetupError
 from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.export.tensorrt.plan_files import Target, default_folder, read_plan
+from triton_omni.export.cache import cached_text_model
+from triton_omni.export.tensorrt import plan_files
+from triton_omni.export.tensorrt.plan_files import Target, read_plan
 from triton_omni.export.tensorrt.profiles import Profile
-from triton_omni.export.text_model import MANIFEST, write_text_model
+from triton_omni.export.tensorrt.running import find_plans
+from triton_omni.export.text_model import MANIFEST
 from triton_omni.runtime.config_file import read_config_file
 from triton_omni.runtime.settings import parse_settings
 
 STORED = ROOT / "tests/stored/format_1"
 FINGERPRINT = "b9d544f9b80ac725"
+BUILT_ON = "NVIDIA H100 80GB HBM3 (sm_90)", "10.14.1"
 
 
 def test_the_config_file():
@@ -27,23 +38,51 @@ def test_the_config_file():
     assert settings.api_key.get_secret_value() == settings.cluster_key.get_secret_value() == "example"
 
 
-def test_the_fingerprint():
-    assert Checkpoint(reference.CHECKPOINT).fingerprint == FINGERPRINT
+def test_a_cached_export_is_used_as_it_is_until_its_weights_change(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = shutil.copytree(reference.CHECKPOINT, tmp_path / "model")
+    entry = tmp_path / f"triton-omni/text-models/{FINGERPRINT}-bfloat16-{xxh3_64_hexdigest(bytes(model))}"
+    shutil.copytree(STORED / "text_model", entry)
+    (shard := entry / "model-00001-of-00001.safetensors").write_bytes(b"a stand-in")
+    manifest = json.loads((entry / MANIFEST).read_bytes())
+    for source, file in zip(manifest["sources"], sorted(model.glob("*.safetensors")), strict=True):
+        source[1:] = file.stat().st_mtime_ns, file.stat().st_ctime_ns  # a checkout's own
+    (entry / MANIFEST).write_text(json.dumps(manifest))
 
-
-def test_an_export_would_be_written_the_same_again(tmp_path):
-    write_text_model(Checkpoint(reference.CHECKPOINT), tmp_path / "new", "bfloat16")
-    for name in "config.json", "model.safetensors.index.json", MANIFEST:
-        old, new = (json.loads((at / name).read_bytes()) for at in (STORED / "text_model", tmp_path / "new"))
-        for each in old, new:  # the files' times are a checkout's own
-            each["sources"] = [(size, len(times)) for size, *times in each.get("sources", [])]
+    assert (cached_text_model(Checkpoint(model), "bfloat16"), shard.read_bytes()) == (entry, b"a stand-in")
+    assert cached_text_model(Checkpoint(negate_unsampled(model, 1)), "bfloat16") == entry
+    assert shard.read_bytes() != b"a stand-in"
+    for name in "config.json", "model.safetensors.index.json":
+        old, new = (json.loads((at / name).read_bytes()) for at in (STORED / "text_model", entry))
         assert new == old
 
 
-def test_a_plans_record_and_its_default_folder():
-    target = Target("NVIDIA H100 80GB HBM3 (sm_90)", "10.14.1", "bfloat16", FINGERPRINT)
-    assert read_plan(STORED / "vit.plan", target)[1] == Profile(14, 224, 980)
-    assert default_folder(FINGERPRINT, "bfloat16") == ROOT / f"engines/plans/{FINGERPRINT}-bfloat16"
+def test_a_plan_is_found_in_its_default_folder_and_from_then_on_serves_one_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan_files, "_CHECKOUT", tmp_path)
+    (folder := tmp_path / f"engines/plans/{FINGERPRINT}-bfloat16").mkdir(parents=True)
+    for name in "vit.json", "vit.plan":
+        shutil.copy(STORED / name, folder)
+
+    def read(model):
+        checkpoint = Checkpoint(model)
+        (path,) = find_plans(checkpoint, parse_settings({}), torch.device("cuda")).values()
+        return read_plan(path, Target(*BUILT_ON, "bfloat16", checkpoint.fingerprint))
+
+    model = shutil.copytree(reference.CHECKPOINT, tmp_path / "model")
+    assert read(model) == read(model) == ((STORED / "vit.plan").read_bytes(), Profile(14, 224, 980))
+    with pytest.raises(SetupError, match=f"was built for checkpoint {FINGERPRINT}"):
+        read(negate_unsampled(model, 1))
+
+
+def test_a_plan_on_a_read_only_disk_opens_too_but_not_for_another_sample(monkeypatch):
+    def refuse(path, _):
+        raise SetupError(f"cannot write {path}: Read-only file system")
+
+    monkeypatch.setattr(plan_files, "write_atomically", refuse)
+    whole = Checkpoint(reference.CHECKPOINT).fingerprint
+    assert read_plan(STORED / "vit.plan", Target(*BUILT_ON, "bfloat16", whole))[1] == Profile(14, 224, 980)
+    with pytest.raises(SetupError, match=f"was built for checkpoint {FINGERPRINT}, not 0"):
+        read_plan(STORED / "vit.plan", Target(*BUILT_ON, "bfloat16", f"0{whole[1:]}"))
 
 
 def test_the_public_names():

@@ -88,7 +88,7 @@ def test_the_same_weights_have_one_fingerprint_however_they_are_given(folder, op
     (tmp_path / "RecA").mkdir()
     alone = shutil.copy(folder / "ema.safetensors", tmp_path / "RecA/model_bf16.safetensors")
     found = [opened(folder), opened(folder / "ema.safetensors"), opened(alone, base_model=str(BASE))]
-    assert {checkpoint.fingerprint for checkpoint, _ in found} == {"b9d544f9b80ac725"}
+    assert {checkpoint.fingerprint for checkpoint, _ in found} == {Checkpoint(BASE).fingerprint}
 
 
 def test_a_file_in_a_hub_snapshot_finds_its_neighbours(folder, opened, tmp_path):

@@ -206,6 +206,7 @@ def test_info_names_the_adapter_and_the_weights_keep_their_fingerprint(pipeline,
     assert info["lora"]["digest"] != pipeline.generate(**PICTURE, lora="rslora").info["lora"]["digest"]
     assert info["fingerprint"]["weights"] == Checkpoint(small_checkpoint).fingerprint
     assert "lora" not in pipeline.generate(**PICTURE).info
+    assert "lora" not in pipeline.generate("hi", modality="text", max_tokens=1, lora="bagel").info
 
 
 def test_a_request_picks_only_by_name(pipeline, small_pipeline, trained):

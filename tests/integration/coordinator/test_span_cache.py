@@ -8,16 +8,20 @@ from msgspec.structs import replace
 from PIL import ExifTags, Image
 
 from tests.integration.coordinator.test_rules import DAMAGE
-from tests.support import small
+from tests.support import small, workload
 from tests.support.calls import Bytes
 from tests.support.small import TOKEN_BYTES
-from tests.support.workload import CHAT, EDIT, PICTURE, RED, ROOM_FOR_ONE_EDIT, WIDE, mixed
+from tests.support.workload import RED, ROOM_FOR_ONE_EDIT, WIDE, mixed
 from triton_omni import Pipeline, SetupError
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.coordinator.image_decoder import ImageDecoder
 from triton_omni.kv.store import store_full
 from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Progress
 
+# In a scope, as only there are texts cached too.
+CHAT, EDIT, PICTURE = (
+    {**each, "cache_salt": "a tenant"} for each in (workload.CHAT, workload.EDIT, workload.PICTURE)
+)
 QUESTION = {**CHAT, "images": [RED]}
 THINKING = {**PICTURE, "think": True, "max_tokens": 8, "ignore_eos": True}
 
@@ -100,6 +104,7 @@ def test_thousands_of_tiny_turns_are_few_jobs_that_load_little(rig):
 
 def test_the_bytes_are_the_same_with_the_cache_off_cold_warm_or_half_evicted(make_rig, uncached, trigger):
     requests = list(mixed(trigger).values())
+    requests += [{**inputs, "user": "a user"} for inputs in requests[::2]]
     requests.append({**EDIT, "messages": history(["one", "two", "three"] * 3)})
     expected = [uncached(inputs) for inputs in requests]
     roomy, cramped = make_rig(), make_rig(span_cache_bytes=ROOM_FOR_ONE_EDIT)

@@ -136,7 +136,7 @@ def test_the_cache_exports_once_and_again_only_for_a_reason(cache_folder, monkey
     assert cached_text_model(CHECKPOINT, "bfloat16") != entry
 
 
-def test_a_fine_tune_that_the_fingerprint_misses_is_exported_again(cache_folder, tmp_path):
+def test_an_edit_of_one_row_is_exported_again(cache_folder, tmp_path):
     folder = shutil.copytree(reference.CHECKPOINT, tmp_path / "model")
     cached_text_model(Checkpoint(folder), "bfloat16")
     file, row = folder / "ema.safetensors", 10
@@ -145,7 +145,6 @@ def test_a_fine_tune_that_the_fingerprint_misses_is_exported_again(cache_folder,
         weights.seek(CHECKPOINT.tensors[EMBEDDINGS].offsets.start + row * 512)
         weights.write(bytes(512))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert Checkpoint(folder).fingerprint == CHECKPOINT.fingerprint
 
     (shard,) = cached_text_model(Checkpoint(folder), "bfloat16").glob("*.safetensors")
     assert not load_file(shard)["model.embed_tokens.weight"][row].any()

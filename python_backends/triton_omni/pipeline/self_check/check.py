@@ -59,6 +59,8 @@ class SelfCheck:
             return  # the coordinator carries the findings to the other host
         # Triton may load its models one at a time, so neither stage waits. Each leaves its findings and only
         # then looks for the other's, so the later one always finds both.
+        for earlier in set(self._folder.glob(f"self-check-*-{side}")) - {self._file(side)}:
+            earlier.unlink(missing_ok=True)  # of weights that this stage no longer holds
         write_atomically(self._file(side), self.findings)
         try:
             engine, expert = load(self._file("engine").read_bytes()), load(self._file("expert").read_bytes())
