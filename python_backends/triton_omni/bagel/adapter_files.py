@@ -1,4 +1,4 @@
-"""A LoRA adapter as it is stored, bound to the weights that it changes. Opening one reads only its header."""
+"""A LoRA adapter as it is stored, bound to the weights that it changes."""
 
 import math
 import re
@@ -13,10 +13,11 @@ import xxhash
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel.components import stored_name
 from triton_omni.bagel.config import read_json
+from triton_omni.bagel.same_numbers import differ_only_by_a_cast
+from triton_omni.bagel.tensor_hashes import hash_tensors
 from triton_omni.bagel.weight_files import (
     FLOAT_TYPES,
     StoredTensor,
-    begin_differently,
     downloaded,
     read_chunks,
     read_header,
@@ -71,7 +72,7 @@ class StoredAdapter:
         _refuse_variants(config_file, self._config)
         # Some trainers save the whole wrapped model.
         wrapped = any(".base_layer." in name for name in self.tensors)
-        self.base_tensors = set(filter(self._is_of_the_base, sorted(self.tensors))) if wrapped else set()
+        self.base_tensors = self._find_the_base() if wrapped else set()
         self.factors: dict[str, Factors] = {}  # by the weight's name in the checkpoint
         for module, a, b in list(self._pairs()):
             for weight, factors in self._bind(module, a, b):
@@ -101,15 +102,20 @@ class StoredAdapter:
                     digest.update(chunk)
         return digest.hexdigest()
 
-    def _is_of_the_base(self, name: str) -> bool:
-        """It will not be read, so it must hold nothing that training or PiSSA has changed."""
-        weight = stored_name(name.replace(".base_layer.", "."), self._weights)
-        if weight and begin_differently(self.tensors[name], self._weights[weight]):
-            raise SetupError(
-                f"{self.file} holds the model that it was trained on, whose {weight} is not that of "
-                f"{self._weights[weight].file}; {_WAY_OUT}, or keep only its lora_A and lora_B tensors"
-            )
-        return weight is not None
+    def _find_the_base(self) -> set[str]:
+        """Its tensors will not be used, so they must hold nothing that training or PiSSA has changed."""
+        named = {name: stored_name(name.replace(".base_layer.", "."), self._weights) for name in self.tensors}
+        weights = {name: weight for name, weight in sorted(named.items()) if weight}
+        ours = hash_tensors({name: self.tensors[name] for name in weights})
+        served = hash_tensors({weight: self._weights[weight] for weight in weights.values()})
+        for name, weight in weights.items():
+            stored = self._weights[weight]
+            if ours[name] != served[weight] and not differ_only_by_a_cast(self.tensors[name], stored):
+                raise SetupError(
+                    f"{self.file} holds the model that it was trained on, whose {weight} is not that of "
+                    f"{stored.file}; {_WAY_OUT}, or keep only its lora_A and lora_B tensors"
+                )
+        return set(weights)
 
     def _pairs(self) -> Iterator[tuple[str, str, str]]:
         for name in sorted(self.tensors.keys() - self.base_tensors):

@@ -72,7 +72,8 @@ def refuse_by_tensors(model: Path, tensors: Mapping[str, StoredTensor]) -> None:
 def refuse_misnamed(tensors: Mapping[str, StoredTensor], spare: Mapping[str, StoredTensor]) -> None:
     """A base's `spare` tensors must not take the place of trained ones that a wrapper has renamed."""
     for name, tensor in sorted(tensors.items()):
-        meant = None if component_of(name) else stored_name(name, spare)
+        unwrapped = re.sub(r"\._\w+", "", name)  # torch's wrappers, such as `_checkpoint_wrapped_module`
+        meant = None if component_of(name) else stored_name(unwrapped, spare)
         # A VAE that a trainer saved along with the rest was frozen.
         if meant and spare[meant].shape == tensor.shape and component_of(meant) != VAE:
             raise SetupError(

@@ -1,7 +1,6 @@
 """Which files of a folder hold its weights, and what their headers say."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -10,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from triton_omni.api.errors import SetupError
@@ -26,8 +23,6 @@ FLOAT_TYPES = ("F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
 
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _LFS_POINTER = b"version https://git-lfs."
-_COMPARED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_COMPARED_NUMBERS = 1024
 _CHUNK_BYTES = 1 << 20
 
 
@@ -134,22 +129,6 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         )
         for name, entry in header.items()
     }
-
-
-def begin_differently(first: StoredTensor, second: StoredTensor) -> bool:
-    """By more than a cast to 16 bits explains. FP8 is too coarse to tell."""
-    if not {first.dtype, second.dtype} <= _COMPARED_TYPES.keys():
-        return False
-    count = min(_COMPARED_NUMBERS, math.prod(first.shape), math.prod(second.shape))
-    return not np.allclose(_first_numbers(first, count), _first_numbers(second, count), 2**-7, 1e-7)
-
-
-def _first_numbers(tensor: StoredTensor, count: int) -> NDArray[np.float32]:
-    """Without torch, which the launcher does not import."""
-    numbers = np.fromfile(tensor.file, _COMPARED_TYPES[tensor.dtype], count, offset=tensor.offsets.start)
-    if tensor.dtype == "BF16":  # the upper half of a float32
-        return (numbers.astype(np.uint32) << 16).view(np.float32)
-    return numbers.astype(np.float32)
 
 
 def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:

@@ -121,6 +121,24 @@ def test_a_change_beside_the_factors_is_refused(
         digests(f"ink={adapter.save_whole(tmp_path / 'whole', lora_alpha=8)}")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_whole_model_with_one_trained_number_is_refused(dtype, small_checkpoint, saved, digests, tmp_path):
+    def cast(all_):
+        all_.update({n: t.float().to(getattr(torch, dtype)) for n, t in all_.items() if ".lora_" not in n})
+
+    def train_the_last_token(all_):
+        name = "base_model.model.language_model.model.embed_tokens.weight"
+        all_[name] = all_[name].float()
+        all_[name][-1, -1] += 1
+        cast(all_)
+
+    rewrite(file := Trained(small_checkpoint).save_whole(tmp_path / "whole", lora_alpha=8), cast)
+    assert digests(f"ink={file}") == digests(f"ink={saved}")
+    rewrite(file, train_the_last_token)
+    with pytest.raises(SetupError, match=r"whose \S+embed_tokens.weight is not that of"):
+        digests(f"ink={file}")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_whole_model_may_be_cast_but_not_trained(dtype, small_checkpoint, saved, digests, tmp_path):
     file = Trained(small_checkpoint).save_whole(tmp_path / "whole", lora_alpha=8)

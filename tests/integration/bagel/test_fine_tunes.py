@@ -1,6 +1,7 @@
 """Fine-tunes as trainers and publishers leave them. Other formats are stand-ins with their names."""
 
 import logging
+import re
 import shutil
 
 import pytest
@@ -162,6 +163,18 @@ def test_the_base_does_not_replace_a_part_that_a_wrapper_renamed(wrapper, folder
 
     rewrite(folder / "ema.safetensors", wrap)
     with pytest.raises(SetupError, match=f"has its text expert under other names, such as .*{wrapper}"):
+        opened(folder, base_model=str(BASE))
+
+
+def test_the_base_does_not_replace_layers_that_were_wrapped_one_by_one(folder, opened):
+    def keep_only_wrapped_layers(all_):
+        for name in [name for name in all_ if name.startswith("language_model")]:
+            tensor = all_.pop(name)
+            if ".layers." in name:
+                all_[re.sub(r"layers\.\d+", r"\g<0>._checkpoint_wrapped_module", name)] = tensor
+
+    rewrite(folder / "ema.safetensors", keep_only_wrapped_layers)
+    with pytest.raises(SetupError, match=r"under other names, such as .*_checkpoint_wrapped_module"):
         opened(folder, base_model=str(BASE))
 
 

@@ -123,7 +123,7 @@ def test_the_span_cache_keeps_adapters_and_scales_apart(make_rig, trained, uncac
 
 def test_adapters_share_the_spans_that_the_image_expert_has_no_part_in(make_rig, trained, uncached):
     rig, question = make_rig(lora=flags(trained, "bagel")), {**CHAT, "images": [RED]}
-    for inputs in (DRAW, question):
+    for inputs in ({**DRAW, "user": "ann"}, question):
         assert rig.answer(inputs) == uncached(inputs)
         assert rig.start(inputs | {"lora": "bagel"}).result().info["spans"][0]["cached"]
         assert rig.answer(inputs) == uncached(inputs)

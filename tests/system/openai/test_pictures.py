@@ -99,3 +99,12 @@ def test_a_source_is_cached_only_under_a_seed_that_the_client_chose(server, seed
     info = server.sdk.images.edit(image=PICTURES[0], prompt="bluer", extra_body=inputs).info
     again = server.client.generate("bluer", PICTURES[0], **inputs | {"seed": info["seed"]}).info
     assert [span["cached"] for span in again["spans"] if span["kind"] == "vae"] == [seed is not None]
+
+
+@pytest.mark.parametrize("scope", [{}, {"user": 7}, {"safety_identifier": "a"}, {"prompt_cache_key": "a"}])
+def test_a_prompt_is_cached_only_for_a_caller_who_is_named(server, scope):
+    prompt = f"a secret of {scope}"
+    drawn = [server.sdk.images.generate(prompt=prompt, extra_body=QUICK | scope) for _ in range(2)]
+    assert [each.info["cached_tokens"] > 0 for each in drawn] == [False, bool(scope)]
+    stranger = server.sdk.images.generate(prompt=prompt, extra_body=QUICK | {"user": "a stranger"})
+    assert stranger.info["cached_tokens"] == 0
