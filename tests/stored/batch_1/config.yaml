@@ -1,0 +1,3 @@
+model: checkpoint
+dtype: float32
+lora: ink=ink
