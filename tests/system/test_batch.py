@@ -1,7 +1,9 @@
 """`batch`, `generate --like` and a client that waits, against real servers."""
 
 import json
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pillow_heif
@@ -10,16 +12,13 @@ from click.testing import CliRunner
 from PIL import Image
 
 from tests.support import small
+from tests.support.batches import STORED, results
 from tests.support.server import COMMAND, free_ports, run_command, wait_until
 from triton_omni.cli.batch.command import batch as batch_command
 from triton_omni.cli.generate import generate
 
 QUICK = {"num_inference_steps": 2, "width": 16, "height": 16}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
-
-
-def results(folder):
-    return [json.loads(row) for row in (folder / "results.jsonl").read_bytes().splitlines()]
 
 
 def pixels(path):
@@ -115,6 +114,15 @@ def test_like_repeats_a_picture_and_flags_override(batch, small_server, small_pi
     assert ((tmp_path / "again.png").read_bytes(), info["text"]) == (expected.image_bytes, expected.text)
 
 
+def test_a_server_with_other_weights_makes_a_folder_again(batch, small_pipeline, tmp_path):
+    out = shutil.copytree(STORED / "out", tmp_path / "out")
+    old = (picture := out / results(out)[0]["file"]).read_bytes()
+    runs = [batch("a cat", "--seed=1", "--return-latent").stderr for _ in range(2)]
+    assert ("1 made and 0 kept" in runs[0], "0 made and 1 kept" in runs[1]) == (True, True)
+    assert pixels(picture) == small_pipeline.generate("a cat", seed=1, **QUICK).image.tobytes()
+    assert (out / "replaced" / picture.name).read_bytes() == old
+
+
 def test_a_private_server_that_is_full_is_waited_for(small_checkpoint, small_pipeline, tmp_path):
     (file := tmp_path / "prompts.txt").write_text('a cat\na cat\na cat\n{"seed": 1}')
     flags = ["--out", tmp_path, "--model", small_checkpoint, "--seed=1", "--no-metadata", *FLAGS]
@@ -123,6 +131,15 @@ def test_a_private_server_that_is_full_is_waited_for(small_checkpoint, small_pip
     assert done.stderr.endswith("triton-omni: error: 1 of 4 lines failed\n")
     expected = small_pipeline.generate("a cat", seed=1, **QUICK).image_bytes
     assert [path.read_bytes() for path in tmp_path.glob("*.png")] == [expected] * 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=len)
+def test_a_full_disk_behind_standard_output_is_one_line(small_server, flags):
+    command = [*COMMAND, "generate", "a", "--modality=text", "--max-tokens=5", "--url", small_server.http]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*command, *flags], stdout=full, stderr=subprocess.PIPE, text=True, timeout=200)
+    error = "triton-omni: error: cannot write to standard output: No space left on device\n"
+    assert (done.returncode, done.stderr) == (1, error)
 
 
 def test_a_server_that_is_gone_ends_the_run(batch):

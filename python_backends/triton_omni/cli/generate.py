@@ -1,5 +1,6 @@
 """`triton-omni generate`."""
 
+import io
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from triton_omni.cli import metadata
 from triton_omni.cli.connection import connect, connection_flags, take_settings
 from triton_omni.cli.options import Command, flags, given
 from triton_omni.cli.remote import Remote
+from triton_omni.runtime.files import write_in_place
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -78,10 +80,10 @@ def generate(
     picture = metadata.embed(result, request, len(files)) if with_metadata else result.image_bytes
     _save(picture, result, request, output)
     if recipe and not recipe.has_the_model_of(result):
-        other = "another model, adapter, precision or version"
+        other = "another model, adapter, precision, engine or set of kernels"
         click.echo(f"{like} was made by {other}, so this may differ", err=True)
     if as_json:
-        click.echo(json.dumps({**result.info, "text": result.text}))
+        _print(json.dumps({**result.info, "text": result.text}) + "\n")
 
 
 class _Display:
@@ -92,8 +94,7 @@ class _Display:
 
     def show(self, update: Update) -> None:
         if update.text and self._shows_text:
-            sys.stdout.write(printable(update.text) if sys.stdout.isatty() else update.text)
-            sys.stdout.flush()
+            _print(printable(update.text) if sys.stdout.isatty() else update.text)
             self._line_is_open = True
         if update.event == "step":
             bar = self._open_bar()
@@ -115,12 +116,30 @@ class _Display:
         if self._bar is not None:
             self._bar.close()
         if self._line_is_open:
-            print()
+            _print("\n")
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        raise SetupError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def printable(text: str) -> str:
     """A model's or a file's text must not be able to steer a terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+def output_files(path: Path, content: bytes, result: Result) -> dict[Path, bytes]:
+    """An output, after its latent if it has one."""
+    if not len(result.latent):
+        return {path: content}
+    np.save(latent := io.BytesIO(), result.latent)
+    return {Path(f"{path}.npy"): latent.getvalue(), path: content}
 
 
 def _check_writable(path: Path) -> None:
@@ -132,10 +151,5 @@ def _save(picture: bytes, result: Result, request: Request, output: Path | None)
     if not picture and output is None:
         return
     path = output or Path(f"bagel-{result.info['request_id']}.{request.output_format}")
-    try:
-        path.write_bytes(picture or result.text.encode())
-        if len(result.latent):
-            np.save(f"{path}.npy", result.latent)
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+    write_in_place(output_files(path, picture or result.text.encode(), result))
     click.echo(f"wrote {path} (seed {result.info['seed']})", err=True)

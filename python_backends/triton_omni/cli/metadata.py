@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from triton_omni.api.errors import SetupError
-from triton_omni.api.request import Request
+from triton_omni.api.fingerprint import same_weights
+from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.api.result import Result
 
-WITHOUT_EFFECT = {"cache_salt", "timeout_ms", "priority", "previews"}  # on what is drawn; the salt is secret
+WITHOUT_EFFECT = {*CACHE_SCOPE, "timeout_ms", "priority", "previews"}  # on what is drawn; a scope is secret
 
 _KEY = b"triton-omni\0"
 _JPEG_PIECE = 65_000  # a comment's length has 16 bits
@@ -36,7 +37,9 @@ class Recipe(msgspec.Struct, omit_defaults=True):
         """Another adapter by another name is what the caller asked for."""
         then, now = self.lora or {}, result.info.get("lora", {})
         replaced = then.get("name") == now.get("name") and then.get("digest") != now.get("digest")
-        return self.fingerprint == result.info["fingerprint"] and not replaced
+        stored, current = self.fingerprint, result.info["fingerprint"]
+        alike = all(stored[key] == current.get(key) for key in stored.keys() - {"version", "weights"})
+        return alike and same_weights(stored.get("weights", ""), current["weights"]) and not replaced
 
 
 def embed(result: Result, request: Request, source_count: int) -> bytes:

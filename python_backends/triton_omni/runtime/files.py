@@ -4,6 +4,8 @@ import ctypes
 import errno
 import io
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from triton_omni.api.errors import SetupError
@@ -14,10 +16,60 @@ _MFD_CLOEXEC = 1
 def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        with _writing(path):
+            draft.write_bytes(content)
+            draft.replace(path)
+    except SetupError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def append(path: Path, content: bytes) -> None:
+    """All of it, or none."""
+    with _appended(path, content):
+        pass
+
+
+def write_in_place(files: Mapping[Path, bytes]) -> None:
+    """For paths that a user names, which may be links, pipes or mount points, and so cannot be replaced.
+
+    Every file grows to its new size before any is overwritten, so a full disk leaves them as they were.
+    """
+    with ExitStack() as grown:
+        for path, content in files.items():
+            if path.is_file() or not path.exists():
+                size = path.stat().st_size if path.exists() else 0
+                grown.enter_context(_appended(path, content[size:]))
+    for path, content in files.items():
+        with _writing(path), os.fdopen(os.open(path, os.O_WRONLY), "wb") as file:  # which truncates nothing
+            file.write(content)
+            if path.is_file():
+                file.truncate()
+
+
+@contextmanager
+def _appended(path: Path, content: bytes) -> Iterator[None]:
+    """Undone if this or the block fails."""
+    size = path.stat().st_size if path.exists() else None
+    try:
+        with _writing(path), path.open("ab") as file:
+            file.write(content)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if size is None:
+                (path.resolve() if path.is_symlink() else path).unlink()
+            else:
+                os.truncate(path, size)
+        raise
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
 

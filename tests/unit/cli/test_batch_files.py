@@ -11,14 +11,17 @@ from PIL import Image
 from tests.support.image_forms import PNG, RGB
 from triton_omni import Result, SetupError
 from triton_omni.api import images
-from triton_omni.api.request import Request
+from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.cli import metadata
 from triton_omni.cli.batch.command import batch
 from triton_omni.cli.batch.folder import open_folder
 from triton_omni.cli.batch.lines import read_lines
+from triton_omni.cli.batch.model import Model
 from triton_omni.cli.generate import generate
 
 PROMPTS = ["a café", "{red|blue} car", '"quoted", 猫\u2028犬', "[masterpiece] #1"]
+SCOPE = dict.fromkeys(CACHE_SCOPE, "hunter2")
+MODEL = Model("w", "float32", {})
 
 
 @pytest.fixture
@@ -87,7 +90,7 @@ def test_a_line_overrides_the_flags_and_finds_its_images_beside_the_file(read, t
     (line,), _ = read(row, seed="1", width="32")
     assert (line.request.seed, line.request.width, line.sources) == (2, 32, (tmp_path / "源",))
     assert json.loads(line.request.messages) == turns
-    assert read(row, width=32, cache_salt="x", timeout_ms=9, think=False)[0][0].digest == line.digest
+    assert read(row, width=32, timeout_ms=9, think=False, **SCOPE)[0][0].digest == line.digest
     (tmp_path / "源").write_bytes(PNG + b"edited")
     assert read(row, width=32)[0][0].digest != line.digest
 
@@ -103,24 +106,32 @@ def test_previews_are_no_flag_and_a_line_that_asks_for_them_gets_none(read):
 def test_an_outputs_name_has_only_what_the_locale_can_spell(read, tmp_path, monkeypatch, encoding, words):
     (line,), _ = read("Café/猫 #1")
     monkeypatch.setattr("sys.getfilesystemencoding", lambda: encoding)
-    with open_folder(tmp_path, None) as folder:
+    with open_folder(tmp_path) as folder:
         folder.add(line, PNG, result_of(line.request))
     assert (tmp_path / f"000001-{words}-{line.digest[:8]}.png").read_bytes() == PNG
 
 
-def result_of(request):
-    info = {"request": request.model_dump(mode="json"), "fingerprint": {"weights": "w"}}
+def test_no_scope_of_the_cache_is_recorded(read, tmp_path):
+    (line,), _ = read("a cat", **SCOPE)
+    with open_folder(tmp_path) as folder:
+        folder.add(line, PNG, result_of(line.request))
+    assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
+
+
+def result_of(request, weights="w"):
+    fingerprint = {"version": "1", "weights": weights, "dtype": "float32", "kernels": "plain"}
+    info = {"request": request.model_dump(mode="json"), "fingerprint": fingerprint}
     return Result("", images.encode(RGB, request.output_format), np.zeros((0, 1), np.float32), info)
 
 
 @pytest.mark.parametrize("image_format", ["png", "jpeg", "webp"])
 @pytest.mark.parametrize("text", ["a 猫\0", "odd", "triton-omni\0é" * 9000], ids=len)
-def test_metadata_comes_back_without_the_salt_and_changes_no_pixel(tmp_path, image_format, text):
-    request = Request(text_input=text, width=64, height=48, output_format=image_format, cache_salt="hunter2")
+def test_metadata_comes_back_without_the_scope_and_changes_no_pixel(tmp_path, image_format, text):
+    request = Request(text_input=text, width=64, height=48, output_format=image_format, **SCOPE)
     result = result_of(request)
     (path := tmp_path / "picture").write_bytes(file := metadata.embed(result, request, 0))
-    assert Request(**metadata.read(path, False, False).request) == request.model_copy(
-        update={"cache_salt": ""}
+    assert Request(**metadata.read(path, False, False).request) == Request(
+        **request.model_dump(exclude={*SCOPE})
     )
     assert b"hunter2" not in file
     assert Image.open(io.BytesIO(file)).tobytes() == result.image.tobytes()
@@ -134,6 +145,14 @@ def test_a_picture_knows_when_its_adapters_name_stands_for_another(tmp_path):
     (path := tmp_path / "picture").write_bytes(metadata.embed(made, request, 0))
     recipe = metadata.read(path, False, False)
     assert list(map(recipe.has_the_model_of, (made, replaced, other))) == [True, False, True]
+
+
+@pytest.mark.parametrize("key", ["version", "weights", "dtype", "kernels"])
+def test_a_picture_knows_another_model_from_another_version(tmp_path, key):
+    result = result_of(request := Request(text_input="a"))
+    (path := tmp_path / "picture").write_bytes(metadata.embed(result, request, 0))
+    result.info["fingerprint"][key] = "other"
+    assert metadata.read(path, False, False).has_the_model_of(result) == (key == "version")
 
 
 def test_a_picture_that_cannot_be_repeated_says_why(tmp_path):
@@ -155,10 +174,10 @@ def run(read, tmp_path):
     """A batch whose every output is another number. Return them in the lines' order."""
     numbers = itertools.count(10)
 
-    def run(text, model=None, **flags):
-        with open_folder(tmp_path / "out", model) as folder:
-            for line in folder.resume(read(text, **flags)[0]):
-                folder.add(line, b"%d" % next(numbers), result_of(line.request))
+    def run(text, weights="w", **flags):
+        with open_folder(tmp_path / "out") as folder:
+            for line in folder.resume(read(text, **flags)[0], Model(weights, "float32", {})):
+                folder.add(line, b"%d" % next(numbers), result_of(line.request, weights))
             folder.sort()
         assert listed(tmp_path / "out") == pictures(tmp_path / "out")
         return pictures(tmp_path / "out")
@@ -198,10 +217,10 @@ def test_a_run_with_a_wrong_flag_loses_nothing(run, tmp_path):
 
 
 def test_each_models_outputs_survive_the_next_models(run, tmp_path):
-    assert [run("a", {"model": name}) for name in "abca"] == [[10], [11], [12], [10]]
+    assert [run("a", name) for name in "abca"] == [[10], [11], [12], [10]]
     assert listed(tmp_path / "out/replaced") == [11, 12]
     next(tmp_path.glob("out/*.png")).unlink()
-    assert run("a") == [13]  # not another model's
+    assert run("a", "a") == [13]  # not another model's
 
 
 def test_an_output_without_a_record_is_not_overwritten(run, tmp_path):
@@ -211,20 +230,14 @@ def test_an_output_without_a_record_is_not_overwritten(run, tmp_path):
     assert sorted(pictures(tmp_path / "out/replaced")) == [10, 11]
 
 
-def test_another_model_makes_everything_again_but_an_unknown_one_does_not(read, tmp_path):
-    lines, _ = read("a cat")
-    with open_folder(tmp_path, {"model": "a"}) as folder:
-        folder.add(lines[0], PNG, result_of(lines[0].request))
-        with pytest.raises(SetupError, match="another batch is writing"), open_folder(tmp_path, None):
-            pass
-    for model, left in ({"model": "a"}, []), (None, []), ({"model": "b"}, lines):
-        with open_folder(tmp_path, model) as folder:
-            assert folder.resume(lines) == left
+def test_one_batch_at_a_time_writes_to_a_folder(tmp_path):
+    with open_folder(tmp_path), pytest.raises(SetupError, match="another batch"), open_folder(tmp_path):
+        pass
 
 
 @pytest.mark.parametrize("row", ['{"text_input": "a cat"}', '{"line":1,"file":"../000001-a.png"}\n'])
 def test_results_that_are_not_a_batchs_are_left_alone(read, tmp_path, row):
     (tmp_path / "results.jsonl").write_text(row)
-    with pytest.raises(SetupError, match="is not a batch's"), open_folder(tmp_path, None) as folder:
-        folder.resume(read("a cat")[0])
+    with pytest.raises(SetupError, match="is not a batch's"), open_folder(tmp_path) as folder:
+        folder.resume(read("a cat")[0], MODEL)
     assert (tmp_path / "results.jsonl").read_text() == row

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import click
@@ -13,6 +15,7 @@ from triton_omni.api.result import Result
 from triton_omni.cli import metadata
 from triton_omni.cli.batch.folder import Folder, open_folder
 from triton_omni.cli.batch.lines import Line, read_lines
+from triton_omni.cli.batch.model import Model, ask_for_model, read_model
 from triton_omni.cli.batch.runner import run_lines
 from triton_omni.cli.connection import connect, connection_flags, take_settings
 from triton_omni.cli.generate import input_flags, printable, read_image_flags
@@ -21,7 +24,7 @@ from triton_omni.cli.remote import Remote
 from triton_omni.runtime.config_file import read_config_file
 
 _PATIENCE_S = 3600  # with a server that is full, and answers no line
-_MODEL_SETTINGS = {"model", "revision", "base_model", "merge_lora", "lora", "dtype", "quantize"}
+_MODEL_CHANGED = "the server's model changed during the run"
 
 
 @click.command()
@@ -54,27 +57,31 @@ def batch(
 ) -> None:
     """Run each line of FILE, a prompt or a JSON object of inputs. `-` is standard input.
 
-    The flags are the lines' defaults. A second run does only what is missing or changed.
+    The flags are the lines' defaults. A second run does only what is missing, changed or of another model.
     """
     settings = take_settings(values)
     parse_request({**given(values), "text_input": ""})  # a wrong flag is one error, not one on each line
     read_image_flags(sources)
     if config and not url:  # once, as it may be a pipe
         settings, config = read_config_file(config) | given(settings), None
-    model = None if url else read_settings(config, settings).model_dump(mode="json", include=_MODEL_SETTINGS)
+    private = None if url else read_settings(config, settings)
     lines, errors = read_lines(file, given(values), sources, with_metadata)
     total = len(lines) + len(errors)
 
-    with open_folder(out, model) as folder:
-        left = folder.resume(lines) if lines else []
+    with open_folder(out) as folder, ExitStack() as server:
+        client = cache(lambda: server.enter_context(connect(url, config, settings, _PATIENCE_S)))
+        left = []
+        if lines:  # a private server starts only if it has work
+            requests = (line.request for line in lines)
+            model = read_model(private) if private else ask_for_model(client(), requests)
+            left = folder.resume(lines, model)
         for number, error in errors.items():
             _report(folder if lines else None, number, error)
         failed, kept = len(errors), len(lines) - len(left)
         if left:
-            with connect(url, config, settings, _PATIENCE_S) as client:
-                outcomes = run_lines(client, left, concurrency)
-                bar = tqdm(outcomes, total=total, initial=total - len(left), unit="line")
-                failed += _keep(bar, folder, with_metadata)
+            outcomes = run_lines(client(), left, concurrency)
+            with tqdm(outcomes, total=total, initial=total - len(left), unit="line") as bar:
+                failed += _keep(bar, folder, model, with_metadata)
         if lines:
             folder.sort()
     click.echo(f"{total - kept - failed} made and {kept} kept in {out}", err=True)
@@ -82,7 +89,9 @@ def batch(
         raise SetupError(f"{failed} of {total} lines failed")
 
 
-def _keep(outcomes: Iterable[tuple[Line, Result | RequestError]], folder: Folder, with_metadata: bool) -> int:
+def _keep(
+    outcomes: Iterable[tuple[Line, Result | RequestError]], folder: Folder, model: Model, with_metadata: bool
+) -> int:
     """Return how many failed."""
     failed = 0
     for line, outcome in outcomes:
@@ -90,6 +99,9 @@ def _keep(outcomes: Iterable[tuple[Line, Result | RequestError]], folder: Folder
             _report(folder, line.number, str(outcome))
             failed += 1
             continue
+        if not model.made(outcome.info):
+            folder.add_error(line.number, _MODEL_CHANGED)
+            raise SetupError(f"{_MODEL_CHANGED}; run again to make every line with the present one")
         picture = outcome.image_bytes
         if with_metadata:
             picture = metadata.embed(outcome, line.request, len(line.sources))

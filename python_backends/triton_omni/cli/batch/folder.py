@@ -1,28 +1,30 @@
 """A batch's outputs, and `results.jsonl`, from which a second run knows what is done.
 
-An output is written whole before its record is appended, and its name has its request's digest. So wherever
-a run is killed, no record names a file of another request.
+A record counts only while its file is there. An output is written whole before its record is appended, a file
+that moves is recorded before it arrives, and no name is reused while an old record has it. So wherever a run
+is killed or the disk fills up, no record names another output.
 """
 
 import fcntl
-import io
 import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
 from triton_omni.api.errors import SetupError
+from triton_omni.api.request import CACHE_SCOPE
 from triton_omni.api.result import Result
 from triton_omni.cli.batch.lines import Line
-from triton_omni.runtime.files import write_atomically
+from triton_omni.cli.batch.model import Model
+from triton_omni.cli.generate import output_files
+from triton_omni.runtime.files import append, write_atomically
 
 _RESULTS = "results.jsonl"
 _NAME = r"\d{6,}-[\w-]*\.(png|jpeg|webp|txt)"
@@ -36,37 +38,31 @@ class Record(msgspec.Struct, omit_defaults=True):
     info: dict[str, Any] = {}
     digest: str = ""
     bytes: int = 0
-    model: dict[str, Any] | None = None  # a private server's settings
+    model: dict[str, Any] | None = None  # a private server's settings, in records with a 16-digit fingerprint
 
 
 class Folder:
-    def __init__(self, path: Path, model: dict[str, Any] | None) -> None:
-        self._path, self._replaced, self._model = path, path / "replaced", model
+    def __init__(self, path: Path) -> None:
+        self._path, self._replaced = path, path / "replaced"
         self._records: list[Record] = []
 
-    def resume(self, lines: Sequence[Line]) -> list[Line]:
+    def resume(self, lines: Sequence[Line], model: Model) -> list[Line]:
         """Keep each output that is still right, wherever it or its line has moved. Return the other lines."""
         earlier, replaced = _read(self._path), _read(self._replaced)
-        for draft in self._path.glob(".*.partial"):
+        for draft in chain(self._path.glob(".*.partial"), self._replaced.glob(".*.partial")):
             if re.match(rf"\.({_NAME}|results\.jsonl)\.", draft.name):
                 draft.unlink()
+        model.bind((record.info, record.model) for record in chain(earlier.values(), replaced.values()))
         self._records, wanted = [], {}
         for line in lines:
             record = earlier.get(name := _name(line))
-            if record and record.digest == line.digest and self._is_sound(self._path / name, record):
+            if record and record.digest == line.digest and _is_sound(self._path / name, record, model):
                 self._records.append(earlier.pop(name))
             else:
                 wanted[name] = line
-        spare = [name for name, record in replaced.items() if record.model == self._model]
         # An output may have taken hours, so none is deleted or overwritten, not even one without a record.
-        for name in earlier | wanted:
-            if (self._path / name).is_file():
-                _move(self._path / name, self._replaced / (new := _free_name(self._replaced, name)))
-                if name in earlier:
-                    replaced[new] = msgspec.structs.replace(earlier[name], file=new)
-                    spare.append(new)
-        left = self._take_back(wanted, spare, replaced)
-        self.sort()
+        self._set_aside(earlier | wanted, earlier, replaced)
+        left = self._take_back(wanted, replaced, model)
         if replaced:
             _write(self._replaced, replaced.values())
         else:
@@ -75,32 +71,44 @@ class Folder:
                 self._replaced.rmdir()
         return left
 
-    def _take_back(
-        self, wanted: dict[str, Line], spare: list[str], replaced: dict[str, Record]
-    ) -> list[Line]:
-        by_digest, left = defaultdict(list), []
-        for name in dict.fromkeys(spare):
-            if self._is_sound(self._replaced / name, replaced[name]):
-                by_digest[replaced[name].digest].append(name)
+    def _set_aside(
+        self, names: Iterable[str], earlier: dict[str, Record], replaced: dict[str, Record]
+    ) -> None:
+        moves: dict[str, str] = {}  # by the new name
+        for name in names:
+            if (self._path / name).is_file():
+                moves[new := _free_name(self._replaced, name, moves)] = name
+                if name in earlier:
+                    replaced[new] = msgspec.structs.replace(earlier[name], file=new)
+        if moves or replaced:
+            self._replaced.mkdir(exist_ok=True)
+            _write(self._replaced, replaced.values())
+        for new, name in moves.items():
+            _move(self._path / name, self._replaced / new)
+
+    def _take_back(self, wanted: dict[str, Line], replaced: dict[str, Record], model: Model) -> list[Line]:
+        by_digest, left, moves = defaultdict(list), [], {}
+        for name, record in replaced.items():
+            if _is_sound(self._replaced / name, record, model):
+                by_digest[record.digest].append(name)
         for name, line in reversed(wanted.items()):  # so the latest are taken, in their order
             if by_digest[line.digest]:
-                _move(self._replaced / (old := by_digest[line.digest].pop()), self._path / name)
+                moves[old := by_digest[line.digest].pop()] = name
                 self._records.append(msgspec.structs.replace(replaced.pop(old), line=line.number, file=name))
             else:
                 left.append(line)
+        self.sort()
+        for old, name in moves.items():
+            _move(self._replaced / old, self._path / name)
         return left[::-1]
 
     def add(self, line: Line, content: bytes, result: Result) -> None:
         name = _name(line)
-        if len(result.latent):
-            np.save(latent := io.BytesIO(), result.latent)
-            write_atomically(self._path / f"{name}.npy", latent.getvalue())
-        write_atomically(self._path / name, content)
-        inputs = {key: value for key, value in result.info["request"].items() if key != "cache_salt"}
+        for path, data in output_files(self._path / name, content, result).items():
+            write_atomically(path, data)
+        inputs = {key: value for key, value in result.info["request"].items() if key not in CACHE_SCOPE}
         info = {**result.info, "request": inputs}
-        self._append(
-            Record(line.number, name, None, result.text, info, line.digest, len(content), self._model)
-        )
+        self._append(Record(line.number, name, None, result.text, info, line.digest, len(content)))
 
     def add_error(self, number: int, error: str) -> None:
         self._append(Record(number, error=error))
@@ -109,20 +117,12 @@ class Folder:
         _write(self._path, sorted(self._records, key=lambda record: record.line))
 
     def _append(self, record: Record) -> None:
+        append(self._path / _RESULTS, msgspec.json.encode(record) + b"\n")
         self._records.append(record)
-        with (self._path / _RESULTS).open("ab") as results:
-            results.write(msgspec.json.encode(record) + b"\n")
-
-    def _is_sound(self, file: Path, record: Record) -> bool:
-        if self._model and record.model and self._model != record.model:
-            return False
-        if record.info.get("latent_shape", [0])[0] and not Path(f"{file}.npy").is_file():
-            return False
-        return file.is_file() and file.stat().st_size == record.bytes
 
 
 @contextmanager
-def open_folder(path: Path, model: dict[str, Any] | None) -> Iterator[Folder]:
+def open_folder(path: Path) -> Iterator[Folder]:
     """One run at a time. The lock ends with its process, however that ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -134,7 +134,7 @@ def open_folder(path: Path, model: dict[str, Any] | None) -> Iterator[Folder]:
                 raise SetupError(f"another batch is writing to {path}") from None
             except OSError:
                 pass  # NFS locks no folder
-            yield Folder(path, model)
+            yield Folder(path)
         finally:
             os.close(lock)
     except ConnectionError:
@@ -154,23 +154,30 @@ def _read(folder: Path) -> dict[str, Record]:
             if row.strip() and not was_cut:
                 remedy = "mend or remove it, or choose another --out"
                 raise SetupError(f"line {number} of {path} is not a batch's; {remedy}") from None
-    return {record.file: record for record in records if record.file}
+    return {record.file: record for record in records if record.file and (folder / record.file).is_file()}
 
 
 def _write(folder: Path, records: Iterable[Record]) -> None:
-    write_atomically(folder / _RESULTS, msgspec.json.Encoder().encode_lines(records))
+    path, content = folder / _RESULTS, msgspec.json.Encoder().encode_lines(records)
+    if not path.exists() or path.read_bytes() != content:  # a finished folder needs no room
+        write_atomically(path, content)
+
+
+def _is_sound(file: Path, record: Record, model: Model) -> bool:
+    if record.info.get("latent_shape", [0])[0] and not Path(f"{file}.npy").is_file():
+        return False
+    return file.stat().st_size == record.bytes and model.made(record.info)
 
 
 def _move(old: Path, new: Path) -> None:
-    new.parent.mkdir(exist_ok=True)
-    old.replace(new)
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError):  # first, so that none stays behind for another picture
         Path(f"{old}.npy").replace(f"{new}.npy")
+    old.replace(new)
 
 
-def _free_name(folder: Path, name: str) -> str:
+def _free_name(folder: Path, name: str, taken: Container[str]) -> str:
     names = chain([name], (name.replace(".", f"-{number}.") for number in count(2)))
-    return next(free for free in names if not (folder / free).exists())
+    return next(free for free in names if free not in taken and not (folder / free).exists())
 
 
 def _name(line: Line) -> str:

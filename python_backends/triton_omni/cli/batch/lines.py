@@ -27,7 +27,18 @@ class Line:
     number: int
     request: Request
     sources: tuple[str | Path, ...]  # read again when they are sent, as all together may not fit in memory
+    hashes: tuple[str, ...]  # of the sources
     digest: str  # of all that decides its output
+
+    def read_sources(self) -> list[bytes]:
+        """The very bytes that `digest` covers."""
+        files = read_sources(self.sources)
+        for index, (then, now) in enumerate(zip(self.hashes, _hashes(files), strict=True)):
+            if then != now:
+                raise InvalidArgument(
+                    f"images[{index}]: {self.sources[index]} has changed since the run began"
+                )
+        return files
 
 
 def read_lines(
@@ -47,7 +58,8 @@ def read_lines(
             inputs = _parse_object(text) if only_json or _OBJECT.match(text) else {"text_input": text}
             own = _locate(inputs.pop("images"), path.parent) if "images" in inputs else tuple(sources)
             request = parse_request({**defaults, **inputs, "previews": None})  # nobody would see them
-            lines.append(Line(number, request, own, _digest(request, own, with_metadata)))
+            hashes = _hashes(read_sources(own))
+            lines.append(Line(number, request, own, hashes, _digest(request, hashes, with_metadata)))
         except InvalidArgument as error:
             errors[number] = str(error)
     return lines, errors
@@ -102,9 +114,12 @@ def _locate(given: object, folder: Path) -> tuple[str | Path, ...]:
     return tuple(folder / source if is_path(source, folder) else source for source in listed)
 
 
-def _digest(request: Request, sources: Sequence[str | Path], with_metadata: bool) -> str:
-    files = (images.unwrap(data, f"images[{index}]") for index, data in enumerate(read_sources(sources)))
+def _hashes(sources: Sequence[bytes]) -> tuple[str, ...]:
+    files = (images.unwrap(data, f"images[{index}]") for index, data in enumerate(sources))
+    return tuple(hashlib.sha256(file).hexdigest() for file in files)
+
+
+def _digest(request: Request, hashes: Sequence[str], with_metadata: bool) -> str:
     inputs = request.model_dump(mode="json", exclude=WITHOUT_EFFECT, exclude_defaults=True)
     marked = with_metadata and request.modality == "image"
-    decisive = [inputs, [hashlib.sha256(file).hexdigest() for file in files], marked]
-    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([inputs, hashes, marked], sort_keys=True).encode()).hexdigest()

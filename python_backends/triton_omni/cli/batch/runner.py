@@ -26,7 +26,7 @@ def run_lines(
         while True:
             before = answers
             try:
-                result = client.generate(images=line.sources, **inputs)
+                result = client.generate(images=line.read_sources(), **inputs)
             except Overloaded:
                 if answers == before:  # otherwise our own lines have taken the room, and they will end
                     raise

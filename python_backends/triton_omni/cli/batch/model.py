@@ -1,0 +1,84 @@
+"""The model that a server has now, and whether an output is of that model."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from triton_omni.api.errors import InvalidArgument, SetupError
+from triton_omni.api.fingerprint import same_weights
+from triton_omni.api.request import Request
+from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.client import Client
+from triton_omni.runtime.settings import Settings, parse_settings
+
+
+@dataclass(frozen=True)
+class Model:
+    """Versions, engines and kernels differ only in rounding, so they are no part of it."""
+
+    weights: str  # with the merged adapters
+    precision: str
+    adapters: Mapping[str, str]  # their digests, by name
+
+    def made(self, info: Mapping[str, Any]) -> bool:
+        fingerprint, lora = info.get("fingerprint", {}), info.get("lora")
+        if fingerprint.get("dtype") != self.precision:
+            return False
+        if lora and _acts(info["request"]) and self.adapters.get(lora["name"]) != lora["digest"]:
+            return False
+        return same_weights(fingerprint["weights"], self.weights)
+
+    def bind(self, outputs: Iterable[tuple[dict[str, Any], Mapping[str, Any] | None]]) -> None:
+        """Complete the fingerprint of each `info` that has only the sample of these weights.
+
+        Two fine-tunes can share a sample. So the files that its settings name come first, if they fit.
+        """
+        weights_at = cache(_weights_at)
+        for info, settings in outputs:
+            stored = info.get("fingerprint", {}).get("weights")
+            if stored != self.weights and same_weights(stored, self.weights):
+                named = settings and weights_at(
+                    settings["model"], settings["base_model"], *settings["merge_lora"]
+                )
+                info["fingerprint"]["weights"] = (
+                    named if named and same_weights(stored, named) else self.weights
+                )
+
+
+def read_model(settings: Settings) -> Model:
+    """What a private server would load."""
+    checkpoint = open_checkpoint(settings, quiet=True)
+    adapters = {name: adapter.digest for name, adapter in checkpoint.adapters.items()}
+    return Model(checkpoint.fingerprint, settings.precision, adapters)
+
+
+def ask_for_model(client: Client, requests: Iterable[Request]) -> Model:
+    """Only an answer names the weights, and only a picture an adapter. These are the cheapest of each."""
+    fingerprint = client.generate("a", modality="text", max_tokens=1).info["fingerprint"]
+    names = {request.lora for request in requests if _acts(dict(request))}
+    adapters = {name: digest for name in sorted(names) if (digest := _ask_for_adapter(client, name))}
+    return Model(fingerprint["weights"], fingerprint["dtype"], adapters)
+
+
+def _ask_for_adapter(client: Client, name: str) -> str | None:
+    """None if the server lacks it, which it then tells each of those lines."""
+    for side in 16, None:  # a deeper VAE than BAGEL's cannot draw so small
+        with suppress(InvalidArgument):
+            result = client.generate("a", lora=name, width=side, height=side, num_inference_steps=2)
+            return str(result.info["lora"]["digest"])
+    return None
+
+
+def _acts(inputs: Mapping[str, Any]) -> bool:
+    return bool(inputs["lora"] and inputs["lora_scale"] and inputs["modality"] == "image")
+
+
+def _weights_at(model: str | None, base: str | None, *merged: str) -> str | None:
+    with suppress(SetupError, OSError, RuntimeError):  # the last for an unknown ~user
+        if all(Path(text).expanduser().exists() for text in (model, base, *merged) if text):  # no download
+            settings = parse_settings({"model": model, "base_model": base, "merge_lora": merged})
+            return read_model(settings).weights
+    return None
