@@ -115,6 +115,13 @@ def test_a_finished_batch_starts_no_private_server():
     assert made(run("batch", pytest.fail, "lines.jsonl", "--config=config.yaml", *FLAGS)) == 0
 
 
+def test_a_model_that_cannot_load_leaves_the_folder_alone():
+    Path("checkpoint/tokenizer.json").unlink()
+    done = run("batch", pytest.fail, "lines.jsonl", "--config=config.yaml", *FLAGS)
+    assert "tokenizer.json" in str(done.exception)
+    assert results(OUT) == results(STORED / "out")
+
+
 def test_the_lines_of_an_adapter_that_has_gone_fail(small_pipeline):
     done = run_with(small_pipeline, "batch", "-", *FLAGS, input=LINES)
     assert str(done.exception) == "1 of 2 lines failed"

@@ -11,6 +11,7 @@ from triton_omni.api.errors import InvalidArgument, SetupError
 from triton_omni.api.fingerprint import same_weights
 from triton_omni.api.request import Request
 from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.client import Client
 from triton_omni.runtime.settings import Settings, parse_settings
 
@@ -51,6 +52,7 @@ class Model:
 def read_model(settings: Settings) -> Model:
     """What a private server would load."""
     checkpoint = open_checkpoint(settings, quiet=True)
+    Tokenizer(checkpoint)  # the fingerprint covers it, and no folder may be bound to a broken one
     adapters = {name: adapter.digest for name, adapter in checkpoint.adapters.items()}
     return Model(checkpoint.fingerprint, settings.precision, adapters)
 
