@@ -1,4 +1,4 @@
-"""Flags made from a pydantic model's fields. Values stay text, as the model checks them."""
+"""Flags made from a pydantic model's fields. The model checks their values."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -9,6 +9,8 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from triton_omni.api.errors import InvalidArgument, quote
+from triton_omni.runtime import spellings
 from triton_omni.runtime.config_file import read_config_file
 from triton_omni.runtime.settings import AR_ENGINE_VARIABLE, Settings, parse_settings
 
@@ -18,7 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 def flags(model: type[BaseModel], names: Collection[str]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for name in reversed(list(names)):
-            command = _flag(name, model.model_fields[name])(command)
+            command = _flag(name, model.model_fields[name], is_setting=model is Settings)(command)
         return command
 
     return decorate
@@ -43,7 +45,7 @@ def servers_defaults() -> dict[str, object]:
     return {"ar_engine": engine} if (engine := os.environ.get(AR_ENGINE_VARIABLE)) else {}
 
 
-def _flag(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+def _flag(name: str, field: FieldInfo, *, is_setting: bool) -> Callable[[Command], Command]:
     flag = name.replace("_", "-")
     default = "" if field.default in (None, "", ()) else f" Default: {str(field.default).lower()}."
     common: dict[str, Any] = {"help": f"{field.description}{default}", "hidden": not field.description}
@@ -53,6 +55,17 @@ def _flag(name: str, field: FieldInfo) -> Callable[[Command], Command]:
     kinds = field.annotation, *members
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     repeats = ... in kinds
+    if int in kinds and not is_setting:
+        common["callback"] = _whole_input
     if not repeats and tuple in map(get_origin, kinds):
         return click.option(f"--{flag}", nargs=2, metavar="LOW HIGH", **common)
     return click.option(f"--{flag}", multiple=repeats, metavar="|".join(choices) or "VALUE", **common)
+
+
+def _whole_input(_: click.Context, flag: click.Parameter, typed: str | None) -> object:
+    """An input is spelled as a setting is. pydantic alone would read 600.000 as 600."""
+    read = spellings.milliseconds if str(flag.name).endswith("_ms") else spellings.whole_number
+    try:
+        return read(typed)
+    except ValueError as error:
+        raise InvalidArgument(f"{flag.name} is {quote(typed)}: {error}") from None

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from triton_omni import SetupError
+from triton_omni.api.errors import InvalidArgument
+from triton_omni.api.request import parse_request
+from triton_omni.cli.generate import generate
 from triton_omni.cli.options import read_settings
 from triton_omni.runtime.settings import Settings, parse_settings
 
@@ -27,8 +30,7 @@ MEANT = {
         **dict.fromkeys(["33,554,432", "33.554.432", "33 554 432", "33\u202f554\u202f432"], 2**25),
         **dict.fromkeys(["33'554'432", "33_554_432", "0x2000000", "33,554,432 bytes", "33554432B"], 2**25),
         **dict.fromkeys(["8G", "8g", "8Gb", "8e9", "8.0e+9", "8000M", "64Gbit"], 8 * 10**9),
-        **dict.fromkeys(["8Gi", "8GiB each", "8GiB,", "8GiB#half of 16", "8589934592.4"], 8 << 30),
-        **dict.fromkeys(["8 GB (50%)", "8GB (1/2)", "8 G each", "8GB/host"], 8 * 10**9),
+        **dict.fromkeys(["8Gi", "8\xa0GiB", "8GiB,", "8GiB#half of 16", "8589934592.4"], 8 << 30),
         "0,500GiB": 1 << 29,
         "4,096": 4096,
         "0100": 100,
@@ -40,7 +42,9 @@ MEANT = {
     "http_port": {"07000": 7000, "08000": 8000, "0x1F90": 8080, "+9000": 9000},
     "openai_port": {"off": None},
     "max_image_pixels": {"64,000,000": 64_000_000, "64e6": 64_000_000},
-    "timeout_ms": {"600,000": 600_000, "600000.0": 600_000},
+    "kv_cache_tokens": {"32Ki": 32_768, "1.5 ki": 1536, "1Mi": 1_048_576, "32e3": 32_000},
+    "timeout_ms": dict.fromkeys(["600,000", "600000.0", "600,000 ms", "600s", "10 Minutes"], 600_000),
+    "read_timeout_s": {"30s": 30, "1,500ms": 1.5, "1.500s": 1.5, "2m": 120, "1,5 min": 90, "1H": 3600},
     "drain_timeout_s": {"1,5": 1.5, "1.500": 1.5, ".5": 0.5, "010": 10, "1:30": 90, "1:00:00": 3600},
     "quantize": {"off": None, "None": None, "false": None, "INT8": "int8", "float8_e4m3fn": "fp8"},
     "dtype": {"bf16": "bfloat16", "BFloat16": "bfloat16", "FP32": "float32", "torch.float32": "float32"},
@@ -81,15 +85,32 @@ def test_a_key_of_digits_keeps_them(typed, key):
         ("kv_store_bytes", "33554,432", "could mark thousands or decimals"),
         ("drain_timeout_s", "1,500", "could mark thousands or decimals"),
         ("kv_store_bytes", "8 gigs", "must have a unit such as"),
-        ("kv_store_bytes", "8GiB 512MiB", "must be a number"),
-        ("kv_store_bytes", "8 (GiB)", "must be a number"),
-        ("kv_store_bytes", "8 G iB", "must be a number"),
-        ("kv_store_bytes", "2*1024", "must be a number"),
+        ("kv_store_bytes", "10Gbps", "must have a unit such as"),
+        ("kv_store_bytes", "10Gb/s", "but '/s' follows it"),
+        ("device_memory", "24 GB minus the desktop", "but 'minus the desktop' follows it"),
+        ("device_memory", "24GB (less 2)", "but '.less 2.' follows it"),
+        ("span_cache_bytes", "8 G each", "but 'each' follows it"),
+        ("max_image_bytes", "8 M bit", "but 'bit' follows it"),
+        ("kv_store_bytes", "8GiB 512MiB", "but '512MiB' follows it"),
+        ("kv_store_bytes", "8 (GiB)", "but '.GiB.' follows it"),
+        ("kv_store_bytes", "8 G iB", "but 'iB' follows it"),
+        ("kv_store_bytes", "2*1024", "but '.1024' follows it"),
+        ("kv_store_bytes", "about 8GB", "must be a number"),
+        ("kv_cache_tokens", "32k", "could mean 32000 or 32768"),
+        ("kv_cache_tokens", "32K", "could mean 32000 or 32768"),
+        ("max_image_pixels", "1.5M", "could mean 1500000 or 1572864"),
+        ("kv_cache_tokens", "2GB", "must have a unit such as Ki"),
+        ("max_requests", "1_e3", "follows it"),
+        ("timeout_ms", "5m", "could mean minutes or millions"),
+        ("timeout_ms", "0.5ms", "must be a whole number"),
+        ("drain_timeout_s", "1.500ms", "could mark thousands or decimals"),
+        ("drain_timeout_s", "1m30s", "but '30s' follows it"),
+        ("drain_timeout_s", "500\xb5s", "must have a unit such as ms"),
         ("kv_store_bytes", "1,23,456", "must be a number"),
         ("kv_store_bytes", "-1GiB", "must not be negative"),
         ("kv_store_bytes", "1e999999999", "must be a number"),
         ("max_requests", "0x_", "must be a number"),
-        ("timeout_ms", "10:00", "must be a number"),
+        ("timeout_ms", "10:00", "but ':00' follows it"),
         ("max_requests", "1,5", "must be a whole number"),
         ("max_requests", "on", "must be a number"),
         ("dtype", "fp16", "must be 'bfloat16' or 'float32'"),
@@ -117,6 +138,18 @@ def test_a_refusal_names_the_setting_and_the_cause(typed, name, text, cause):
 )
 def test_pythons_own_types(name, value, meant):
     assert getattr(parse_settings({name: value}), name) == meant
+
+
+def test_the_flag_of_an_input_is_spelled_as_a_settings_is():
+    def typed(name, text):
+        values = generate.make_context("generate", [f"--{name.replace('_', '-')}={text}"]).params
+        return getattr(parse_request({"text_input": "a cat", name: values[name]}), name)
+
+    for name, text in ("timeout_ms", "600.000"), ("max_tokens", "1.024"), ("width", "1.024"):
+        with pytest.raises(InvalidArgument, match=f"{name} is '{text}': .*thousands or decimals"):
+            typed(name, text)
+    assert (typed("timeout_ms", "90s"), typed("max_tokens", "1,024")) == (90_000, 1024)
+    assert (typed("seed", 2**63 - 1), typed("seed", -1)) == (2**63 - 1, None)
 
 
 @pytest.mark.parametrize("name", ["max_requests", "kv_store_bytes", "drain_timeout_s"])
