@@ -52,6 +52,7 @@ services:
     command:
       - mooncake_master
       - --rpc_port=50051
+      - --metrics_host=127.0.0.1
       - --put_start_discard_timeout_sec=30
       - --put_start_release_timeout_sec=90
     healthcheck:
@@ -77,7 +78,9 @@ services:
       --kv-store-bytes=16GiB
       --mooncake-master=master:50051
       --openai-port=8080
-    # Triton's ports take no key, so only this host may reach them. No inner port is published.
+      -- --metrics-address=0.0.0.0
+    # With an API key, 8000 and 8001 lead nowhere: Triton takes none, and stays on the container's loopback.
+    # No inner port is published.
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001

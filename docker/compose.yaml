@@ -3,7 +3,7 @@
 name: triton-omni
 
 x-server: &server
-  # Triton's ports take no key, so only this host may reach them.
+  # With an API key, 8000 and 8001 lead nowhere: Triton takes none, and stays on the container's loopback.
   ports:
     - 127.0.0.1:8000:8000
     - 127.0.0.1:8001:8001
@@ -22,7 +22,8 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile.cpu
-    command: [serve, --openai-port, "8080"]
+    command: serve --openai-port=8080 -- --metrics-address=0.0.0.0
+    environment: [TRITON_OMNI_API_KEY]
     shm_size: 1gb
 
   bagel:
@@ -38,6 +39,7 @@ services:
       --model=${MODEL:-ByteDance-Seed/BAGEL-7B-MoT --revision=5019f57d168e5816e8f3f701b17cc816bb7cf24b}
       --ar-engine=${AR_ENGINE:-auto}
       --openai-port=8080
+      -- --metrics-address=0.0.0.0
     environment: [HF_TOKEN, TRITON_OMNI_API_KEY]
     shm_size: 16gb
     ulimits:

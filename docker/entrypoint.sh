@@ -15,6 +15,7 @@ serve)
         exit 2
     fi
     # A published port does not reach the container's loopback. A later --host wins.
+    # With an API key, this opens the OpenAI port only.
     exec triton-omni serve --host 0.0.0.0 "$@"
     ;;
 batch | bench | doctor | export | generate | health | repository) exec triton-omni "$@" ;;

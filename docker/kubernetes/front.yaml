@@ -40,6 +40,9 @@ spec:
             - --mooncake-master=triton-omni-master:50051
             - --mooncake-host=$(POD_IP)
             - --drain-timeout-s=120
+            # Triton's ports take no API key, so they stay on the pod's loopback, but for the metrics.
+            - --
+            - --metrics-address=0.0.0.0
           env:
             - name: POD_IP
               valueFrom:
@@ -54,13 +57,11 @@ spec:
               valueFrom:
                 secretKeyRef: { name: triton-omni, key: hf-token, optional: true }
           ports:
-            - { name: http, containerPort: 8000 }
-            - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
             - { name: openai, containerPort: 8080 }
-          # An hour, as the first start downloads the model.
+          # An hour, as the first start downloads the model. Triton opens this port once its models have loaded.
           startupProbe:
-            httpGet: { path: /v2/health/ready, port: http }
+            httpGet: { path: /metrics, port: metrics }
             periodSeconds: 10
             failureThreshold: 360
           readinessProbe:
@@ -71,7 +72,7 @@ spec:
             failureThreshold: 2
           # Five minutes, as serve restarts a dead stage by itself, and then loads the weights again.
           livenessProbe:
-            httpGet: { path: /v2/health/live, port: http }
+            httpGet: { path: /metrics, port: metrics }
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 30
@@ -104,6 +105,4 @@ metadata:
 spec:
   selector: { app: triton-omni, component: front }
   ports:
-    - { name: http, port: 8000, targetPort: http }
-    - { name: grpc, port: 8001, targetPort: grpc }
     - { name: openai, port: 8080, targetPort: openai }

@@ -25,6 +25,7 @@ spec:
           args:
             - mooncake_master
             - --rpc_port=50051
+            - --metrics_host=127.0.0.1
             - --put_start_discard_timeout_sec=30
             - --put_start_release_timeout_sec=90
           ports:

@@ -32,6 +32,7 @@ spec:
     # OpenAI's routes, which the API key protects.
     - ports:
         - port: 8080
+    # Triton's ports, which listen only if the front is given --triton-host.
     - from:
         - podSelector:
             matchLabels: { triton-omni-client: "true" }

@@ -1,7 +1,8 @@
 """A Mooncake master, two DiT servers and two fronts that share them, each on a host of its own.
 
 `front` has the AR stage, and finds the DiT servers by one name. `thin` has no stage, both stores and the span
-cache. `single` is a whole server with both stores. Each test leaves the cluster whole, but for the last.
+cache. `single` is a whole server with both stores, whose Triton ports are open beside an API key. Each test
+leaves the cluster whole, but for the last.
 """
 
 import itertools
@@ -42,7 +43,9 @@ class Cluster:
         self.ar = HostedServer(network.host("ar"), master, "--stages", "ar", *BOTH_STORES)
         urls = [f"--ar-url={self.ar.grpc}", *(f"--dit-url={host.address}:8001" for host in dit_hosts)]
         self.thin = HostedServer(network.host("thin"), master, *urls, *BOTH_STORES)
-        self.single = HostedServer(network.host("single"), master, *BOTH_STORES, "--span-cache-bytes", 0)
+        single = network.host("single")
+        keyed = "--openai-port=8080", "--api-key=unused", f"--triton-host={single.address}"
+        self.single = HostedServer(single, master, *BOTH_STORES, *keyed, "--span-cache-bytes", 0)
         self.dits = [HostedServer(host, master, "--stages", "dit") for host in dit_hosts]
 
     @property

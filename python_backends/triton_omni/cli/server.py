@@ -10,8 +10,9 @@ import click
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.names import DEFAULT_NAME
-from triton_omni.cli.options import given, read_settings, servers_defaults, settings_flags
+from triton_omni.cli.options import given, servers_defaults, settings_flags
 from triton_omni.cli.remote import Remote, url_flags
+from triton_omni.runtime.addresses import is_loopback, triton_host
 from triton_omni.runtime.config_file import read_config_file
 from triton_omni.runtime.placement import local_replicas
 from triton_omni.runtime.settings import (
@@ -33,7 +34,12 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     """Run tritonserver in the foreground. SIGTERM or Ctrl-C drains it; a second Ctrl-C ends it at once."""
     if triton_args and not triton_args[0].startswith("-"):
         raise click.UsageError(f"unexpected argument {triton_args[0]!r}; a model is given with --model")
-    settings = supervisor.prepare(_with_keys_from_environment(config, values), triton_args)
+    in_file = servers_defaults() | (read_config_file(config) if config else {})  # once, as it may be a pipe
+    settings = _with_keys_from_environment(in_file, values)
+    if settings.openai_port and not settings.api_key and "api_key" in in_file:
+        # A template's variable was unset, or the key begins with #.
+        click.echo(f"triton-omni: api_key in {config} is empty, so OpenAI's routes ask for no key", err=True)
+    settings = supervisor.prepare(settings, triton_args)
     stop = threading.Event()
 
     def begin_to_stop(*_: object) -> None:
@@ -45,20 +51,26 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     supervisor.serve(settings, triton_args, stop)
 
 
-def _with_keys_from_environment(config: Path | None, values: dict[str, object]) -> Settings:
+def _with_keys_from_environment(in_file: dict[str, object], values: dict[str, object]) -> Settings:
     """A variable overrides the file, and the flag overrides both."""
     key = os.environ.pop(API_KEY_VARIABLE, None)  # Triton's processes have no use for it
-    in_file = servers_defaults() | (read_config_file(config) if config else {})  # once, as it may be a pipe
     settings = parse_settings(in_file | given(values))
-    if settings.openai_port and key is not None and values["api_key"] is None:
+    if key is not None and values["api_key"] is None and _key_matters(settings, key):
         values = {**values, "api_key": key}
     if settings.spans_hosts and values["cluster_key"] is None:
         values = {**values, "cluster_key": os.environ.get(CLUSTER_KEY_VARIABLE)}
-    settings = parse_settings(in_file | given(values))
-    if settings.openai_port and not settings.api_key and "api_key" in in_file:
-        # A template's variable was unset, or the key begins with #.
-        click.echo(f"triton-omni: api_key in {config} is empty, so OpenAI's routes ask for no key", err=True)
-    return settings
+    return parse_settings(in_file | given(values))
+
+
+def _key_matters(settings: Settings, key: str) -> bool:
+    """Servers may share one environment, but whoever has set a key expects `--host` to open no way in."""
+    if settings.openai_port:
+        return True
+    return (
+        bool(key)
+        and settings.runs("coordinator")
+        and not (settings.triton_host or is_loopback(settings.host))
+    )
 
 
 @click.command()
@@ -66,12 +78,13 @@ def _with_keys_from_environment(config: Path | None, values: dict[str, object]) 
 @settings_flags()
 def repository(out: Path, config: Path | None, **values: object) -> None:
     """Write a model repository for a plain tritonserver, and print the flags to start it with."""
-    settings = resolve(read_settings(config, values), runs_here=False)
+    in_file = read_config_file(config) if config else {}
+    settings = resolve(_with_keys_from_environment(in_file, values), runs_here=False)
     if local_replicas(settings):
         raise SetupError(
             "only serve runs replicas on this host; give each a --stages dit server and a --dit-url"
         )
-    if settings.cluster_key:
+    if settings.cluster_key or not (settings.runs("coordinator") or is_loopback(triton_host(settings))):
         click.echo(
             f"triton-omni: cluster_key is not written; give tritonserver {CLUSTER_KEY_VARIABLE}", err=True
         )
@@ -79,6 +92,8 @@ def repository(out: Path, config: Path | None, **values: object) -> None:
     if ignored := [name for name in marked(OPENAI) if getattr(settings, name) != fields[name].default]:
         reason = "a plain tritonserver has no OpenAI routes; use serve for those"
         click.echo(f"triton-omni: ignoring {' and '.join(ignored)}: {reason}", err=True)
+    if not settings.triton_host and triton_host(settings) != settings.host:
+        click.echo("triton-omni: with an API key, only --triton-host opens Triton's ports", err=True)
     if render(settings, out):
         advice = "to serve both, give these another --name"
         click.echo(f"triton-omni: replaced the models named {settings.name} in {out}; {advice}", err=True)

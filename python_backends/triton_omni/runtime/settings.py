@@ -88,9 +88,11 @@ _Path = Annotated[str, Field(min_length=1), AfterValidator(_absolute), _TEXT]
 _Switch = Annotated[bool, _also({True: "1.0", False: "0.0"})]
 _Device = Annotated[str, BeforeValidator(spellings.device)]
 _Count = Annotated[int, Field(ge=1), _WHOLE]
+_Milliseconds = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(spellings.milliseconds)]
 _Bytes = Annotated[ByteSize, Field(ge=1), _SIZE]
 _DeviceBytes = Annotated[_Bytes, AfterValidator(_as_large_as_a_device)]
 _Port = Annotated[int, Field(ge=1, le=65535), _WHOLE]
+_Host = Annotated[str, Field(min_length=1)]
 _Address = Annotated[str, AfterValidator(_host_and_port)]
 _Key = Annotated[SecretStr | None, BeforeValidator(_fits_a_header)]
 _LIST, _DISTINCT = BeforeValidator(_split_at_commas), AfterValidator(_once_each)
@@ -127,7 +129,12 @@ class Settings(BaseModel):
     name: Annotated[_Text, AfterValidator(checked_name), COMPUTE] = Field(
         DEFAULT_NAME, description="Triton's models are NAME, NAME_stream and so on."
     )
-    host: Annotated[str, LAUNCHER] = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    host: Annotated[_Host, LAUNCHER] = Field(
+        "127.0.0.1", description="The address to listen on; with an API key, for --openai-port only."
+    )
+    triton_host: Annotated[_Host | None, LAUNCHER] = Field(
+        None, description="That of Triton's ports, which take no key. Default: --host; with a key, loopback."
+    )
     http_port: Annotated[_Port, LAUNCHER] = Field(8000, description="Triton's HTTP port.")
     grpc_port: Annotated[_Port, LAUNCHER] = Field(8001, description="Triton's gRPC port.")
     metrics_port: Annotated[_Port, LAUNCHER] = Field(8002, description="The Prometheus port.")
@@ -135,7 +142,7 @@ class Settings(BaseModel):
         None, description="For OpenAI's routes and the playground. Default: off."
     )
     api_key: Annotated[_Key, OPENAI] = Field(
-        None, exclude=True, description=f"Protects --openai-port, and no other. Default: ${API_KEY_VARIABLE}."
+        None, exclude=True, description=f"What --openai-port asks for. Default: ${API_KEY_VARIABLE}."
     )
     ssl_certfile: Annotated[_Path | None, OPENAI] = Field(
         None, description="A certificate and its chain, in PEM. With it, --openai-port speaks HTTPS."
@@ -214,7 +221,7 @@ class Settings(BaseModel):
     )
     max_requests: _Count = Field(64, description="Requests admitted at once, running or waiting.")
     max_image_requests: _Count = Field(32, description="How many of those may make a picture.")
-    timeout_ms: _Count = Field(600_000, le=2**31 - 1, description="A request's default deadline.")
+    timeout_ms: _Milliseconds = Field(600_000, description="A request's default deadline.")
     drain_timeout_s: Annotated[float, Field(ge=0, allow_inf_nan=False), _SECONDS, LAUNCHER] = Field(
         60, description="How long admitted requests may run after SIGTERM."
     )

@@ -3,13 +3,24 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from triton_omni.api.errors import SetupError
+
+_EVERY_ADDRESS = "0.0.0.0"
 
 
 @dataclass
 class TritonArgs:
+    allow_http: bool = True
+    allow_grpc: bool = True
+    allow_metrics: bool = True
+    allow_sagemaker: bool = False
+    allow_vertex_ai: bool = False
+    http_address: str = _EVERY_ADDRESS
+    grpc_address: str = _EVERY_ADDRESS
+    metrics_address: str = ""
+    grpc_port: str = "8001"
     trace_config: list[str] = field(default_factory=list)
     grpc_use_ssl: bool = False
     grpc_use_ssl_mutual: bool = False
@@ -19,6 +30,18 @@ class TritonArgs:
     model_control_mode: str = ""
     load_model: list[str] = field(default_factory=list)
     grpc_restricted_protocol: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def listeners(self) -> dict[str, str]:
+        """The address of each port that Triton opens."""
+        ports = [
+            ("gRPC", self.allow_grpc, self.grpc_address),
+            ("HTTP", self.allow_http, self.http_address),
+            ("metrics", self.allow_metrics, self.metrics_address or self.http_address),
+            ("SageMaker", self.allow_sagemaker, _EVERY_ADDRESS),
+            ("Vertex AI", self.allow_vertex_ai, _EVERY_ADDRESS),
+        ]
+        return {name: address for name, is_open, address in ports if is_open}
 
     @property
     def grpc_metadata(self) -> tuple[tuple[str, str], ...]:
@@ -46,7 +69,11 @@ class TritonArgs:
 
 
 def read_triton_args(arguments: Sequence[str]) -> TritonArgs:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser = _Parser(add_help=False)  # like Triton's getopt_long, it takes the start of a flag for the flag
+    for name in ("http", "grpc", "metrics", "sagemaker", "vertex-ai"):
+        parser.add_argument(f"--allow-{name}", type=_is_on)
+    for name in ("http-address", "grpc-address", "metrics-address", "grpc-port"):
+        parser.add_argument(f"--{name}")
     parser.add_argument("--trace-config", action="append")
     parser.add_argument("--model-control-mode")
     parser.add_argument("--load-model", action="append")
@@ -55,10 +82,12 @@ def read_triton_args(arguments: Sequence[str]) -> TritonArgs:
     parser.add_argument("--grpc-use-ssl-mutual", type=_is_on, action=_Mutual)
     for name in ("server-cert", "server-key", "root-cert"):
         parser.add_argument(f"--grpc-{name}")
-    try:
-        return parser.parse_known_args(arguments, TritonArgs())[0]
-    except argparse.ArgumentError as error:
-        raise SetupError(f"tritonserver's {error}") from None
+    return parser.parse_known_args(arguments, TritonArgs())[0]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"tritonserver's {message}")
 
 
 def _is_on(value: str) -> bool:

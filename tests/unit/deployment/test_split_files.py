@@ -16,6 +16,7 @@ import yaml
 from tests.support.install import ROOT
 from triton_omni.cli import _commands
 from triton_omni.cli.options import read_settings
+from triton_omni.runtime.addresses import launched_args
 from triton_omni.runtime.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE
 
 DOCKER = ROOT / "docker"
@@ -54,8 +55,17 @@ def parse(arguments, **variables):
 
 def settings_of(arguments):
     values = parse(arguments)
-    assert not values.pop("triton_args")
+    del values["triton_args"]
     return read_settings(values.pop("config"), values)
+
+
+def open_in_container(arguments, has_api_key):
+    """The ports that listen beyond the container's loopback, behind the entry point's --host."""
+    changes = {"host": "0.0.0.0", "api_key": "key" if has_api_key else None}
+    settings = settings_of(arguments).model_copy(update=changes)
+    listeners = launched_args(settings, parse(arguments)["triton_args"]).listeners
+    ports = {name: getattr(settings, f"{name.lower()}_port") for name in listeners}
+    return {settings.openai_port, *(ports[name] for name in ports if listeners[name] == "0.0.0.0")} - {None}
 
 
 def selected(labels):
@@ -96,6 +106,14 @@ def test_the_single_server_command_lines_parse():
         assert f"127.0.0.1:8080:{settings_of(service['command']).openai_port}" in service["ports"]
 
 
+def test_with_an_api_key_compose_offers_only_the_routes_and_the_metrics():
+    single = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+    for service in *single.values(), SERVICES["front"]:
+        assert API_KEY_VARIABLE in service["environment"]
+        assert open_in_container(service["command"], has_api_key=True) == {8080, 8002}
+        assert open_in_container(service["command"], has_api_key=False) == {8080, 8000, 8001, 8002}
+
+
 @pytest.mark.parametrize(
     "commands",
     [
@@ -129,6 +147,7 @@ def test_the_master_has_the_flags_that_it_is_given():
         pytest.skip("the mooncake extra is not installed")
     usage = subprocess.run([master, "--help"], capture_output=True, text=True, timeout=60).stdout
     assert CONTAINERS["master"]["args"] == SERVICES["master"]["command"]
+    assert "--metrics_host=127.0.0.1" in SERVICES["master"]["command"], "that port also lists the keys"
     for flag in CONTAINERS["master"]["args"][1:]:
         assert f" -{flag.lstrip('-').partition('=')[0]} (" in usage
 
@@ -158,8 +177,8 @@ def test_the_fronts_addresses_lead_to_the_master_and_to_every_dit_pod():
     (url,) = front.dit_url
     assert behind(url) == ("dit", dit.grpc_port)
     assert of_kind("Service")[url.partition(":")[0]]["clusterIP"] == "None"
-    for port in (front.http_port, front.grpc_port, front.openai_port):
-        assert behind(f"triton-omni:{port}") == ("front", port)
+    assert [port["port"] for port in of_kind("Service")["triton-omni"]["ports"]] == [front.openai_port]
+    assert behind(f"triton-omni:{front.openai_port}") == ("front", front.openai_port)
 
 
 @pytest.mark.parametrize("name", ["front", "dit"])
@@ -170,8 +189,13 @@ def test_a_server_pod_has_its_probes_its_secrets_its_volumes_and_time_to_drain(n
     asked = parse(health)
     assert (program, asked["url"]) == ("triton-omni", f"127.0.0.1:{settings.grpc_port}")
     assert asked["name"] == settings.name
-    for probe in ("startupProbe", "livenessProbe"):
-        assert port_number(name, container[probe]["httpGet"]["port"]) == settings.http_port
+    # The kubelet and Prometheus call the pod's address.
+    listening = open_in_container(container["args"], has_api_key=bool(settings.openai_port))
+    assert listening == {port["containerPort"] for port in container["ports"]}
+    assert listening == ({8080, 8002} if name == "front" else {8000, 8001, 8002})
+    for probe in (container[kind]["httpGet"] for kind in ("startupProbe", "livenessProbe")):
+        served = {settings.http_port: "/v2/health/", settings.metrics_port: "/metrics"}
+        assert probe["path"].startswith(served[port_number(name, probe["port"])])
     assert PODS[name]["metadata"]["annotations"]["prometheus.io/port"] == str(settings.metrics_port)
 
     variables = {variable["name"] for variable in container["env"]}

@@ -43,6 +43,7 @@ def find_tritonserver(scratch: Path) -> Installation:
     # The Python backend finds its packages through the first `python3` on PATH, and ignores PYTHONPATH.
     search_path = os.environ.get("PATH", os.defpath)
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{search_path}"}
+    environment.pop("AIP_MODE", None)  # with it, Triton would open Vertex AI's port on every address
     installed = shutil.which("tritonserver", path=f"{search_path}:/opt/tritonserver/bin")
     if installed and not (Path(installed).resolve().parents[1] / "python_backend_stubs").is_dir():
         return Installation([installed], environment)

@@ -12,6 +12,7 @@ from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.plan import as_asked, fit_to_memory
+from triton_omni.runtime.addresses import address_flags
 from triton_omni.runtime.placement import inner_stages
 from triton_omni.runtime.settings import LAUNCHER, OPENAI, Settings, marked
 
@@ -113,16 +114,10 @@ def _is_loaded(name: str, settings: Settings, replica: bool) -> bool:
 
 
 def triton_flags(settings: Settings, repository: Path) -> list[str]:
-    bracketed = f"[{settings.host}]" if ":" in settings.host else settings.host
     return [
         f"--model-repository={repository.resolve()}",
         "--disable-auto-complete-config",  # the configs are complete, and completing them triples the start
-        f"--http-address={'ipv6:' if ':' in settings.host else ''}{settings.host}",
-        f"--grpc-address={bracketed}",
-        f"--metrics-address={'ipv6:' if ':' in settings.host else ''}{settings.host}",
-        f"--http-port={settings.http_port}",
-        f"--grpc-port={settings.grpc_port}",
-        f"--metrics-port={settings.metrics_port}",
+        *address_flags(settings),
     ]
 
 
