@@ -296,13 +296,14 @@ def test_a_front_without_stages_gives_the_same_bytes_beside_another_front(cluste
 
 
 def test_spans_that_were_cached_before_a_restart_of_the_master_fail_no_request(cluster):
+    scoped = {**LIGHT["long_prompt"], "user": "ann"}
     for _ in range(2):
-        (call := cluster.thin.call(LIGHT["long_prompt"])).result()
+        (call := cluster.thin.call(scoped)).result()
     assert call.info["cached_tokens"] > 0
     cluster.master.restart()
     cluster.wait_until_whole()
     for _ in range(2):
-        assert cluster.thin.call(LIGHT["long_prompt"]).result() == cluster.expected["long_prompt"]
+        assert cluster.thin.call(scoped).result() == cluster.expected["long_prompt"]
     assert "runs again without the span cache" in cluster.thin.log
 
 

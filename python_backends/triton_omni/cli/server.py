@@ -38,7 +38,10 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     settings = _with_keys_from_environment(in_file, values)
     if settings.openai_port and not settings.api_key and "api_key" in in_file:
         # A template's variable was unset, or the key begins with #.
-        click.echo(f"triton-omni: api_key in {config} is empty, so OpenAI's routes ask for no key", err=True)
+        blank = f"api_key in {config} is empty"
+        if not is_loopback(settings.host):
+            raise SetupError(f"{blank}; give a key, or delete that line to let anybody call {settings.host}")
+        click.echo(f"triton-omni: {blank}, so OpenAI's routes ask for no key", err=True)
     settings = supervisor.prepare(settings, triton_args)
     stop = threading.Event()
 

@@ -19,7 +19,7 @@ _AMOUNT = re.compile(
 )
 _GROUPED = r"[+-]?[1-9]\d{0,2}(?P<mark>[,.'\u2019\s])\d{3}(?:(?P=mark)\d{3})*"
 
-_COUNTS = {"": 1, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_COUNTS = {"": 1, "k": 1000, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _MILLISECONDS = {
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], 1),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1000),
@@ -32,11 +32,11 @@ def whole_number(value: object) -> object:
     if not isinstance(value, str):
         return _not_a_switch(value)
     number, unit = _split(value)
-    if power := {"k": 1, "m": 2, "g": 3}.get(unit):
-        # vLLM reads 32k as 32,000 and 32K as 32,768, and a model's "32k context" is the latter.
+    # A small k is 1,000 in SI, Kubernetes and vLLM. They disagree on K, M and G.
+    if (power := {"k": 1, "m": 2, "g": 3}.get(unit)) and "k" not in value.partition("#")[0]:
         decimal, binary = (int(_number(number, is_whole=False) * base**power) for base in (1000, 1024))
         raise ValueError(f"could mean {decimal} or {binary}; write the one that you mean")
-    return _whole(_scaled(number, unit, _COUNTS, "Ki or Mi, or none"))
+    return _whole(_scaled(number, unit, _COUNTS, "k, Ki or Mi, or none"))
 
 
 def seconds(value: object) -> object:

@@ -120,3 +120,9 @@ def test_a_stage_server_on_loopback_needs_no_key(flags):
 def test_a_private_server_stays_on_loopback_whatever_its_config_file_says(tmp_path):
     settings = on_loopback(parse_settings({"host": "0.0.0.0", "triton_host": "0.0.0.0"}))
     assert addresses(triton_flags(settings, tmp_path)) == ["127.0.0.1"] * 3
+
+
+@pytest.mark.parametrize(("host", "message"), [("0.0.0.0", "is empty; give a key"), ("localhost", NO_MODEL)])
+def test_a_key_that_is_left_blank_in_the_file_opens_nothing_to_other_hosts(tmp_path, host, message):
+    (config := tmp_path / "config.yaml").write_text("model: /no/such\nopenai_port: 8080\napi_key:")
+    assert message in str(CliRunner().invoke(serve, [f"--config={config}", f"--host={host}"]).exception)

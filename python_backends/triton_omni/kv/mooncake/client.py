@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.kv.mooncake.listeners import confined_to
 from triton_omni.runtime.settings import Settings, split_address
 
 Buffer = NDArray[np.uint8]
@@ -70,7 +71,10 @@ class Client:
         self._native = self._library.MooncakeDistributedStore()
         self._idle, self._calls, self._closed = threading.Condition(), 0, False
         no_staging = 0
-        code = self._native.setup(host, "P2PHANDSHAKE", segment_bytes, no_staging, protocol, devices, master)
+        with confined_to(host):
+            code = self._native.setup(
+                host, "P2PHANDSHAKE", segment_bytes, no_staging, protocol, devices, master
+            )
         if code:
             self._native.close()
             raise SetupError(

@@ -12,7 +12,7 @@ from triton_omni.runtime.settings import API_KEY_VARIABLE, Settings
 _log = logging.getLogger(__name__)
 
 
-def check_ports(settings: Settings, extra_flags: Sequence[str] = ()) -> None:
+def check_ports(settings: Settings, extra_flags: Sequence[str]) -> None:
     if settings.api_key and not settings.openai_port:
         raise SetupError(
             "api_key protects only --openai-port, which is not set; Triton's own ports take no key. "

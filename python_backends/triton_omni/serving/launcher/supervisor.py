@@ -108,7 +108,7 @@ def _wait_for_master(settings: Settings, stop: threading.Event, timeout_s: float
 def prepare(settings: Settings, flags: Sequence[str] = ()) -> Settings:
     """Find what would stop the server from starting, before it loads anything."""
     check_tls_files(settings, flags)
-    check_ports(settings)
+    check_ports(settings, flags)
     return resolve(settings)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from triton_omni.runtime.addresses import grpc_target
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn
@@ -48,7 +49,7 @@ def serve_routes(
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the client is told of its bad form
     for status in STATUSES:  # an alert cannot see the first increase of a new counter
         metrics.record(Metric.OPENAI_ERRORS_TOTAL, 0, status=str(status))
-    channel = TritonChannel(local_address(listener, settings.grpc_port), read_triton_args(triton_args))
+    channel = TritonChannel(grpc_target(settings, triton_args), read_triton_args(triton_args))
     app = create_app(settings, channel, ready, metrics)
     uploads = Uploads(app, settings)
     on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback

@@ -13,9 +13,11 @@ from triton_omni.api.request import HEALTH
 from triton_omni.kv.opening import open_store
 from triton_omni.rpc import wire
 from triton_omni.rpc.control import ControlServer
+from triton_omni.runtime.addresses import refuse_open_ports
 from triton_omni.runtime.jobs import Worker
 from triton_omni.runtime.placement import cluster_secret, shares_a_process
 from triton_omni.serving.triton import tensors
+from triton_omni.serving.triton.load_order import servers_args
 from triton_omni.serving.triton.relay import RelayedStage, RelayServer, Stage
 from triton_omni.serving.triton.worker import WorkerModel, reply_later
 
@@ -23,6 +25,8 @@ from triton_omni.serving.triton.worker import WorkerModel, reply_later
 class _Stage(WorkerModel):
     def start(self) -> None:
         self._serves_fronts = not self.settings.runs("coordinator")
+        if self._serves_fronts and not cluster_secret(self.settings):
+            refuse_open_ports(servers_args())  # a plain tritonserver has no launcher to do it
         self._stage = self.load()
         if self._serves_fronts or self.replica:
             socket = self.folder.control_socket(self.replica.label if self.replica else self.name)
