@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from build_scripts.gpu_check.report import Row, against
 from build_scripts.gpu_check.verdicts import check
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Pipeline, Result
-from triton_omni.bagel import tiling
 from triton_omni.pipeline.memory.devices import CONTEXT_BYTES
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.target import seconds
@@ -35,7 +33,7 @@ def _on_a_small_card(workload: Workload, quantize: str | None) -> Iterator[Row]:
         return
     config = BAGEL_7B if workload.on_gpu else workload.config
     pipeline = RandomPipeline(config, device, device_memory=_CARD_BYTES, quantize=quantize)
-    with pipeline, mock.patch.object(tiling, "_TILE_SIDES", ()):  # tiles would hide a lack of memory
+    with pipeline:
         for _ in range(2):  # the second finds the first's spans resident, and its gaps in the allocator
             workload.draw(pipeline, workload.side, 3, images=[workload.picture(workload.side)])
         yield Row(name, "offloaded" if pipeline.settings.offload else "not offloaded", status="ok")
@@ -60,9 +58,8 @@ def offloading(workload: Workload) -> Iterator[Row]:
     yield from _peak(workload, "Peak memory, offloaded, loading included")
     _cap(workload, None)
     for side, (found, taken), (expected, base) in zip(sides, offloaded, run(workload.start()), strict=True):
-        # Under the cap, cuDNN may decode with another algorithm, so the pixels are not compared.
-        same = np.array_equal(found.latent, expected.latent)
-        yield check(f"A latent of {side}², offloaded and not", "same bytes" if same else "differs", same)
+        same = np.array_equal(found.latent, expected.latent) and found.image_bytes == expected.image_bytes
+        yield check(f"A picture of {side}², offloaded and not", "same bytes" if same else "differs", same)
         note = f"{taken / base:.2f} times the {base:.3g} s without"
         yield Row(f"Draw {side}², {steps} steps, offloaded", taken, "s", note=note)
 

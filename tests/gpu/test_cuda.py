@@ -1,12 +1,12 @@
 """What only a GPU can show. These run wherever there is one."""
 
 import contextlib
-import logging
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,6 +27,7 @@ from triton_omni.bagel.random_weights import write_random_checkpoint
 from triton_omni.bagel.vae import Vae
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.pass_graphs import PassGraphs
+from triton_omni.dit.vae_memory import VaeOutOfMemory, forbid_other_convolutions, within_memory
 from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload_aside
 from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.graphs import CudaCapture
@@ -252,19 +253,28 @@ def test_copies_aside_overtake_the_steps_and_a_download_behind_them_does_not():
 
 @needs_gpu
 @torch.no_grad()
-def test_the_vae_is_tiled_when_memory_is_short(caplog):
-    vae, latent = Vae(small.CONFIG.vae).to(GPU), torch.randn(1, 16, 256, 256, device=GPU)
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved(GPU) + (600 << 20)  # one of its whole activations takes 512 MiB
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(GPU)[1], GPU)
+def test_under_any_cap_on_memory_the_vae_gives_the_same_bytes_or_fails_by_name():
+    """Some of the caps leave room for the activations, and none for cuDNN's workspace."""
+    forbid_other_convolutions()
+    vae = Vae(small.CONFIG.vae).to(GPU, torch.bfloat16)
+    decode = partial(vae.decode, torch.randn(1, 16, 256, 256, device=GPU))
+    torch.cuda.reset_peak_memory_stats(GPU)
+    expected = decode().cpu()
+    most, total = torch.cuda.max_memory_reserved(GPU), torch.cuda.mem_get_info(GPU)[1]
+    errors = []
     try:
-        with caplog.at_level(logging.WARNING):
-            pixels = vae.decode(latent)
+        for twentieths in range(2, 25):
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(min(most * twentieths / 20 / total, 1.0), GPU)
+            try:
+                assert torch.equal(within_memory(decode, lambda: None).cpu(), expected)
+            except VaeOutOfMemory as error:
+                errors.append(error.detail)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, GPU)
-    assert "trying tiles" in caplog.text
-    assert pixels.shape == (1, 3, 2048, 2048)
-    assert pixels.isfinite().all()
+    assert 0 < len(errors) < 23
+    assert all("cuda:0 has no room for another" in error for error in errors)  # the observer's words
+    assert torch.equal(decode().cpu(), expected)
 
 
 def test_a_gpu_that_is_not_there_is_named():

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from triton_omni.bagel.config import VaeConfig
-from triton_omni.bagel.tiling import within_memory
 
 LATENT_SCALE, LATENT_SHIFT = 0.3611, 0.1159
 
@@ -115,18 +114,18 @@ class Vae(nn.Module):
         super().__init__()
         self.encoder = _encoder(config)
         self.decoder = _decoder(config)
-        self._shrink = 1 << (len(config.widths) - 1)
 
     def encode(self, pixels: Tensor, noise: Tensor) -> Tensor:
         """Pixels in [-1, 1] to a float32 latent. `noise` has as many numbers as the latent."""
-        mean, log_variance = within_memory(self.encoder, self._as_input(pixels), self._shrink).chunk(2, 1)
+        mean, log_variance = self.encoder(self._as_input(pixels)).float().chunk(2, 1)
         sample = mean + torch.exp(log_variance / 2) * noise.reshape(mean.shape)
         latent: Tensor = LATENT_SCALE * (sample - LATENT_SHIFT)
         return latent
 
     def decode(self, latent: Tensor) -> Tensor:
         """A latent to float32 pixels, nominally in [-1, 1]."""
-        return within_memory(self.decoder, self._as_input(latent / LATENT_SCALE + LATENT_SHIFT), 1)
+        pixels: Tensor = self.decoder(self._as_input(latent / LATENT_SCALE + LATENT_SHIFT))
+        return pixels.float()
 
     def _as_input(self, x: Tensor) -> Tensor:
         return x.to(next(self.parameters()).dtype).contiguous()

@@ -22,6 +22,7 @@ from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.scheduler import DitScheduler, Fail, Phase, Start
 from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
+from triton_omni.dit.vae_memory import forbid_other_convolutions
 from triton_omni.dit.work import DenoiseWork, ImageSpanWork, Turn
 from triton_omni.kv.copies import DeviceEvent, report_if_broken
 from triton_omni.kv.store import ABANDONED
@@ -73,6 +74,8 @@ class DitStage:
         self._model, self._metrics, self._device = model, metrics, model.markers.device
         self._spans = spans
         self._stream = StageStream(self._device, captures=graphs is not None)
+        if self._device.type == "cuda":
+            forbid_other_convolutions()
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
             trial = SpanPass(model, make_branch_kvs(model, [([], 0)], 2))
             for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):

@@ -3,6 +3,7 @@
 Only the turns run on the thread that computes. Each part hands on the next.
 """
 
+import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -19,10 +20,13 @@ from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.span_pass import MakePass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
+from triton_omni.dit.vae_memory import VaeOutOfMemory, within_memory
 from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Stepped
 from triton_omni.runtime.ticket import Prefix, Ticket, next_position
+
+_log = logging.getLogger(__name__)
 
 _Job = TypeVar("_Job")
 Save = Callable[[], Finished]
@@ -57,7 +61,8 @@ class ImageSpanWork(_Work[ImageSpanJob]):
         if job.noise is not None:
             with watch.timing("vae"):
                 noise = upload(draw_noise(job.noise), device)
-                latent = patchify(model.vae.encode(pixels, noise), LATENT_PATCH)
+                latent = within_memory(lambda: model.vae.encode(pixels, noise), self.spans.evict)
+                latent = patchify(latent, LATENT_PATCH)
         with watch.timing("prefill"):
             if job.noise is None:
                 expert, patches = model.text_expert, model.vit(pixels.to(model.markers.dtype))
@@ -126,13 +131,19 @@ class DenoiseWork(_Work[DenoiseJob]):
         return denoiser.latent
 
     def _preview(self, denoiser: Denoiser) -> bytes:
-        with self.watch.timing("preview"):
-            rgb = Download(_to_rgb(self._decode(denoiser.estimate())))
+        """It is empty if the VAE has no room beside the picture's KV. The last decoding has that room too."""
+        try:
+            with self.watch.timing("preview"):
+                rgb = Download(_to_rgb(self._decode(denoiser.estimate())))
+        except VaeOutOfMemory as error:
+            _log.warning("request %s loses a preview, as %s", self.job.request_id, error.detail)
+            return b""
         return rgb.wait().numpy().tobytes()
 
     def _decode(self, latent: Tensor) -> Tensor:
         rows = Size(*self.job.size).height // self.model.config.latent_stride
-        return self.model.vae.decode(unpatchify(latent, LATENT_PATCH, rows))[0]
+        latent = unpatchify(latent, LATENT_PATCH, rows)
+        return within_memory(lambda: self.model.vae.decode(latent), self.spans.evict)[0]
 
 
 def _to_rgb(pixels: Tensor) -> Tensor:

@@ -137,6 +137,11 @@ class DeviceTier(SpanStore):
 
     # Room
 
+    def evict(self) -> None:
+        with self._lock:
+            for span in [each for each, _ in self._resident.values() if each.on_host]:
+                self._evict(span)
+
     def _keep(self, span: _Span, kv: Tensor) -> bool:
         """Only a span that the host has too is evicted for it. Return whether there was room."""
         tokens = span.layout.tokens
@@ -144,13 +149,16 @@ class DeviceTier(SpanStore):
             if span.blob.key in self._resident or self._unwritten_tokens + tokens > self._budget:
                 return False
             while self._tokens + tokens > self._budget:
-                self._remove(oldest := next(each for each, _ in self._resident.values() if each.on_host))
-                if oldest.on_host != oldest.blob:
-                    self._remember(oldest)
+                self._evict(next(each for each, _ in self._resident.values() if each.on_host))
             self._resident[span.blob.key] = span, kv
             self._tokens += tokens
             self._unwritten_tokens += 0 if span.on_host else tokens
         return True
+
+    def _evict(self, span: _Span) -> None:
+        self._remove(span)
+        if span.on_host != span.blob:
+            self._remember(span)
 
     def _remove(self, span: _Span) -> None:
         del self._resident[span.blob.key]

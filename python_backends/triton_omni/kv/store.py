@@ -32,6 +32,10 @@ ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=
 _READERS, _CHUNK_BYTES = 4, 1 << 22
 
 
+def is_abandoned() -> bool:
+    return (abandoned := ABANDONED.get()) is not None and abandoned.is_set()
+
+
 def store_full() -> StageFailed:
     advice = "free or enlarge it (docker run --shm-size), or lower --kv-store-bytes"
     return StageFailed(f"/dev/shm is full; {advice}", Reason.STORE_FULL)

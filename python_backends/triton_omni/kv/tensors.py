@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.kv.copies import Download, in_chunks, upload_aside
-from triton_omni.kv.store import Store
+from triton_omni.kv.store import ABANDONED, Store, is_abandoned
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket, check_prefix, layout_after
@@ -44,10 +44,13 @@ class SpanStore:
         loaded = {} if loaded is None else loaded
         absent = [ticket for ticket in prefix if ticket not in loaded]
         # Each span has one checksum, so one core. Uploads stay on this thread, which has the stream.
-        with ThreadPoolExecutor(_READERS, "kv-read") as readers:
+        with ThreadPoolExecutor(_READERS, "kv-read", ABANDONED.set, (ABANDONED.get(),)) as readers:
             for ticket, kv in zip(absent, readers.map(self._read, absent), strict=True):
                 loaded[ticket] = upload_aside(kv, device)
         return [loaded[ticket] for ticket in prefix]
+
+    def evict(self) -> None:
+        """Free the device of the spans that can be loaded again. This class keeps none there."""
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -82,5 +85,6 @@ class SpanStore:
         try:
             yield
         except Exception:
-            self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction)
+            if not is_abandoned():  # a store gives such a copy up, however healthy it is
+                self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction)
             raise

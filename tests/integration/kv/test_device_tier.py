@@ -231,3 +231,12 @@ def test_cached_spans_that_went_with_a_reloaded_stage_are_computed_again(make_ri
     result = rig.start(workload.EDIT).result()
     assert (result.latent.tobytes(), result.info["cached_tokens"]) == (uncached(workload.EDIT).latent, 0)
     rig.assert_idle()
+
+
+def test_making_room_evicts_only_the_spans_that_the_host_has_too(site):
+    site.tier._most_unwritten = TOKENS
+    tickets = [site.publish() for _ in range(3)]
+    before = site.resident_bytes()
+    site.tier.evict()
+    assert (site.copies("save"), site.resident_bytes()) == (2, before // 3)
+    assert all(map(site.is_intact, tickets))
