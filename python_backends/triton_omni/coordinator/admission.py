@@ -1,17 +1,15 @@
 """Who is let in, and whose turn it is to have room in the store. A pure state machine."""
 
-import itertools
 from dataclasses import dataclass
 
 from triton_omni.api.errors import InvalidArgument, Overloaded, too_late
-from triton_omni.api.request import DEFAULT_PRIORITY
 from triton_omni.runtime.costs import Work
 from triton_omni.runtime.jobs import CallInfo, Failure
 from triton_omni.runtime.picture_queue import PictureQueue
+from triton_omni.runtime.ranking import Ranking
 
 _MARGIN, _OWN_MARGIN = 1.03, 0.3  # one that would only just end in time would often waste all its work
 _RESERVED_S = 10  # from a call's first `queued` until its other requests come
-_OVERTAKERS_A_LEVEL = 64
 _ALONE = CallInfo()
 
 
@@ -32,8 +30,8 @@ class Admission:
         self._draws: dict[str, bool] = {}  # every admitted request
         self._reservations: dict[str, _Reservation] = {}  # by the first request of each call
         self._claimed: dict[str, str] = {}  # the reserved place of each request that came for one
-        self._waiting: dict[str, tuple[int, int]] = {}  # each one's turn and bytes
-        self._turns = itertools.count()
+        self._waiting: dict[str, int] = {}  # each one's bytes, in order of arrival
+        self._ranking = Ranking()
         self._leased: dict[str, int] = {}
         self.pictures = PictureQueue()
         self.refusal: Failure | None = None  # once set, the error that every new request gets
@@ -106,7 +104,8 @@ class Admission:
             reservation.expires_at = now + _RESERVED_S
         if not size:
             return [job_id]  # a plain chat stores nothing, so it waits behind no picture
-        self._waiting[job_id] = next(self._turns) + _OVERTAKERS_A_LEVEL * (priority or DEFAULT_PRIORITY), size
+        self._waiting[job_id] = size
+        self._ranking.add(job_id, priority)
         return self._grant()
 
     def leave(self, job_id: str, *, answered: bool = True) -> list[str]:
@@ -116,6 +115,7 @@ class Admission:
         self.pictures.remove(self._claimed.pop(job_id, job_id))
         del self._draws[job_id]
         self._waiting.pop(job_id, None)
+        self._ranking.remove(job_id, served=False)
         self._leased.pop(job_id, None)
         return self._grant()
 
@@ -125,9 +125,11 @@ class Admission:
 
     def _grant(self) -> list[str]:
         granted = []
-        for job_id in sorted(self._waiting, key=self._waiting.__getitem__):
-            if self.leased_bytes + self._waiting[job_id][1] > self._store_bytes:
+        while self._waiting:
+            job_id = min(self._waiting, key=self._ranking.__getitem__)
+            if self.leased_bytes + self._waiting[job_id] > self._store_bytes:
                 break  # nobody overtakes for being small, or a large request could wait for ever
-            _, self._leased[job_id] = self._waiting.pop(job_id)
+            self._leased[job_id] = self._waiting.pop(job_id)
+            self._ranking.remove(job_id, served=True)
             granted.append(job_id)
         return granted

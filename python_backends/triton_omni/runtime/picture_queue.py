@@ -2,12 +2,14 @@
 
 The highest response ratio goes next: the work done since a picture came, plus its own, over its own. So equal
 pictures go in order of arrival, a short one soon passes a long one, and a long one's turn comes as it ages.
+Each level of its rank multiplies the ratio.
 """
 
 from dataclasses import dataclass
 
 from triton_omni.api.request import DEFAULT_PRIORITY
 from triton_omni.runtime.costs import StepCosts, Work
+from triton_omni.runtime.ranking import Ranking
 
 _WEIGHT_A_LEVEL = 8.0
 
@@ -16,22 +18,15 @@ _WEIGHT_A_LEVEL = 8.0
 class _Picture:
     work: Work
     deadline: float
-    weight: float  # from its priority
     arrived: float  # as `_done` counts
     step: int = 0
-
-    @property
-    def ageing(self) -> float:
-        return self.weight / self.work.size
-
-    def ratio(self, done: float) -> float:
-        return self.weight + self.ageing * (done - self.arrived)
 
 
 class PictureQueue:
     def __init__(self) -> None:
         self.costs = StepCosts()
         self._pictures: dict[str, _Picture] = {}
+        self._ranking = Ranking()
         self._done = 0.0  # the size of all steps so far, which needs no clock and no measurement
 
     def __len__(self) -> int:
@@ -41,14 +36,14 @@ class PictureQueue:
         return name in self._pictures
 
     def order(self) -> list[str]:
-        return sorted(self._pictures, key=lambda name: -self._pictures[name].ratio(self._done))
+        return sorted(self._pictures, key=lambda name: -self._ratio(name))
 
     def has_started(self, name: str) -> bool:
         return self._pictures[name].step > 0
 
     def add(self, name: str, work: Work, priority: int, deadline: float) -> None:
-        weight = _WEIGHT_A_LEVEL ** (DEFAULT_PRIORITY - (priority or DEFAULT_PRIORITY))
-        self._pictures[name] = _Picture(work, deadline, weight, self._done)
+        self._pictures[name] = _Picture(work, deadline, self._done)
+        self._ranking.add(name, priority)
 
     def advance(self, name: str, step: int) -> None:
         picture = self._pictures[name]
@@ -56,7 +51,8 @@ class PictureQueue:
         picture.step = step
 
     def remove(self, name: str) -> None:
-        self._pictures.pop(name, None)
+        if picture := self._pictures.pop(name, None):
+            self._ranking.remove(name, served=picture.step > 0)
 
     def own_seconds(self, name: str) -> float:
         picture = self._pictures[name]
@@ -69,10 +65,19 @@ class PictureQueue:
         for other_name in self.order():
             other = self._pictures[other_name]
             seconds = max(0, min(self.own_seconds(other_name), other.deadline - now - ahead_s / replicas))
-            if other.ageing < picture.ageing:
-                longer_s, highest = longer_s + seconds, max(highest, other.ratio(self._done))
+            if self._ageing(other_name) < self._ageing(name):
+                longer_s, highest = longer_s + seconds, max(highest, self._ratio(other_name))
             elif other is not picture:
                 ahead_s += seconds
-        until_it_passes_s = (highest / picture.weight - 1) * own_s
+        until_it_passes_s = (highest / self._weight(name) - 1) * own_s
         waiting_s = min(max(ahead_s, until_it_passes_s), ahead_s + longer_s)
         return max(own_s, (waiting_s + own_s) / replicas)
+
+    def _weight(self, name: str) -> float:
+        return _WEIGHT_A_LEVEL ** (DEFAULT_PRIORITY - self._ranking[name])
+
+    def _ageing(self, name: str) -> float:
+        return self._weight(name) / self._pictures[name].work.size
+
+    def _ratio(self, name: str) -> float:
+        return self._weight(name) + self._ageing(name) * (self._done - self._pictures[name].arrived)

@@ -1,3 +1,4 @@
+import random
 from contextlib import nullcontext
 
 import pytest
@@ -65,11 +66,56 @@ def test_all_of_a_calls_pictures_must_make_its_deadline(followers, replicas, fit
     assert len(admission.pictures) == 2 + fits * (followers + 1)
 
 
-def test_priority_passes_a_bounded_number_of_those_that_wait_for_the_store():
+def most_passes(priority):
+    """The bound in docs/overload.md."""
+    return 4 * ((priority or 3) - 1)
+
+
+@pytest.mark.parametrize(("urgent", "passes"), [(1, 8), (2, 4), (3, 0)])
+def test_priority_passes_a_bounded_number_of_those_that_wait_for_the_store(urgent, passes):
     admission, served = Admission(1000, 1000, 1), []
-    for name, priority in [("running", 0), ("ordinary", 0), *((str(n), 2) for n in range(100))]:
+    for name, priority in [("running", 0), ("ordinary", 0), *((str(n), urgent) for n in range(100))]:
         admission.admit(name, True)
         served += admission.reserve(name, 1, priority)
     while admission.waiting:
         served += admission.leave(served[-1])
-    assert served.index("ordinary") in (64, 65)
+    assert served.index("ordinary") == 1 + passes
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_request_is_passed_more_often_than_its_bound_in_the_queue_for_the_store(seed):
+    dice, admission = random.Random(seed), Admission(1000, 1000, 10)
+    priorities, served, holding = [], [], []
+    while len(priorities) < 200 or holding:
+        if len(priorities) < 200 and (not holding or dice.random() < 0.55):
+            name = str(len(priorities))
+            priorities.append(dice.choice([1, 1, dice.randrange(6)]))
+            admission.admit(name, True)
+            granted = admission.reserve(name, dice.randint(1, 10), priorities[-1])
+        else:
+            granted = admission.leave(holding.pop(dice.randrange(len(holding))))
+        holding += granted
+        served += map(int, granted)
+    assert sorted(served) == list(range(200))
+    for place, number in enumerate(served):
+        assert sum(other > number for other in served[:place]) <= most_passes(priorities[number])
+
+
+def test_positions_and_estimates_follow_a_rank_that_has_risen():
+    admission = Admission(64, 32, 1)
+    admission.pictures.costs.record(WORK, 1, 0)
+    admission.queue_picture("ordinary", WORK, 0, 1e9, 0)
+    for name in map(str, range(7)):
+        admission.admit(name, True)
+        admission.queue_picture(name, WORK, 1, 1.5, 0)  # time for itself alone
+        assert admission.positions() == {name: 0, "ordinary": 1}
+        admission.pictures.advance(name, WORK.steps)
+        admission.leave(name)
+    admission.admit("last", True)
+    admission.queue_picture("last", WORK, 1, 1e9, 0)
+    admission.pictures.advance("last", WORK.steps)
+    admission.leave("last")
+    with pytest.raises(Overloaded, match=r"it could take 2.36 s"):
+        admission.queue_picture("hurried", WORK, 1, 1.5, 0)
+    admission.queue_picture("patient", WORK, 1, 1e9, 0)
+    assert admission.positions() == {"ordinary": 0, "patient": 1}

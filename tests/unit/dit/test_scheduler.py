@@ -116,7 +116,59 @@ def test_priority_passes_the_queue_and_the_lowest_is_still_served():
     Simulation().run([last, *queue, first])
     assert first.latency <= 1.1 * ALONE_S
     assert last.delivered
-    assert last.ended > max(job.ended for job in queue)
+    assert sum(job.ended < last.ended for job in [first, *queue]) == 8  # which raise it to the default
+
+
+def keep_drawing(simulation, clients, until, **picture):
+    """Each client sends its next picture when it has the last. Return the list of them all."""
+    sent = []
+
+    def draw(_=None):
+        if not until.endings and len(sent) < 1000:
+            sent.append(simulation.add(Job(simulation.now, then=draw, **picture)))
+
+    for _ in range(clients):
+        draw()
+    return sent
+
+
+@either_way
+@pytest.mark.parametrize("clients", [2, 8])
+def test_a_stream_of_urgent_pictures_passes_an_ordinary_one_at_most_eight_times(clients, coordinated):
+    simulation = Simulation(coordinated=coordinated)
+    ordinary = simulation.add(Job(steps=10))
+    urgent = keep_drawing(simulation, clients, ordinary, steps=10, priority=1)
+    simulation.run()
+    assert sum(job.ended < ordinary.ended for job in urgent) == 8
+
+
+@pytest.mark.parametrize(("steps", "urgent_steps"), [(100, 10), (10, 100)])
+def test_urgent_pictures_of_another_size_starve_nobody(steps, urgent_steps):
+    simulation = Simulation()
+    ordinary = simulation.add(Job(steps=steps))
+    keep_drawing(simulation, 3, ordinary, steps=urgent_steps, priority=1)
+    simulation.run()
+    # Eight pass by their rank. Then it fares as among its equals.
+    assert ordinary.latency <= (8 * urgent_steps + 7 * steps) * STEP_S
+
+
+def test_a_rare_urgent_picture_passes_a_queue_that_is_always_long():
+    simulation = Simulation()
+    urgent = [simulation.add(Job(at * ALONE_S, priority=1)) for at in range(10, 100, 10)]
+    keep_drawing(simulation, 16, urgent[-1])
+    simulation.run()
+    assert max(job.latency for job in urgent) <= 1.1 * ALONE_S
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_picture_is_passed_more_often_than_the_bound_for_its_priority(seed):
+    dice, arrivals = random.Random(seed), [0]
+    while len(arrivals) < 60:
+        arrivals.append(arrivals[-1] + 5 * STEP_S * dice.expovariate(1.5))
+    jobs = [Job(at, steps=5, priority=dice.choice([1, 1, dice.randrange(6)])) for at in arrivals]
+    for number, job in enumerate(Simulation(noise=0.3, seed=seed).run(jobs)):
+        assert job.delivered
+        assert sum(later.ended < job.ended for later in jobs[number:]) <= 4 * ((job.priority or 3) - 1)
 
 
 JOBS = st.builds(
