@@ -1,16 +1,19 @@
 """Has `image_worker` read files, for all requests. A request waits for it no longer than its deadline."""
 
+import logging
 import math
 import os
+import select
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import msgspec
+import psutil
 from PIL import Image
 
 from triton_omni.api.errors import InvalidArgument, StageFailed
@@ -18,22 +21,32 @@ from triton_omni.api.images import LARGE_PIXELS, Size
 from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.geometry import fit_for_vae
 from triton_omni.coordinator import image_worker
-from triton_omni.coordinator.image_worker import MESSAGE_BYTES, Done, Fit, Header
+from triton_omni.coordinator.freeze_watch import FROZEN_S, FreezeWatch
+from triton_omni.coordinator.image_worker import HEARTBEAT_S, MESSAGE_BYTES, Done, Fit, Forked, Header
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.runtime.files import memory_file
 from triton_omni.runtime.intake import ImageFile, check_limit
 from triton_omni.runtime.jobs import Failure
 from triton_omni.runtime.settings import Settings
+from triton_omni.runtime.threads import spawn
+
+_log = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 65_535  # resizing costs memory by the side, and not only by the area
 _REMEMBERED_FILES = 4096
 _SIZE_CLASSES = 6
-_CHECK_S = 0.05
+_CHECK_S, _EXIT_S = 0.05, 1
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or it could not fork
     "MALLOC_ARENA_MAX": "1",  # or each of a decoder's threads would reserve 64 MB of the limit on memory
 }
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {image_worker.__name__} import main; main()"
+
+
+class _Worker(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    control: socket.socket
+    froze: threading.Event
 
 
 class ImageDecoder:
@@ -43,29 +56,54 @@ class ImageDecoder:
         self.settings, self._config, self._most = settings, config, _REMEMBERED_FILES if remembers else 0
         # Two of the largest pictures at once, four of a quarter of that size, and so on.
         self._decodes = [threading.Semaphore(2 << size_class) for size_class in range(_SIZE_CLASSES)]
-        self._lock = threading.Lock()  # over the next two
+        self._lock = threading.RLock()  # over the next two
         self._sizes: dict[bytes, Size] = {}  # least recently used first
-        self._worker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._worker: _Worker | None = None
 
-    def start(self) -> socket.socket:
+    def start(self) -> _Worker:
         """Otherwise the first file waits for it."""
         with self._lock:
-            if self._worker is None or self._worker[0].poll() is not None:
+            if self._worker is None or self._worker.process.poll() is not None:
                 self.close()
                 ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
                 ours.settimeout(_CHECK_S)
                 with theirs:
                     environment = {**os.environ, **_ENVIRONMENT}
                     command = [sys.executable, "-c", _PROGRAM, *sys.path]
-                    self._worker = subprocess.Popen(command, stdin=theirs.fileno(), env=environment), ours
-            return self._worker[1]
+                    process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
+                worker = _Worker(process, ours, threading.Event())
+                spawn("image-worker-watch", self._replace_if_frozen, worker, FreezeWatch(process.pid))
+                self._worker = worker
+            return self._worker
 
     def close(self) -> None:
-        if self._worker:
-            process, control = self._worker
-            control.close()
-            process.kill()
-            process.wait()
+        with self._lock:
+            if worker := self._worker:
+                self._worker = None
+                worker.process.kill()
+                with suppress(subprocess.TimeoutExpired):  # not even SIGKILL ends some waits in the kernel
+                    worker.process.wait(_EXIT_S)
+                worker.control.close()
+
+    def _replace_if_frozen(self, worker: _Worker, watch: FreezeWatch) -> None:
+        """Its readers go on. The files that it has yet to take fail, as their sockets close."""
+        try:
+            heartbeats = select.poll()
+            heartbeats.register(worker.control, select.POLLIN)
+            while not watch.is_frozen():
+                if heartbeats.poll(1000 * HEARTBEAT_S):
+                    if not worker.control.recv(1):
+                        return
+                    watch.reset()
+        except (OSError, ValueError):  # it has died, or been closed
+            return
+        with self._lock:
+            if self._worker is worker:
+                _log.error("the image worker has been frozen for %g s, and is replaced", FROZEN_S)
+                worker.froze.set()
+                self.close()
+                with suppress(OSError, RuntimeError):  # the next file tries again
+                    self.start()
 
     def known_size(self, file_digest: bytes) -> Size | None:
         with self._lock:
@@ -83,13 +121,14 @@ class ImageDecoder:
             connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             cleanup.enter_context(connection).settimeout(_CHECK_S)
             with theirs:
-                self._hand_over(context, file.field, [theirs.fileno(), shared.fileno()])
-            stored = _receive(context, connection, file.field, Header).size
-            with self._room_for(context, file.field, stored):
+                worker = self._hand_over(context, file.field, [theirs.fileno(), shared.fileno()])
+            reader = cleanup.enter_context(closing(_Reader(context, connection, file.field, worker)))
+            stored = reader.receive(Header).size
+            with self._room_for(reader, file.field, stored):
                 fit = Fit(*(fit_for_vae(size, self._config) for size in (stored, Size(*reversed(stored)))))
-                with suppress(BrokenPipeError):  # its last message says why
+                with suppress(ConnectionError):  # its last message says why
                     connection.send(msgspec.msgpack.encode(fit))
-                size = _receive(context, connection, file.field, Done).upright
+                size = reader.receive(Done).upright
             shared.seek(0)
             fitted = Image.frombytes("RGB", fit_for_vae(size, self._config), shared.read())
         with self._lock:
@@ -98,16 +137,20 @@ class ImageDecoder:
                 del self._sizes[next(iter(self._sizes))]
         return size, fitted
 
-    def _hand_over(self, context: RequestContext, field: str, descriptors: list[int]) -> None:
+    def _hand_over(self, context: RequestContext, field: str, descriptors: list[int]) -> _Worker:
         """The worker's queue takes a few hundred files."""
         while True:
             context.check(f"reading {field}")
-            with suppress(TimeoutError):
-                socket.send_fds(self.start(), [field.encode()], descriptors)
-                return
+            worker = self.start()
+            try:
+                socket.send_fds(worker.control, [field.encode()], descriptors)
+                return worker
+            except OSError as error:
+                if self._worker is worker and not isinstance(error, TimeoutError | ConnectionError):
+                    raise
 
     @contextmanager
-    def _room_for(self, context: RequestContext, field: str, size: Size) -> Iterator[None]:
+    def _room_for(self, reader: "_Reader", field: str, size: Size) -> Iterator[None]:
         pixels, sides = math.prod(size), f"{size.width}x{size.height}"
         check_limit(field, pixels, f"pixels ({sides})", self.settings, "max_image_pixels")
         if max(size) > _LONGEST_SIDE:
@@ -116,21 +159,60 @@ class ImageDecoder:
         size_class = int(math.log(largest / min(pixels, largest), 4))
         decodes = self._decodes[min(size_class, _SIZE_CLASSES - 1)]
         while not decodes.acquire(timeout=_CHECK_S):
-            context.check(f"queue for reading {field}")
+            reader.check_in_queue()
         try:
             yield
         finally:
             decodes.release()
 
 
-def _receive(context: RequestContext, connection: socket.socket, field: str, expected: Any) -> Any:
-    data = None
-    while data is None:
-        context.check(f"reading {field}")
-        with suppress(TimeoutError):
-            data = connection.recv(MESSAGE_BYTES)
-    if not data:
-        raise StageFailed(f"coordinator: the process that read {field} died")
-    if isinstance(message := msgspec.msgpack.decode(data, type=expected | Failure), Failure):
-        raise message.error
-    return message
+class _Reader:
+    """The process that reads one file."""
+
+    def __init__(
+        self, context: RequestContext, connection: socket.socket, field: str, worker: _Worker
+    ) -> None:
+        self._context, self._connection, self._field, self._worker = context, connection, field, worker
+        self._watch: FreezeWatch | None = None  # once the worker has said which process it is
+
+    def receive(self, expected: Any) -> Any:
+        while True:
+            self._context.check(f"reading {self._field}")
+            if (message := self._next_message(expected)) is not None:
+                return message
+            self._check_not_frozen(may_sleep=False)
+
+    def check_in_queue(self) -> None:
+        self._context.check(f"queue for reading {self._field}")
+        self._check_not_frozen(may_sleep=True)
+
+    def close(self) -> None:
+        """A frozen one would never notice that its socket has closed."""
+        if self._watch:
+            with suppress(psutil.NoSuchProcess):
+                self._watch.process.kill()
+
+    def _next_message(self, expected: Any) -> Any:
+        try:
+            data = self._connection.recv(MESSAGE_BYTES)
+        except TimeoutError:
+            return None
+        except ConnectionResetError:  # it ended with `Fit` unread, and its last message may follow
+            return None
+        if not data:
+            raise self._lost("froze" if self._worker.froze.is_set() and not self._watch else "died")
+        message = msgspec.msgpack.decode(data, type=expected | Forked | Failure)
+        if isinstance(message, Failure):
+            raise message.error
+        if not isinstance(message, Forked):
+            return message
+        with suppress(psutil.NoSuchProcess):
+            self._watch = FreezeWatch(message.pid)
+        return None
+
+    def _check_not_frozen(self, *, may_sleep: bool) -> None:
+        if self._watch.is_frozen(may_sleep=may_sleep) if self._watch else self._worker.froze.is_set():
+            raise self._lost("froze")
+
+    def _lost(self, how: str) -> StageFailed:
+        return StageFailed(f"coordinator: the process that read {self._field} {how}")

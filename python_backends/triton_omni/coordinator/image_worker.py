@@ -1,7 +1,7 @@
 """Reads each image file in a process of its own, so that whatever is in it costs bounded time and memory.
 
-This program waits for a socket and a file in memory, and forks. The child says `Header`, waits for `Fit`,
-puts the pixels in the file's place, and says `Done`. It ends when the socket is closed.
+This program waits for a socket and a file in memory, forks, and says `Forked`. The child says `Header`, waits
+for `Fit`, puts the pixels in the file's place, and says `Done`. It ends when the socket is closed.
 """
 
 import ctypes
@@ -24,12 +24,17 @@ from triton_omni.api.images import Size
 from triton_omni.runtime.jobs import Failure, Message
 
 MESSAGE_BYTES = 4096
+HEARTBEAT_S = 0.5
 
 _HEADER_S, _PIXELS_A_SECOND = 2.0, 2_000_000  # of processor time; ordinary files need under a tenth
 _URGENT_S = 0.3  # after which it yields to the stages
 _SPARE_BYTES, _BYTES_A_PIXEL = 192 << 20, 32  # a turned, transparent WebP needs the most
 _STACK_BYTES = 2 << 20
 _WEBP_CANVASES = 8 << 28  # reserved for the header's size, and not touched before that has been checked
+
+
+class Forked(Message, frozen=True):
+    pid: int
 
 
 class Header(Message, frozen=True):
@@ -125,21 +130,30 @@ def _prepare_decoders() -> None:
 
 
 def main() -> None:
-    """Standard input is a socket. It returns when that is closed."""
+    """Standard input is a socket. It gets heartbeats, and this returns when it is closed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the coordinator's process
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so children leave no zombies
     _prepare_decoders()
     control = socket.socket(fileno=0)
+    control.settimeout(HEARTBEAT_S)
     while True:
-        field, descriptors, *_ = socket.recv_fds(control, MESSAGE_BYTES, 2)
+        with suppress(OSError):  # nobody is listening
+            control.send(b".")
+        try:
+            field, descriptors, *_ = socket.recv_fds(control, MESSAGE_BYTES, 2)
+        except TimeoutError:
+            continue
+        except ConnectionResetError:  # closed with a heartbeat unread
+            return
         if not field:
             return
         with suppress(OSError):  # without a child, the request finds its socket closed
-            if not os.fork():
+            if not (pid := os.fork()):
                 try:
                     control.close()
                     _Child(socket.socket(fileno=descriptors[0]), descriptors[1], field.decode()).run()
                 finally:
                     os._exit(0)
+            os.write(descriptors[0], msgspec.msgpack.encode(Forked(pid)))
         for descriptor in descriptors:
             os.close(descriptor)

@@ -1,7 +1,10 @@
 """No file holds up another request, or outlasts its own."""
 
+import os
 import re
 import socket
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -22,6 +25,12 @@ QUESTION = {**CHAT, "images": [RED]}
 
 def worker(rig):
     return psutil.Process(rig.coordinator.decoder._worker[0].pid)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def frozen_while_reading(rig, **inputs):
@@ -84,10 +93,70 @@ def test_others_are_served_beside_a_file_that_is_never_read_and_it_still_ends(ri
         reader.kill()
     with pytest.raises(error):
         request.result()
-    if end != "kill":
-        reader.resume()
     wait_until(lambda: not worker(rig).children())
     rig.assert_idle()
+
+
+def test_a_frozen_reader_and_a_frozen_worker_end_their_requests_and_are_replaced_within_20_s(rig):
+    being_read, reader = frozen_while_reading(rig, timeout_ms=25_000)
+    assert rig.answer(QUESTION).text
+    (frozen := worker(rig)).suspend()
+    try:
+        since = time.monotonic()
+        not_taken = rig.start({**QUESTION, "cache_salt": "new", "timeout_ms": 25_000})
+        assert rig.answer(QUESTION).text  # its file is known, and its span cached
+        assert not not_taken.ended
+        for request in being_read, not_taken:
+            assert request.error_text() == "stage_failed: coordinator: the process that read images[0] froze"
+        assert rig.answer({**QUESTION, "cache_salt": "new"}).text
+        assert time.monotonic() - since < 20
+        wait_until(lambda: has_ended(frozen) and has_ended(reader))
+    finally:
+        for process in frozen, reader:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    rig.assert_idle()
+
+
+def test_a_frozen_worker_is_replaced_though_no_file_waits_and_an_idle_one_is_not(rig, monkeypatch):
+    rig.warm_up()
+    monkeypatch.setattr("triton_omni.coordinator.freeze_watch.FROZEN_S", 1.5)
+    first = worker(rig)
+    time.sleep(2.5)
+    assert worker(rig) == first
+    first.suspend()
+    wait_until(lambda: has_ended(first) and rig.coordinator.decoder._worker)
+    assert worker(rig) != first
+
+
+def test_a_reader_that_a_busy_host_starves_is_not_taken_for_frozen(rig, monkeypatch):
+    request, reader = frozen_while_reading(rig)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            for pid in hog.pid, reader.pid:
+                os.sched_setaffinity(pid, [min(os.sched_getaffinity(0))])
+            os.sched_setscheduler(reader.pid, os.SCHED_IDLE, os.sched_param(0))
+            reader.resume()
+            wait_until(lambda: reader.status() == psutil.STATUS_RUNNING)
+            time.sleep(0.3)  # for the watch to see it so
+            monkeypatch.setattr("triton_omni.coordinator.freeze_watch.FROZEN_S", 1.5)
+            time.sleep(2.5)
+            assert not request.ended
+        finally:
+            hog.kill()
+
+
+def test_frozen_processes_neither_delay_a_shutdown_nor_outlive_it(rig):
+    request, reader = frozen_while_reading(rig)
+    assert rig.answer(QUESTION).text
+    (frozen := worker(rig)).suspend()
+    try:
+        rig.coordinator.close()
+        assert request.error_text() == "stage_failed: coordinator: it has been closed"
+        wait_until(lambda: has_ended(frozen) and has_ended(reader), 10)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            reader.kill()
 
 
 def test_a_dead_worker_is_replaced_and_none_outlives_the_coordinator(rig):
@@ -115,7 +184,7 @@ def test_the_deadline_starts_on_arrival(rig):
 
 
 def test_files_wait_for_a_worker_that_is_behind(rig):
-    control = rig.coordinator.decoder.start()
+    control = rig.coordinator.decoder.start().control
     control.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)  # a few files fill it, instead of hundreds
     worker(rig).suspend()
     try:
