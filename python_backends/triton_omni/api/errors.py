@@ -20,6 +20,7 @@ class Reason(Enum):
     RANK_LOST = "rank_lost"
     NOT_LOADED = "not_loaded"
     SELF_CHECK = "self_check"
+    DRAINING = "draining"
 
 
 class RequestError(Exception):

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from triton_omni.api.errors import Reason
 from triton_omni.kv.store import store_full
 from triton_omni.rpc.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
 from triton_omni.runtime.jobs import Answer, Ending, Event, Failed, Failure, Progress, Stepped, Worker
@@ -65,7 +66,7 @@ class Endpoint:
 
     def refuse_new(self, failure: Failure) -> None:
         with self._changed:
-            self.refusal = failure
+            self.refusal = replace(failure, reason=Reason.DRAINING)
             self._changed.notify_all()
 
     def begin_session(self, caller: str) -> str:

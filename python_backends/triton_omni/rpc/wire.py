@@ -13,7 +13,7 @@ from triton_omni.runtime.jobs import Event, Failure, Job, Message
 from triton_omni.runtime.metrics import Count
 from triton_omni.runtime.ticket import Blob
 
-PROTOCOL = 7  # raise it with every change to a message, as readers refuse fields that they do not know
+PROTOCOL = 8  # raise it with every change to a message, as readers refuse fields that they do not know
 POLL_WAIT_S = 0.5  # well under the second in which a model must notice that Triton unloads it
 
 

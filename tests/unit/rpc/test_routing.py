@@ -2,18 +2,29 @@
 
 import queue
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.support.rig import Started
-from triton_omni.api.errors import Overloaded, Reason, StageFailed
+from triton_omni.api.errors import Overloaded, Reason, StageFailed, too_late
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.rpc import wire
 from triton_omni.rpc.cluster import discovery, routing
 from triton_omni.rpc.cluster.replica_pool import ReplicaPool
 from triton_omni.rpc.cluster.routing import Router
-from triton_omni.runtime.jobs import Displaced, Failed, Finished, RequestJob, RequestPayload, TextJob, Tokens
+from triton_omni.rpc.endpoint import Endpoint
+from triton_omni.runtime.jobs import (
+    Displaced,
+    Failed,
+    Failure,
+    Finished,
+    RequestJob,
+    RequestPayload,
+    TextJob,
+    Tokens,
+)
 from triton_omni.runtime.metrics import Metrics
 
 
@@ -129,7 +140,7 @@ def test_with_no_replica_a_job_fails_with_each_ones_reason(gather):
     [
         (StageFailed("dit: no master", Reason.STORE_DOWN), Displaced, "no master"),
         (StageFailed("dit: no room", Reason.STORE_FULL), Displaced, "no room"),
-        (Overloaded("the server is shutting down"), Displaced, None),
+        (too_late("dit", 9, 1), Failed, None),
         (StageFailed("dit: missing KV: the store has no such entry", Reason.KV_LOST), Failed, None),
         (StageFailed("dit: the picture is not finite"), Failed, None),
         (StageFailed("dit: the KV store failed, /dev/shm is full: words decide nothing"), Failed, None),
@@ -140,6 +151,17 @@ def test_only_a_failure_that_is_the_replicas_own_displaces_a_job(gather, error, 
     replica.take()[1](Failed.of("job", error))
     assert started.ending() == kind.of("job", error)
     assert replica.unavailable == unavailable
+
+
+def test_a_job_that_a_draining_replica_refuses_is_displaced(gather):
+    started = Started(gather(a=(replica := Played())), JOB)
+    job, emit = replica.take()
+    with closing(Endpoint(replica)) as endpoint:
+        endpoint.refuse_new(Failure.of(Overloaded("the server is shutting down")))
+        session = endpoint.command(wire.Submit("secret", job))
+        reply = wire.encode(endpoint.poll(wire.Poll("secret", session, 0)))
+    emit(*wire.read_reply(reply, wire.Events).events)
+    assert type(started.ending()) is Displaced
 
 
 class Scripted:

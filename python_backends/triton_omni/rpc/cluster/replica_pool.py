@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from triton_omni.api.errors import Cancelled, Overloaded, Reason, RequestError, StageFailed
+from triton_omni.api.errors import Cancelled, Reason, RequestError, StageFailed
 from triton_omni.rpc.cluster.routing import Router
 from triton_omni.runtime.inbox import Inbox
 from triton_omni.runtime.jobs import (
@@ -142,7 +142,7 @@ class ReplicaPool:
         error = ending.failure.error
         if error.reason in (Reason.STORE_DOWN, Reason.STORE_FULL, Reason.RANK_LOST):
             replica.suspend(error.detail.removeprefix(f"{self._stage}: "))
-        elif not (isinstance(error, Overloaded) or isinstance(ending, Displaced)):
+        elif not (error.reason is Reason.DRAINING or isinstance(ending, Displaced)):
             return ending
         self._metrics.record(Metric.JOBS_DISPLACED_TOTAL, stage=self._stage)
         return Displaced(ending.job_id, ending.failure)
