@@ -60,6 +60,9 @@ class Generation:
         self._join = Join(plan.parents, plan.branches, cache.hits)
         self._thought_end: tuple[int, ...] = ()
         self._after_trigger: Prefix | None = None  # where decoding can go on from
+        self._unfinished: dict[
+            str, dict[str, float]
+        ] = {}  # each decoding job's seconds, until it reports them
         self.detokenizer = Detokenizer(
             planner.tokenizer, () if plan.drawing else plan.request.stop, plan.request.think
         )
@@ -68,6 +71,14 @@ class Generation:
         self.branch_sizes: dict[str, dict[str, int]] = {}
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:  # a stop string ends a job early, and so does a failure after which the request runs again
+            for seconds in self._unfinished.values():
+                for activity, taken in seconds.items():
+                    self._context.seconds[activity] += taken
+
+    def _run(self) -> None:
         self._context.wait(self._advance_spans)
         branches = self._join.branches()
         assert branches is not None
@@ -168,6 +179,7 @@ class Generation:
 
         def listen(event: Event) -> None:
             if isinstance(event, Tokens):
+                self._unfinished[job.id] = event.seconds
                 self._progress.text(
                     "".join(self.detokenizer.add(token) for token in event.ids if token not in natural_end)
                 )
@@ -175,8 +187,10 @@ class Generation:
                 self.finish_reason = "stop" if stopped else "length"
                 if self.detokenizer.stopped:
                     self._context.stop(job.id)
-            elif isinstance(event, Finished) and then:
-                then(event)
+            elif isinstance(event, Finished):
+                self._unfinished.pop(job.id, None)
+                if then:
+                    then(event)
 
         self._context.start("ar", self._stages.ar, job, listen)
 

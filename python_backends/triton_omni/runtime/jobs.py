@@ -132,7 +132,9 @@ class Tokens(Message, frozen=True):
 
     job_id: str
     ids: tuple[int, ...]
-    kernels: str = ""  # as in `Finished`, which a job that is stopped never sends
+    # These two are as in `Finished`, which a job that is stopped never sends.
+    kernels: str = ""
+    seconds: dict[str, float] = {}  # so far
 
 
 class Stepped(Message, frozen=True):

@@ -10,6 +10,7 @@ from tests.support import reference
 from tests.support.engine_rig import PLACEMENT, REAL, Bench, error
 from tests.support.rig import Gate
 from tests.support.server import wait_until
+from tests.support.store_outage import take_down
 from triton_omni.ar.sampling import sample
 from triton_omni.bagel.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
@@ -204,3 +205,19 @@ def test_the_whole_pool_can_be_used_and_closing_ends_every_job(library, tmp_path
     assert all(job.ended and isinstance(job.ending(), Failed) for job in jobs[1:])
     assert jobs[0].ended
     assert bench.gauges() == (0, 0)
+
+
+@pytest.mark.parametrize("method", ["get", "put"])
+def test_a_store_that_is_down_is_not_tried_again_for_an_aborted_job(bench, method):
+    prefix = (bench.finish(IDS, publish=True).ending().ticket,)
+    with take_down(bench.store, method) as outage:
+        job = bench.start(IDS, prefix=prefix, publish=True)
+        outage.wait_for_a_try()
+        bench.engine.abort(job.id)
+        assert outage.outcome() == "the KV store failed: the copy was abandoned"
+
+
+def test_tokens_carry_the_seconds_so_far_for_a_job_that_is_stopped(bench):
+    first, *_, last, ending = bench.finish(IDS, SamplingParams(8)).events
+    assert 0 < first.seconds["prefill"] == ending.seconds["prefill"]
+    assert first.seconds.get("decode", 0) < last.seconds["decode"] <= ending.seconds["decode"]

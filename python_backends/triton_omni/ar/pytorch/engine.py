@@ -1,6 +1,7 @@
 """Carries out the scheduler's decisions: steps on one thread in order, copies on threads of their own."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,7 @@ from triton_omni.bagel.config import blocks_for
 from triton_omni.bagel.models import TextModel
 from triton_omni.kv.copies import Download, report_if_broken, side_stream
 from triton_omni.kv.graphs import CudaCapture, eagerly
+from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.transfers import TransferTracker
@@ -84,6 +86,7 @@ class PyTorchEngine:
         metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
         metrics.record(Metric.PREEMPTIONS_TOTAL, 0)
         self._emitters: dict[str, Emit] = {}
+        self._ended: dict[str, threading.Event] = {}  # for the jobs that have had a transfer
         self._warned_of_stale = False
         self._inbox: Inbox[Input | None] = Inbox()
         self._thread = spawn("ar-scheduler", self._loop)
@@ -145,15 +148,15 @@ class PyTorchEngine:
                 self._device.submit(self._swapped.pop, decision.job_id, None)
             case Load():
                 device = self._pool.kv.device
-                self._transfer(decision.transfer_id, lambda: self._spans.load(decision.prefix, device))
+                self._transfer(decision, lambda: self._spans.load(decision.prefix, device))
             case Save():
-                self._transfer(decision.transfer_id, lambda: self._save(decision))
+                self._transfer(decision, lambda: self._save(decision))
             case Tokens():
                 self._emitters[decision.job_id](replace(decision, kernels=self._kernels))
             case Finished():
-                self._emitters.pop(decision.job_id)(replace(decision, kernels=self._kernels))
+                self._end(replace(decision, kernels=self._kernels))
             case Failed():
-                self._emitters.pop(decision.job_id)(decision)
+                self._end(decision)
             case TimedOut():
                 self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=decision.direction.value)
             case Stale():
@@ -163,6 +166,11 @@ class PyTorchEngine:
                     _log.warning(
                         "ignored a late completion of %s; later ones are only counted", decision.what
                     )
+
+    def _end(self, ending: Finished | Failed) -> None:
+        if ended := self._ended.pop(ending.job_id, None):
+            ended.set()
+        self._emitters.pop(ending.job_id)(ending)
 
     def _copy_in_order(self, job_id: str, copy: Callable[[], None], name: str = "ar") -> None:
         """On the steps' own thread and stream, so it follows the earlier ones and precedes the later."""
@@ -197,8 +205,11 @@ class PyTorchEngine:
             kv = self._pool.read(save.blocks, save.slots)
             return self._spans.publish(save.key, save.prefix, kv, positions=len(save.slots))
 
-    def _transfer(self, transfer_id: int, copy: Callable[[], object]) -> None:
+    def _transfer(self, transfer: Load | Save, copy: Callable[[], object]) -> None:
+        transfer_id, ended = transfer.transfer_id, self._ended.setdefault(transfer.job_id, threading.Event())
+
         def report() -> None:
+            ABANDONED.set(ended)
             self._stream.adopt()
             self._inbox.put(TransferDone(transfer_id, _attempt(copy)))
 

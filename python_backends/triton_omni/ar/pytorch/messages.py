@@ -55,6 +55,7 @@ class Load:
     """Read a prefix into memory of the load's own. Only `Install` writes to the pool."""
 
     transfer_id: int
+    job_id: str
     prefix: Prefix
 
 
@@ -90,6 +91,7 @@ class DropSwapped:
 @dataclass(frozen=True)
 class Save:
     transfer_id: int
+    job_id: str
     key: str
     prefix: Prefix
     blocks: tuple[int, ...]

@@ -212,7 +212,7 @@ class Scheduler:
         sequence.confirmed += chunk.tokens
         if token is not None:
             sequence.timer.begin("decode", self._now)
-            self._decisions.append(Tokens(chunk.job_id, (token,)))
+            self._decisions.append(Tokens(chunk.job_id, (token,), seconds=dict(sequence.timer.seconds)))
         stopped = chunk.decoding is not None and token in chunk.decoding.stop_ids
         if stopped or sequence.confirmed == sequence.most_tokens:
             if sequence.job.publish_key is None:
@@ -226,7 +226,7 @@ class Scheduler:
         sequence.phase = Phase.LOADING
         sequence.timer.begin("transfer", self._now)
         transfer = self._transfers.begin(sequence.job.id, Direction.LOAD, self._now, attempt=attempt)
-        self._decisions.append(Load(transfer.id, sequence.job.prefix))
+        self._decisions.append(Load(transfer.id, sequence.job.id, sequence.job.prefix))
 
     def _save(self, sequence: Sequence, key: str) -> None:
         sequence.phase = Phase.SAVING
@@ -234,7 +234,9 @@ class Scheduler:
         self._pool.retain(sequence.blocks)
         transfer = self._transfers.begin(sequence.job.id, Direction.SAVE, self._now, pinned=sequence.blocks)
         slots = range(sequence.first_slot, sequence.confirmed_slots)
-        self._decisions.append(Save(transfer.id, key, sequence.job.prefix, sequence.blocks, slots))
+        self._decisions.append(
+            Save(transfer.id, sequence.job.id, key, sequence.job.prefix, sequence.blocks, slots)
+        )
 
     def _transfer_done(self, done: TransferDone) -> None:
         transfer = self._transfers.complete(done.transfer_id)

@@ -1,6 +1,7 @@
 """One job's way through TensorRT-LLM: load its prefix, stream its tokens, await its receipt, publish."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from triton_omni.api.errors import StageFailed
 from triton_omni.ar.contract import PhaseTimer
 from triton_omni.ar.trtllm.handoff import Handoff
+from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.transfers import Direction
 from triton_omni.runtime.jobs import Emit, Finished, TextJob, Tokens
@@ -85,7 +87,7 @@ class JobRunner:
             if self.job.decoding:
                 self._clock("decode")
                 for token in tokens[len(decoded) :]:
-                    self.emit(Tokens(self.job.id, (token,)))
+                    self.emit(Tokens(self.job.id, (token,), seconds=dict(self._timer.seconds)))
             decoded = tokens
         wanted = handoff.decoding
         if len(decoded) != wanted.max_tokens and not (decoded and decoded[-1] in wanted.stop_ids):
@@ -95,8 +97,12 @@ class JobRunner:
     async def _copy(self, direction: Direction, copy: Callable[[], _Result]) -> _Result:
         """On a thread of its own, so that a copy that is stuck delays no other. It never touches the pool."""
         self._clock("transfer")
+        ABANDONED.set(abandoned := threading.Event())  # in this job's task, whose context the thread copies
         outcome = in_thread(f"ar-transfer-{self.job.id}", copy)
-        done = await _within(self._parts.transfer_timeout_s, asyncio.wrap_future(outcome))
+        try:
+            done = await _within(self._parts.transfer_timeout_s, asyncio.wrap_future(outcome))
+        finally:
+            abandoned.set()
         if done is None:
             self._count_failure(direction)
             raise StageFailed(f"a KV {direction.value} took over {self._parts.transfer_timeout_s:g} s")

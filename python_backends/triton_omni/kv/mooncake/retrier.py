@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.kv.mooncake.client import Unavailable
-from triton_omni.kv.store import ABANDONED
+from triton_omni.kv.store import is_abandoned
 from triton_omni.runtime.threads import in_thread
 
 _Result = TypeVar("_Result")
@@ -45,7 +45,7 @@ class Retrier:
         try:
             outcome = in_thread("mooncake-copy", persist)
             while not wait([outcome], _PAUSE_S).done:
-                if (abandoned := ABANDONED.get()) and abandoned.is_set():
+                if is_abandoned():
                     deadline, reason = 0, "the copy was abandoned"
                 if time.monotonic() >= deadline:
                     raise StageFailed(f"the KV store failed: {reason}", Reason.STORE_DOWN)
