@@ -22,6 +22,7 @@ from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle, SharedCache
 from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_keys import span_keys
+from triton_omni.kv.store import ABANDONED
 from triton_omni.runtime import intake
 from triton_omni.runtime.jobs import Answer, Emit, Failed, Failure, Picture, RequestJob
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
@@ -117,6 +118,7 @@ class Coordinator:
 
     def _serve(self, context: RequestContext, checked: intake.CheckedRequest, emit: Emit) -> None:
         outcome: Answer | RequestError
+        ABANDONED.set(context.interrupted)  # for this thread's own copies, of pixels
         try:
             with (
                 ExitStack() as cache_handles
@@ -160,6 +162,7 @@ class Coordinator:
         try:
             return self._run(context, plan, sources, cache, progress)
         except StageFailed as error:
+            context.check()  # an abandoned copy fails as if the store had
             if not cache.withdraw_after(error):
                 raise
         context.close()  # stops the first run's jobs and frees its keys

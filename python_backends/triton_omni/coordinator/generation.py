@@ -60,9 +60,7 @@ class Generation:
         self._join = Join(plan.parents, plan.branches, cache.hits)
         self._thought_end: tuple[int, ...] = ()
         self._after_trigger: Prefix | None = None  # where decoding can go on from
-        self._unfinished: dict[
-            str, dict[str, float]
-        ] = {}  # each decoding job's seconds, until it reports them
+        self._unfinished: dict[str, dict[str, float]] = {}  # each decoding job's seconds so far
         self.detokenizer = Detokenizer(
             planner.tokenizer, () if plan.drawing else plan.request.stop, plan.request.think
         )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -58,6 +59,7 @@ class RequestContext:
         self.seconds: dict[str, float] = defaultdict(float)
         self.kernels: dict[str, str] = {}  # by stage
         self.leased = False
+        self.interrupted = threading.Event()
         self._emit, self._store = emit, store
         self.deadline = self.started + timeout_ms / 1000
         self._inbox: Inbox[Event | None] = Inbox()  # None only wakes the thread
@@ -69,6 +71,7 @@ class RequestContext:
 
     def interrupt(self, error: RequestError) -> None:
         self._interruption = error
+        self.interrupted.set()
         self._inbox.put(None)
 
     def grant_lease(self) -> None:

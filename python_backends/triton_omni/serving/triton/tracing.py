@@ -96,7 +96,7 @@ class Tracing:
                     span.add_event("first token")
                 decoded += len(event.ids)
                 _set(span, decoded_tokens=decoded)
-            if isinstance(event, Finished):
+            if isinstance(event, Finished | Tokens):
                 _set(span, **{f"{phase}_ms": round(1000 * s, 2) for phase, s in event.seconds.items()})
             if isinstance(event, Ending):
                 _end(span, event)
