@@ -67,6 +67,31 @@ def attach(page, name, file):
     expect(page.get_by_label(f"Remove {name}")).to_be_visible()
 
 
+def open_tab(context, url):
+    page = context.new_page()
+    page.goto(url)
+    expect(page.locator("#composer")).to_be_visible()
+    return page
+
+
+def draft(page, prompt, file):
+    """The picture is named after the prompt."""
+    page.fill("#prompt", prompt)
+    attach(page, f"{prompt}.png", file)
+
+
+def work_in(page):
+    """The turns' prompts, the draft, and the pictures that go with it."""
+    expect(page.locator("#composer")).to_be_visible()
+    turns = page.locator(".turn .prompt").all_text_contents()
+    return turns, page.input_value("#prompt"), files_shown(page.locator("#context"))
+
+
+def start_afresh(page):
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Start afresh")
+
+
 def drop(page, files):
     transfer = page.evaluate_handle(_TRANSFER, [[name, list(file)] for name, file in files.items()])
     page.dispatch_event("main", "drop", {"dataTransfer": transfer})

@@ -20,17 +20,20 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import small
 from tests.support.adapters import Trained
+from tests.support.install import ROOT
 from tests.support.server import wait_until
 from tests.system.openai.playground_user import (
     add,
     attach,
     begin,
+    draft,
     drop,
     ended,
     enter_key,
     files_shown,
     image_of,
     next_turn,
+    open_tab,
     overflow,
     picture_of,
     press,
@@ -38,7 +41,9 @@ from tests.system.openai.playground_user import (
     save,
     send,
     set_steps,
+    start_afresh,
     watch_pictures,
+    work_in,
 )
 from tests.system.openai.support import (
     ENDLESS_DRAWING,
@@ -46,6 +51,7 @@ from tests.system.openai.support import (
     KEY,
     PICTURES,
     OpenAIServer,
+    data_url,
     file_in,
     picture_part,
 )
@@ -93,9 +99,9 @@ def new_page(browser, starting_server):
     """It has loaded nothing yet. A script's error, or a request to elsewhere, fails the test."""
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         page, problems, allowed = context.new_page(), [], (starting_server.url, "data:")
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(allowed) or problems.append(sent.url))
+        context.on("weberror", lambda error: problems.append(error.error))
+        context.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
+        context.on("request", lambda sent: sent.url.startswith(allowed) or problems.append(sent.url))
         yield page
     assert problems == []
 
@@ -189,6 +195,9 @@ def test_a_question_goes_on_from_the_last_until_a_picture_is_added(page, server)
     question, answer, _ = follow_up.value.post_data_json["messages"]
     assert (file_in(question["content"][:1]), answer["content"]) == (circle, "red")
     expect(asked.locator(".answer")).to_have_text("a circle")
+    scope = follow_up.value.post_data_json["prompt_cache_key"]
+    assert re.fullmatch("[0-9a-f]{32}", scope)
+    expect(page.locator("#code")).not_to_contain_text(scope)
 
     square = server.client.generate("a blue square", **SETTINGS).image_bytes
     attach(page, "square.png", square)
@@ -226,13 +235,99 @@ def test_work_outlasts_a_reload_and_back_until_it_is_erased(page, server):
     page.once("dialog", lambda dialog: dialog.dismiss())
     press(page, "Start afresh")
     assert seen() == before
-    page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Start afresh")
+    start_afresh(page)
     erased = seen()
     page.reload()
     assert seen() == erased
     assert (page.locator("#thread").inner_text(), erased[1]) == (fresh_text, [])
     assert [page.input_value(field) for field in ("#prompt", "[name=num_inference_steps]")] == ["", ""]
+
+
+def test_tabs_leave_each_others_work_alone(page, server):
+    send(page, "Ask", "what color is grass?")
+    draft(page, "first", PICTURES[0])
+    first = (["what color is grass?"], "first", [PICTURES[0]])
+
+    other = set_up(page.context.new_page(), server)
+    draft(other, "sent", PICTURES[1])
+    send(other, "Ask", "what shape is this?")
+    draft(other, "second", PICTURES[1])
+    for tab, work in (page, first), (other, (["what shape is this?"], "second", [PICTURES[1]])):
+        tab.reload()
+        assert work_in(tab) == work
+
+    start_afresh(other)
+    expect(page.locator("#others")).to_be_hidden()
+    for tab, work in (page, first), (other, ([], "", [])):
+        tab.reload()
+        assert work_in(tab) == work
+
+
+def test_the_work_of_closed_tabs_opens_again(new_page, server):
+    context, works = new_page.context, {"first": PICTURES[0], "second": PICTURES[1]}
+    tabs = [open_tab(context, server.url) for _ in works]
+    for tab, work in zip(tabs, works.items(), strict=True):
+        draft(tab, *work)
+    address = tabs[0].url
+    for tab in tabs:
+        tab.close()
+
+    page = open_tab(context, server.url)
+    assert work_in(page) == ([], "second", [PICTURES[1]])
+    page.get_by_text("1 other conversation").click()
+    with page.expect_event("load"):
+        page.get_by_role("link", name="first").click()
+    assert work_in(page) == ([], "first", [PICTURES[0]])
+    assert work_in(open_tab(context, server.url))[1] == "second"
+    page.close()
+    assert work_in(open_tab(context, address))[1] == "first"
+
+
+@pytest.mark.parametrize("how", ["duplicated", "without locks"])
+def test_two_tabs_on_one_conversation_each_keep_a_copy(new_page, server, how):
+    if how == "without locks":  # as over plain HTTP from another machine
+        new_page.context.add_init_script("delete Navigator.prototype.locks")
+    page = set_up(new_page, server)
+    send(page, "Ask", "what color is grass?")
+    draft(page, "first", PICTURES[0])
+    first = work_in(page)
+
+    other = open_tab(page.context, page.url if how == "duplicated" else server.url)
+    assert work_in(other) == first
+    start_afresh(other)
+    draft(other, "second", PICTURES[1])
+    for tab, work in (other, ([], "second", [PICTURES[1]])), (page, first):
+        tab.reload()
+        assert work_in(tab) == work
+
+
+def test_what_an_earlier_release_stored_opens_whole(new_page, server):
+    page, records = new_page, json.loads((ROOT / "tests/stored/playground_1.json").read_text())
+    page.goto(f"{server.url}/playground/icon.svg")
+    page.evaluate(
+        """records => new Promise(resolve => {
+            const opening = indexedDB.open("triton-omni-playground");
+            opening.onupgradeneeded = () => {
+                const store = opening.result.createObjectStore("work");
+                for (const [key, value] of records) store.put(value, key);
+            };
+            opening.onsuccess = () => resolve(opening.result.close());
+        })""",
+        records,
+    )
+    page.goto(server.url)
+    enter_key(page, KEY)
+    turns, prompt, pictures = work_in(page)
+    assert (turns, prompt) == (["a red circle", "what color is the circle?"], "a draft\nof two lines")
+    stored = [records[0][1]["picture"], *dict(records)["pictures"]]
+    assert list(map(data_url, pictures)) == [picture["url"] for picture in stored]
+    assert picture_of(page.locator(".turn").first) == pictures[0]
+    expect(page.locator(".answer").last).to_have_text("red")
+    expect(page.locator("#context")).to_contain_text("1 exchange")
+    expect(page.locator("[name=seed]")).to_be_visible()
+    assert {name: int(page.input_value(f"[name={name}]")) for name in SETTINGS} == SETTINGS
+    for label in ("Text", "Think", "Python"):
+        expect(page.get_by_label(label, exact=True)).to_be_checked()
 
 
 def test_a_request_that_a_reload_cut_short_can_be_tried_again(page):
@@ -271,8 +366,7 @@ def test_starting_afresh_ends_the_notice_of_a_full_store(page):
     refuse_puts(page, "true")
     send(page, "Ask", "what color is grass?")
     expect(page.locator("#unsaved")).to_contain_text("start afresh")
-    page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Start afresh")
+    start_afresh(page)
     expect(page.locator("#unsaved")).to_be_hidden(timeout=10_000)
 
 

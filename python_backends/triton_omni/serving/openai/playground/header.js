@@ -1,7 +1,7 @@
 // How the server is, the form for its key, and what the browser has stored.
 
 import { connect } from "./connection.js";
-import { element, find, redraw, say } from "./dom.js";
+import { count, element, find, redraw, say } from "./dom.js";
 import { cancel } from "./request.js";
 import { state } from "./state.js";
 import { erase } from "./storage.js";
@@ -22,12 +22,20 @@ export function showHeader() {
   say(find("#server-notice"), { starting, forbidden: state.refusal }[connection] ?? "");
   say(find("#unsaved"), state.unsaved);
   find("#erase").hidden = false;
+  showOthers(state.others);
   showKeyForm(connection === "locked");
   showDemoNotice(model?.demo_notice ?? "");
 }
 
 const describe = ({ demo_notice, max_side }) =>
   `${demo_notice ? "Demo model" : "BAGEL"}, up to ${max_side}×${max_side}`;
+
+function showOthers(others) {
+  const link = ({ id, title }) => element("a", { href: `#${id}`, dir: "auto" }, title);
+  find("#others").hidden = !others.length;
+  say(find("#others summary"), `This browser keeps ${count(others.length, "other conversation")}`);
+  redraw(find("#others nav"), others.flatMap(({ id, title }) => [id, title]), () => others.map(link));
+}
 
 function showKeyForm(shown) {
   const appears = shown && find("#key-form").hidden;
@@ -52,7 +60,7 @@ find("#key-form").onsubmit = (event) => {
 };
 
 find("#erase").onclick = () => {
-  if (!confirm("Erase every turn, picture and setting, and the draft, from this browser?")) return;
+  if (!confirm("Erase this conversation, with its pictures, settings and draft, from this browser?")) return;
   cancel();
   erase();
   find("#prompt").focus();

@@ -3,10 +3,12 @@
 import { streamChat } from "./api.js";
 import { requestOf, resultName, withFileNames } from "./conversation.js";
 import { count } from "./dom.js";
+import { randomId } from "./random.js";
 import { change, state } from "./state.js";
 
 const GIVE_UP_S = 60;
 const PREVIEWS = 3;
+const CACHE_SCOPE = randomId(); // lets the server reuse this page's earlier turns, for this page alone
 
 let controller = null;
 
@@ -35,7 +37,8 @@ async function stream(turn) {
     if (silentS >= GIVE_UP_S) controller.abort(new Error(`The server has not answered for ${GIVE_UP_S} seconds.`));
   }, 1000);
   try {
-    const request = { ...requestOf(turn), ...(turn.modality === "image" && { previews: PREVIEWS }) };
+    const previews = turn.modality === "image" && { previews: PREVIEWS };
+    const request = { ...requestOf(turn), ...previews, prompt_cache_key: CACHE_SCOPE };
     for await (const chunk of streamChat(request, controller.signal)) {
       silentS = 0;
       change({ running: { ...state.running, ...newsIn(chunk, state.running) } });

@@ -25,6 +25,7 @@ export let state = {
   dropping: false, // a file is being dragged over the page
   problem: "", // with what was put into the composer
   unsaved: "", // why the store lacks something
+  others: [], // this browser's other conversations, as { id, title }
 
   key: "",
   keyProblem: "",

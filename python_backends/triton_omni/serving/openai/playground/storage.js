@@ -1,11 +1,15 @@
 // Keeps the user's work in IndexedDB, as pictures would not fit localStorage, and the key in this tab alone.
-// Each turn and each field is a record, so that a keystroke rewrites no picture and tabs keep each other's turns.
+// Each conversation is a database. Each turn and each field is a record, so that a keystroke rewrites no picture.
 
-import { BLANK, change, onChange } from "./state.js";
+import { randomId } from "./random.js";
+import { BLANK, change, onChange, state } from "./state.js";
+import { chooseConversation, FIRST, isOwner, noteUse, own, titleOf } from "./tabs.js";
 
+const DATABASE = "triton-omni-playground";
 const STORE = "work";
+const EMPTY = { ...BLANK, turns: [] };
 
-let database = null;
+let database = null; // a promise
 const unsaved = new Set(); // the keys of records
 
 export async function restore() {
@@ -13,23 +17,41 @@ export async function restore() {
     change({ key: sessionStorage.getItem("api-key") ?? "" });
     onChange(({ key }, before) => key === before.key || sessionStorage.setItem("api-key", key));
 
-    const opening = indexedDB.open("triton-omni-playground");
-    opening.onupgradeneeded = () => opening.result.createObjectStore(STORE);
-    database = await resultOf(opening);
-    const store = database.transaction(STORE).objectStore(STORE);
+    open(await chooseConversation());
+    const store = (await database).transaction(STORE).objectStore(STORE);
     const [keys, values] = await Promise.all([store.getAllKeys(), store.getAll()].map(resultOf));
     const fields = keys.map((key, index) => [key, values[index]]).filter(([key]) => key in BLANK);
     change({ ...Object.fromEntries(fields), turns: values.filter((_, index) => typeof keys[index] === "number") });
-    onChange(saveChanges);
+    if (titleOf(state) && isOwner()) noteUse(titleOf(state));
+    onChange(save);
   } catch {
+    database = null;
     change({ unsaved: "This browser lets the page store nothing, so a reload will lose your work." });
   }
 }
 
 export function erase() {
-  change({ ...BLANK, turns: [], inspected: null, problem: "" });
+  change({ ...EMPTY, inspected: null, problem: "" });
   for (const key of unsaved) report(key, null);
-  if (database) write("all", (store) => store.clear());
+  if (database && isOwner()) write("all", (store) => store.clear());
+}
+
+function open(id) {
+  own(id);
+  const opening = indexedDB.open(id === FIRST ? DATABASE : `${DATABASE}:${id}`);
+  opening.onupgradeneeded = () => opening.result.createObjectStore(STORE);
+  database = resultOf(opening);
+}
+
+// If another tab has opened this conversation, this one goes on in a copy.
+function save(now, before) {
+  const displaced = !isOwner();
+  try {
+    if (displaced) open(randomId());
+    saveChanges(now, displaced ? EMPTY : before);
+  } catch (error) {
+    if (!unsaved.has("note")) report("note", error);
+  }
 }
 
 function saveChanges(now, before) {
@@ -41,12 +63,13 @@ function saveChanges(now, before) {
     write(name, (store) => (blank ? store.delete(name) : store.put(now[name], name)));
   }
   for (const turn of turns) write(turn.id, (store) => store.put(turn, turn.id));
+  if (fields.length || turns.length || now.turns.length < before.turns.length) noteUse(titleOf(now));
 }
 
 async function write(key, operation) {
   try {
+    const transaction = (await database).transaction(STORE, "readwrite");
     await new Promise((resolve, reject) => {
-      const transaction = database.transaction(STORE, "readwrite");
       transaction.oncomplete = resolve;
       transaction.onabort = () => reject(transaction.error);
       operation(transaction.objectStore(STORE));
@@ -54,13 +77,14 @@ async function write(key, operation) {
     });
     report(key, null);
   } catch (error) {
-    report(key, error?.name === "QuotaExceededError" ? "is full" : "has failed");
+    report(key, error ?? new Error("aborted"));
   }
 }
 
-function report(key, fault) {
-  if (fault) {
+function report(key, error) {
+  if (error) {
     unsaved.add(key);
+    const fault = error.name === "QuotaExceededError" ? "is full" : "has failed";
     const advice = "Save the pictures that you want, then start afresh.";
     change({ unsaved: `The browser's storage ${fault}, so a reload will lose your latest work. ${advice}` });
   } else if (unsaved.delete(key) && !unsaved.size) {

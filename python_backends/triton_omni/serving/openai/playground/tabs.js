@@ -1,0 +1,65 @@
+// Which stored conversation is this tab's. Its id is in the address, so it outlasts a reload and a closed tab.
+//
+// Only the page that opened a conversation last may write to it. localStorage has a note for each conversation,
+// { owner, title, used }, as a page can check that just before it writes, without waiting.
+
+import { randomId } from "./random.js";
+import { change } from "./state.js";
+
+export const FIRST = "1";
+
+const PREFIX = "triton-omni-playground:";
+const TITLE_LENGTH = 80;
+const page = randomId();
+
+let id = null;
+let unlock = null;
+
+const noteOf = (id) => JSON.parse(localStorage.getItem(PREFIX + id));
+
+const notes = () =>
+  Object.keys(localStorage)
+    .filter((key) => key.startsWith(PREFIX))
+    .map((key) => key.slice(PREFIX.length))
+    .map((id) => ({ id, ...noteOf(id) }))
+    .sort((one, other) => other.used - one.used);
+
+// The conversation that the address names, or else the last used one that no tab shows, or else a new one.
+export async function chooseConversation() {
+  const named = location.hash.match(/^#(\w{1,32})$/);
+  if (named) return named[1];
+  const shown = (await navigator.locks?.query())?.held.map(({ name }) => name) ?? [];
+  if (!noteOf(FIRST)) return FIRST;
+  return notes().find(({ id }) => !shown.includes(PREFIX + id))?.id ?? randomId();
+}
+
+export function own(conversation) {
+  localStorage.setItem(PREFIX + conversation, JSON.stringify({ used: 0, ...noteOf(conversation), owner: page }));
+  id = conversation;
+  history.replaceState(null, "", `#${id}`);
+  // The lock only steers new tabs elsewhere. It cannot guard the writes, as plain HTTP has locks on loopback alone.
+  unlock?.();
+  const left = new Promise((resolve) => (unlock = resolve));
+  navigator.locks?.request(PREFIX + id, { mode: "shared" }, () => left);
+  listOthers();
+}
+
+// A missing note means that the user has cleared the site's data, not that another tab has come.
+export const isOwner = () => (noteOf(id)?.owner ?? page) === page;
+
+// A conversation without turns or a draft gets no title, and is not listed.
+export function titleOf({ turns, prompt, pictures }) {
+  const [start] = [...turns, { prompt, pictures }];
+  return (start.prompt.trim() || (start.pictures[0]?.name ?? "")).slice(0, TITLE_LENGTH);
+}
+
+export function noteUse(title) {
+  localStorage.setItem(PREFIX + id, JSON.stringify({ owner: page, title, used: Date.now() }));
+}
+
+function listOthers() {
+  change({ others: notes().filter((note) => note.title && note.id !== id) });
+}
+
+window.onstorage = () => id && listOthers();
+window.onhashchange = () => location.reload();
