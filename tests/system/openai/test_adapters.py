@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from functools import partial
 
 import openai
 import pytest
@@ -87,6 +88,21 @@ def test_openais_routes(tuned, expected):
     assert files_in(edited) == [expected["edit"]]
     chat = tuned.chat("a cat", **quick, modalities=["image"], width=16, height=16, lora=as_vllm_omni)
     assert file_in(chat.choices[0].message.content) == expected["weaker"]
+
+
+def test_a_mistyped_adapter_is_not_found_on_any_route(tuned, settings):
+    sdk, turns = tuned.sdk, [{"role": "user", "content": "a cat"}]
+    posts = [
+        partial(sdk.images.generate, prompt="a cat"),
+        partial(sdk.images.edit, prompt="a cat", image=RED),
+        partial(sdk.chat.completions.create, messages=turns),
+    ]
+    calls = [partial(post, stream=stream) for post in posts for stream in (False, True)]
+    for call in (sdk.models.retrieve, *calls):
+        with pytest.raises(openai.NotFoundError, match="this server has bagel, bagel-image, ink") as refusal:
+            call(model="bagel-ink")
+        assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
+    assert sdk.models.retrieve(str(settings["model"])).id == "bagel"
 
 
 def test_a_request_cannot_name_a_path(tuned, settings):

@@ -1,5 +1,6 @@
 """The ids that a client may give as `model`."""
 
+import re
 from dataclasses import dataclass
 
 from triton_omni.api.errors import SetupError, quote
@@ -7,6 +8,9 @@ from triton_omni.runtime.settings import Settings
 from triton_omni.serving.openai.errors import ApiError
 
 _BAGEL, _BAGEL_IMAGE = "bagel", "bagel-image"
+_HUB_ID = "ByteDance-Seed/BAGEL-7B-MoT"
+_LITELLM_PREFIX = "openai/"
+_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+$")
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,24 @@ def listed_models(settings: Settings) -> dict[str, Model]:
 
 
 def find_model(name: object, settings: Settings) -> Model:
-    """vLLM-Omni's clients name the checkpoint's Hugging Face id or its folder."""
+    """Match exactly, as a name that is merely alike may be a mistyped adapter's."""
     models = listed_models(settings)
     if isinstance(name, str):
-        if name in models:
-            return models[name]
-        # As a gateway may pass it on. `Bagel-Anime` must not lose its adapter by passing for `bagel`.
-        path = f"/{name.strip().lower()}"
-        if alike := [model for model in models.values() if path.endswith(f"/{model.id.lower()}")]:
-            return max(alike, key=lambda model: len(model.id))
-        if _BAGEL in path:
+        spellings = (name, name.removeprefix(_LITELLM_PREFIX))
+        for spelling in spellings:
+            if spelling in models:
+                return models[spelling]
+        if any(each == _HUB_ID or _names_checkpoint(each, settings.model) for each in spellings):
             return models[_BAGEL]
     raise ApiError(
         404, "model_not_found", f"model is {quote(name)}: this server has {', '.join(models)}", "model"
     )
+
+
+def _names_checkpoint(name: str, path: str | None) -> bool:
+    """vLLM-Omni's clients send what `--model` was, which the launcher has since made an absolute path."""
+    if path is None:
+        return False
+    if (snapshot := _HUB_SNAPSHOT.search(path)) and name == "/".join(snapshot.groups()):
+        return True
+    return f"/{path}".endswith("/" + name.removeprefix("./").removesuffix("/"))
