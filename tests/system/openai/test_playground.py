@@ -248,8 +248,8 @@ def test_tabs_leave_each_others_work_alone(page, server):
     draft(page, "first", PICTURES[0])
     first = (["what color is grass?"], "first", [PICTURES[0]])
 
-    other = set_up(page.context.new_page(), server)
-    draft(other, "sent", PICTURES[1])
+    other = open_tab(page.context, server.url)
+    enter_key(other, KEY)
     send(other, "Ask", "what shape is this?")
     draft(other, "second", PICTURES[1])
     for tab, work in (page, first), (other, (["what shape is this?"], "second", [PICTURES[1]])):
@@ -272,15 +272,16 @@ def test_the_work_of_closed_tabs_opens_again(new_page, server):
     for tab in tabs:
         tab.close()
 
+    reopened = open_tab(context, address)
+    assert work_in(reopened) == ([], "first", [PICTURES[0]])
     page = open_tab(context, server.url)
     assert work_in(page) == ([], "second", [PICTURES[1]])
+
+    reopened.close()
     page.get_by_text("1 other conversation").click()
     with page.expect_event("load"):
         page.get_by_role("link", name="first").click()
     assert work_in(page) == ([], "first", [PICTURES[0]])
-    assert work_in(open_tab(context, server.url))[1] == "second"
-    page.close()
-    assert work_in(open_tab(context, address))[1] == "first"
 
 
 @pytest.mark.parametrize("how", ["duplicated", "without locks"])
