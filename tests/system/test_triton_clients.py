@@ -64,11 +64,13 @@ def test_health_does_not_go_through_a_proxy(small_server, refusing_proxy):
     assert asked[0].startswith(b"CONNECT"), "a channel without our options does go there"
 
 
-def test_the_recipe_for_tritonclient(small_server, tmp_path):
+def test_the_recipe_for_tritonclient(small_server, refusing_proxy, tmp_path):
+    env, asked = refusing_proxy
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
     (recipe,) = (block for block in blocks if "tritonclient" in block)
     assert recipe.count("127.0.0.1:8001") == 1
     script = recipe.replace("127.0.0.1:8001", small_server.grpc)
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env={}, check=True, timeout=200)
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True, timeout=200)
+    assert asked == []
     expected = small_server.client.generate("a red circle", seed=1)
     assert (tmp_path / "circle.png").read_bytes() == expected.image_bytes

@@ -5,13 +5,17 @@ import http.client
 import json
 import os
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from tests.support import reference
 from tests.support.adapters import Trained
+from tests.support.hub import stand_in_hub
 from tests.support.install import ROOT
+from tests.support.open_webui import recipe
 from tests.system.openai.support import (
     HUB_ID,
     PICTURES,
@@ -33,8 +37,8 @@ HINTS = {"guidance_scale": 7.5, "true_cfg_scale": 1.0, "vae_use_slicing": False,
 LITELLM = ROOT / ".venv/litellm/bin/python"
 
 
-def post(server, path, **body):
-    response, answer = server.call(path, body)
+def post(server, path, headers=(), **body):
+    response, answer = server.call(path, body, **dict(headers))
     assert response.status == 200, answer
     if not body.get("stream"):
         return json.loads(answer)
@@ -54,6 +58,27 @@ def test_open_webui_offers_tools_and_gets_an_answer(server):
     assert chunks[-1]["info"]["ignored"] == ["tools"]
     assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks)
     assert last["usage"]["completion_tokens"] == 12
+
+
+def test_open_webui_is_sent_a_picture_once_and_as_markdown(server):
+    """It shows `images` beside the Markdown, but sends only the Markdown back."""
+    headers = json.loads(recipe().get("OPENAI_API_CONFIGS", "{}")).get("0", {}).get("headers", {})
+    chunks = post(server, CHAT, headers, model="bagel-image", messages=[CAT], stream=True, **QUICK)
+    url = data_url(server.client.generate("a cat", **QUICK).image_bytes)
+    assert json.dumps(chunks).count(url) == 1
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == f"![image]({url})"
+
+
+def test_open_webui_draws_with_its_image_switch(server):
+    settings = recipe()
+    body = {"model": settings["IMAGE_GENERATION_MODEL"], "size": settings["IMAGE_SIZE"], "n": 1}
+    answer = post(
+        server, "/v1/images/generations", prompt="a cat", response_format="b64_json", **body, **QUICK
+    )
+    assert (
+        base64.b64decode(answer["data"][0]["b64_json"])
+        == server.client.generate("a cat", **QUICK).image_bytes
+    )
 
 
 def test_usage_is_absent_from_a_stream_unless_asked_for(server):
@@ -96,6 +121,21 @@ def test_served_names_are_listed_and_echoed(keyless_server):
     assert [model.id for model in models.list()] == ["bagel", "bagel-image", HUB_ID, "gpt-image-1"]
     assert models.retrieve(HUB_ID).id == HUB_ID
     assert post(keyless_server, CHAT, model="gpt-image-1", messages=[CAT], **SHORT)["model"] == "gpt-image-1"
+
+
+_FIND_A_DOWNLOADED_MODEL = """
+from triton_omni.bagel.hub import with_local_paths
+from triton_omni.runtime.settings import Settings
+from triton_omni.serving.openai.models import find_model
+
+print(find_model("my-lab/tuned", with_local_paths(Settings(model="my-lab/tuned"))).id)
+"""
+
+
+def test_a_downloaded_model_keeps_its_hugging_face_id(tmp_path):
+    with stand_in_hub("my-lab/tuned", reference.CHECKPOINT, tmp_path) as (environment, _):
+        command = [sys.executable, "-c", _FIND_A_DOWNLOADED_MODEL]
+        assert subprocess.check_output(command, env=environment, text=True, timeout=120) == "bagel\n"
 
 
 def test_adapters_are_listed_with_a_parent_and_without_their_paths(small_checkpoint, tmp_path):

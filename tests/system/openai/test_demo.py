@@ -17,7 +17,10 @@ def demo_routes():
         yield server
 
 
-def test_the_documented_examples_run(demo_routes, capsys):
+def test_the_documented_examples_run(demo_routes, capsys, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://{demo_routes.http}")  # Triton, which would answer with an error
     examples = re.findall(r"```python\n(.*?)```", DOCS.read_text(encoding="utf-8"), re.DOTALL)
     exec("".join(examples).replace("http://127.0.0.1:8080", demo_routes.url), {})
     assert "green" in capsys.readouterr().out

@@ -57,7 +57,7 @@ every_route = pytest.mark.parametrize("read", [drawing, chatting, in_a_form])
         ),
         ({"extra_body": {"lora": {"lora_name": "ink"}}}, {"lora": "ink"}, []),
         ({"model": "ink", "lora": {"scale": 0.5}}, {"lora": "ink", "lora_scale": 0.5}, []),
-        ({"model": "openai/bagel-anime"}, {"lora": "Bagel-Anime"}, []),
+        ({"model": "openai/Bagel-Anime"}, {"lora": "Bagel-Anime"}, []),
         ({"model": "ours", "lora": {}}, {}, []),
         ({"seed": -1}, {}, []),
         ({"seed": -2}, {"seed": 2**63 - 2}, []),
@@ -115,7 +115,7 @@ def test_refusals(read, fields, param, words):
 
 @pytest.mark.parametrize(
     ("model", "modality"),
-    [("ours", "text"), ("bagel-image", "image"), ("openai/BAGEL-Image", "image"), ("ink", "image")],
+    [("ours", "text"), ("bagel-image", "image"), ("openai/bagel-image", "image"), ("ink", "image")],
 )
 def test_the_model_decides_what_a_chat_answers_with(model, modality):
     assert chatting(model=model).request.modality == modality
@@ -140,9 +140,73 @@ def test_only_a_forced_call_is_refused(choice, forced):
         assert chatting(**offered, **choice).ignored == ["functions", "tools"]
 
 
-def test_a_served_name_with_a_slash_is_found_whole():
-    settings = Settings(served_model_name="Studio/Ink", lora="ink=folder")
-    assert [find_model(name, settings).id for name in ("openai/studio/ink", "INK")] == ["Studio/Ink", "ink"]
+@every_route
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Bagel-Anmie",
+        "bagel-anime",
+        "bagel-imgae",
+        "BAGEL",
+        "other/ink",
+        "openai/openai/bagel",
+        "someone/BAGEL-7B-MoT",
+    ],
+)
+def test_a_name_that_is_only_alike_is_refused_with_the_ids(read, stream, name):
+    with pytest.raises(ApiError) as caught:
+        read(model=name, stream=stream)
+    assert caught.value.body["error"] == {
+        "message": f"model is '{name}': this server has bagel, bagel-image, ours, ink, Bagel-Anime, 7",
+        "type": "invalid_request_error",
+        "param": "model",
+        "code": "model_not_found",
+    }
+
+
+SNAPSHOT = "/cache/hub/models--my-lab--bagel-v2.1/snapshots/5019f57d"
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "others"),
+    [
+        (None, [], ["", "None"]),
+        (SNAPSHOT, ["my-lab/bagel-v2.1", SNAPSHOT], ["my-lab/bagel-v2", "their-lab/bagel-v2.1"]),
+        (
+            "/models/bagel-tuned",
+            ["/models/bagel-tuned", "models/bagel-tuned", "./bagel-tuned/", "bagel-tuned"],
+            ["/old/bagel-tuned", "/bagel-tuned", "tuned", "models", "", "/", "./"],
+        ),
+        (
+            "/bagel-base/tuned.safetensors",
+            ["/bagel-base/tuned.safetensors", "tuned.safetensors"],
+            ["bagel-base", "/bagel-base/ema.safetensors"],
+        ),
+    ],
+)
+def test_the_checkpoints_own_name_means_bagel(model, own, others):
+    settings = Settings(model=model)
+    for prefix in ("", "openai/"):
+        for name in (*own, "ByteDance-Seed/BAGEL-7B-MoT"):
+            assert find_model(prefix + name, settings).id == "bagel"
+        for name in others:
+            with pytest.raises(ApiError, match=r"this server has bagel, bagel-image$"):
+                find_model(prefix + name, settings)
+
+
+def test_a_listed_id_goes_before_any_other_reading():
+    settings = Settings(model="/models/ink", served_model_name="Studio/ink", lora=("ink=a", "openai/ink=b"))
+    names = ("ink", "openai/ink", "openai/Studio/ink")
+    assert [find_model(name, settings).id for name in names] == ["ink", "openai/ink", "Studio/ink"]
+
+
+@pytest.mark.parametrize(
+    ("prefer", "minimal"),
+    [("", False), ("return=representation", False), ('wait=10, Return = "minimal"; a=b', True)],
+)
+def test_a_preference_is_found_among_others(prefer, minimal):
+    assert chat.read({"messages": USER}, SETTINGS, prefer).minimal is minimal
 
 
 @pytest.mark.parametrize(

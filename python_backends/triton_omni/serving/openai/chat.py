@@ -48,15 +48,18 @@ _VLLM_OMNI_WRAPPERS = (
     ),
     re.compile(r"<\|im_start\|>(.*)<\|im_end\|>", re.DOTALL),
 )
+_PREFERS_MINIMAL = re.compile(r'(?:^|,)\s*return\s*=\s*"?minimal"?\s*(?:[,;]|$)', re.IGNORECASE)  # RFC 7240
 
 
 @dataclass(frozen=True)
 class Chat:
     call: Call
     streams_usage: bool
+    minimal: bool  # a streamed picture is not repeated in `images`
 
 
-def read(given: dict[str, Any], settings: Settings) -> Chat:
+def read(given: dict[str, Any], settings: Settings, prefer: str = "") -> Chat:
+    """`prefer` is the request's header of that name."""
     fields = Fields(given, settings)
     fields.refuse(_UNSUPPORTED)
     fields.ignore("verbosity", *PICTURE_HINTS)
@@ -75,7 +78,7 @@ def read(given: dict[str, Any], settings: Settings) -> Chat:
 
     if not isinstance(options := fields.take("stream_options", {}), dict):
         raise invalid("stream_options", f"stream_options is {quote(options)}: must be a JSON object")
-    return Chat(fields.finish(), options.get("include_usage") is True)
+    return Chat(fields.finish(), options.get("include_usage") is True, bool(_PREFERS_MINIMAL.search(prefer)))
 
 
 def asks_for_picture(given: dict[str, Any], settings: Settings) -> bool:
@@ -190,6 +193,8 @@ async def chunks(chat: Chat, events: Events) -> AsyncIterator[dict[str, Any]]:
         if delta := splitters[index].add("", final=True):
             yield chunk(index, delta)
         if delta := _pictures(call, [event]):
+            if chat.minimal:  # Open WebUI would show both forms, and it keeps only the Markdown as history
+                delta.pop("images", None)
             yield chunk(index, delta, modality="image")
         yield chunk(index, {}, event.info["finish_reason"], **extras(call, event))
     if chat.streams_usage:
