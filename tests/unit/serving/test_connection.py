@@ -2,12 +2,13 @@
 
 import asyncio
 import socket
+from functools import partial
 
 import uvicorn
 from starlette.requests import Request
 
 from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai.connection import with_read_timeout
+from triton_omni.serving.openai.connection import Connection
 from triton_omni.serving.openai.uploads import Uploads
 
 REQUEST = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n" + bytes(1000)
@@ -28,7 +29,7 @@ def test_a_client_that_never_reads_gives_its_share_of_the_budget_back():
             await asyncio.sleep(0.01)
 
     async def run(listener, client):
-        uploads, protocol = Uploads(stream, Settings()), with_read_timeout(0.05)
+        uploads, protocol = Uploads(stream, Settings()), partial(Connection, 0.05)
         config = uvicorn.Config(uploads, http=protocol, ws="none", lifespan="off", log_config=None)
         server = uvicorn.Server(config)
         serving = asyncio.create_task(server.serve([listener]))

@@ -1,7 +1,9 @@
 """Closes a connection that stalls while no route is reading from it, or that takes nothing of its answer."""
 
 import asyncio
+import fcntl
 import socket
+import termios
 from contextlib import suppress
 from typing import Any
 
@@ -12,54 +14,75 @@ from triton_omni.serving.openai.pace import Pace
 _UNREAD_TIMEOUTS = 20  # generous, as a client may well be busy with one event of a stream
 
 
-def with_read_timeout(timeout_s: float) -> type[H11Protocol]:
-    """It covers the headers, and the rest of a body that was refused, which uvicorn reads and drops.
+class Connection(H11Protocol):
+    """The timeout covers the headers, and the rest of a body that was refused, which uvicorn reads and drops.
 
     uvicorn's own timeout_keep_alive starts only after a response, and the next byte cancels it for good.
     """
-    unread_ms = round(min(1000 * _UNREAD_TIMEOUTS * timeout_s, 2**31 - 1))
 
-    class Connection(H11Protocol):
-        _timer: asyncio.TimerHandle | None = None
+    def __init__(self, timeout_s: float, **options: Any) -> None:
+        super().__init__(**options)
+        self._timeout_s, self._pace, self._since = timeout_s, Pace(timeout_s), self.loop.time()
+        self._timer: asyncio.TimerHandle | None = None
 
-        def connection_made(self, transport: Any) -> None:
-            super().connection_made(transport)
-            self._socket = transport.get_extra_info("socket")
-            # Or an answer that nobody reads would keep its body's share of the budget for ever.
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)
-            self._begin_to_wait()
+    @property
+    def stalled_s(self) -> float:
+        """How far the client is behind with its next request, which is not at all while one is served."""
+        if self._has_request() and (self.cycle.response_started or not self.cycle.more_body):
+            return 0
+        return self._timeout_s - self._pace.left_s + self.loop.time() - self._since
 
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
-            self._pace.record(len(data), self.loop.time() - self._since)
-            self._set_timer()
+    def evict(self, client: socket.socket) -> bool:
+        """Close it now, even in a TLS handshake, unless its last answer is still on its way."""
+        with suppress(OSError):
+            if self.transport and any(fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4))):
+                return False
+        if self.transport and not self.transport.is_closing() and self.transport.get_write_buffer_size():
+            return False
+        with suppress(OSError):
+            client.shutdown(socket.SHUT_RDWR)  # asyncio then reads the end, and closes it
+        return True
 
-        def on_response_complete(self) -> None:
-            super().on_response_complete()
-            self._begin_to_wait()
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._socket = transport.get_extra_info("socket")
+        # Or an answer that nobody reads would keep its body's share of the budget for ever.
+        unread_ms = round(min(1000 * _UNREAD_TIMEOUTS * self._timeout_s, 2**31 - 1))
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)
+        self._begin_to_wait()
 
-        def connection_lost(self, exc: Exception | None) -> None:
-            super().connection_lost(exc)
-            self._cancel_timer()
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._pace.record(len(data), self.loop.time() - self._since)
+        self._set_timer()
 
-        def shutdown(self) -> None:
-            super().shutdown()
-            if self.transport.is_closing():
-                with suppress(OSError):  # TLS would wait for a farewell that an idle client never sends
-                    self._socket.shutdown(socket.SHUT_RD)
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._begin_to_wait()
 
-        def _begin_to_wait(self) -> None:
-            self._pace = Pace(timeout_s)
-            self._set_timer()
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._cancel_timer()
 
-        def _set_timer(self) -> None:
-            self._cancel_timer()
-            self._since = self.loop.time()
-            if (self.cycle is None or self.cycle.response_complete) and not self.transport.is_closing():
-                self._timer = self.loop.call_later(self._pace.left_s, self.transport.close)
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.transport.is_closing():
+            with suppress(OSError):  # TLS would wait for a farewell that an idle client never sends
+                self._socket.shutdown(socket.SHUT_RD)
 
-        def _cancel_timer(self) -> None:
-            if self._timer:
-                self._timer.cancel()
+    def _has_request(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
 
-    return Connection
+    def _begin_to_wait(self) -> None:
+        self._pace = Pace(self._timeout_s)
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        self._cancel_timer()
+        self._since = self.loop.time()
+        if not self._has_request() and not self.transport.is_closing():
+            self._timer = self.loop.call_later(self._pace.left_s, self.transport.close)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()

@@ -1,5 +1,6 @@
 """Runs the routes on a thread of the launcher, so that they outlast a restart of Triton."""
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -7,17 +8,20 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import uvicorn
+from starlette.formparsers import MultiPartParser
 
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn
 from triton_omni.runtime.triton_args import read_triton_args
+from triton_omni.serving.openai.acceptor import Acceptor
 from triton_omni.serving.openai.access import AccessControl
 from triton_omni.serving.openai.arrival import noting_arrivals
-from triton_omni.serving.openai.connection import with_read_timeout
+from triton_omni.serving.openai.connection import Connection
 from triton_omni.serving.openai.errors import STATUSES
 
 if TYPE_CHECKING:
@@ -46,6 +50,7 @@ def serve_routes(
     from triton_omni.serving.openai.uploads import Uploads
 
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the client is told of its bad form
+    MultiPartParser.spool_max_size = 0  # files stay in memory, within the budget, and take no descriptors
     for status in STATUSES:  # an alert cannot see the first increase of a new counter
         metrics.record(Metric.OPENAI_ERRORS_TOTAL, 0, status=str(status))
     channel = TritonChannel(local_address(listener, settings.grpc_port), read_triton_args(triton_args))
@@ -57,7 +62,7 @@ def serve_routes(
         noting_arrivals(AccessControl(uploads, api_key, on_loopback, settings.allowed_origin, metrics)),
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
-        http=with_read_timeout(settings.read_timeout_s),
+        http="h11",
         loop="asyncio",
         ws="none",
         lifespan="off",
@@ -68,6 +73,15 @@ def serve_routes(
     )
 
     class Server(uvicorn.Server):
+        async def main_loop(self) -> None:
+            state = {"config": config, "server_state": self.server_state, "app_state": self.lifespan.state}
+            acceptor = Acceptor(partial(Connection, settings.read_timeout_s, **state), config.ssl, settings)
+            with listener:
+                accepting = asyncio.create_task(acceptor.run(listener))
+                await super().main_loop()
+                accepting.cancel()
+                await asyncio.wait([accepting])
+
         async def on_tick(self, counter: int) -> bool:
             should_exit = await super().on_tick(counter)
             if should_exit or stop.is_set():
@@ -76,7 +90,7 @@ def serve_routes(
 
     config.load()  # on this thread, where a failure ends the start
     server = Server(config)
-    thread = spawn("openai-routes", server.run, [listener])
+    thread = spawn("openai-routes", server.run, [])  # with no socket of uvicorn's own
     try:
         yield channel
     finally:
