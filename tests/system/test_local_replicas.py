@@ -1,6 +1,7 @@
 """`--dit-device` twice."""
 
 import os
+import shutil
 import signal
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support.calls import ROUTES, Bytes, Call
 from tests.support.footprint import entries
-from tests.support.server import Server, wait_until
+from tests.support.server import START_S, Server, wait_until
 from tests.support.workload import EDIT, ENDLESS_FLAGS, PICTURE
 
 REPLICAS, BACKLOG = 'replicas{stage="dit"}', 'requests_waiting{stage="dit"}'
@@ -17,11 +18,16 @@ SLOW = {**PICTURE, "num_inference_steps": 60}
 
 
 @pytest.fixture(scope="module")
-def server(small_checkpoint):
+def checkpoint(small_checkpoint, tmp_path_factory):
+    return shutil.copytree(small_checkpoint, tmp_path_factory.mktemp("replicas") / "weights")
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
     flags = "--dtype", "float32", "--dit-device", "cpu", "--dit-device", "cpu", "--span-cache-bytes", 0
     # Sleeping threads give the same bytes as spinning ones, and leave the cores to the other replica.
     environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
-    with Server("--model", small_checkpoint, *flags, *ENDLESS_FLAGS, env=environment) as server:
+    with Server("--model", checkpoint, *flags, *ENDLESS_FLAGS, env=environment) as server:
         folder = server.run_folder
         server.client.check_health()
         wait_until(lambda: server.metrics()[REPLICAS] == 2)
@@ -76,3 +82,19 @@ def test_killing_a_replica_fails_no_request_and_restarts_it_alone(server, small_
     assert server.stub("bagel_coordinator") == coordinator
     server.wait_until_idle()
     assert len(entries(folder)) == files
+
+
+def test_a_replicas_frozen_triton_is_named_and_started_until_it_works(server, checkpoint):
+    coordinator, files = server.stub("bagel_coordinator"), len(entries(server.run_folder))
+    away = checkpoint.rename(checkpoint.with_name("away"))
+    try:
+        server.stub("bagel_dit").parent().suspend()
+        wait_until(lambda: "its tritonserver process has died or stopped answering" in server.log, 60)
+        wait_until(lambda: "did not restart; trying again in 1 s" in server.log, START_S)
+        wait_until(lambda: server.metrics()[REPLICAS] == 1)
+    finally:
+        away.rename(checkpoint)
+    wait_until(lambda: server.metrics()[REPLICAS] == 2, START_S)
+    assert server.stub("bagel_coordinator") == coordinator
+    server.wait_until_idle()
+    assert len(entries(server.run_folder)) == files

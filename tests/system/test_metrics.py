@@ -27,6 +27,7 @@ def test_gauges_and_counters_exist_and_read_zero_from_the_start(tight_server):
         "stale_completions_total",
         "preemptions_total",
         "cache_hits_total",
+        "log_lines_dropped_total",
         "span_cache_bytes",
     ]
     assert tight_server.first_metrics == dict.fromkeys(expected, 0)

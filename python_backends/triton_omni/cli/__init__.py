@@ -14,6 +14,7 @@ from triton_omni.cli.doctor import doctor
 from triton_omni.cli.export import export
 from triton_omni.cli.generate import generate
 from triton_omni.cli.server import health, repository, serve
+from triton_omni.serving.launcher.log import unblock_stderr
 
 
 @click.group(
@@ -21,8 +22,11 @@ from triton_omni.cli.server import health, repository, serve
     context_settings={"max_content_width": 110},
 )
 @click.version_option(__version__)
-def _commands() -> None:
+@click.pass_context
+def _commands(context: click.Context) -> None:
     """Serve BAGEL, which draws, edits and explains images, on NVIDIA Triton Inference Server."""
+    if context.invoked_subcommand == serve.name:  # any other command may wait for its reader
+        unblock_stderr()
 
 
 def main() -> None:

@@ -29,6 +29,7 @@ class Status(Struct, frozen=True):
     busy: bool  # an admitted request has not had its answer yet
     lost_stages: tuple[str, ...]
     engine_failure: str | None = None  # in its self-check with a DiT stage of another server
+    engine_has_passed: bool = False  # that check, with any of them
 
 
 class ControlServer(socketserver.UnixStreamServer):

@@ -20,6 +20,7 @@ class Metric(Enum):
     REPLICAS = "gauge", "Replicas in other processes or on other hosts that take work"
     REQUESTS_TOTAL = "counter", "Ended requests"
     OPENAI_ERRORS_TOTAL = "counter", "Errors that the OpenAI port answered with"
+    LOG_LINES_DROPPED_TOTAL = "counter", "Lines of the log that standard error did not take"
     KV_TRANSFERS_TOTAL = "counter", "Spans copied to or from the KV store"
     KV_TRANSFER_BYTES_TOTAL = "counter", "Bytes of KV copied to or from the store"
     KV_TRANSFER_FAILURES_TOTAL = "counter", "Copies of KV that failed or timed out"

@@ -7,32 +7,39 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING
 
-from triton_omni.api.errors import Overloaded, SetupError, StageFailed, Timeout
+from triton_omni.api.errors import SetupError
 from triton_omni.bagel import demo
 from triton_omni.pipeline.engine_choice import fall_back
-from triton_omni.rpc.control import Instruction
-from triton_omni.runtime.jobs import Failure
+from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.settings import Settings, split_address
+from triton_omni.serving.launcher import backoff
+from triton_omni.serving.launcher.endings import abandon, drain, outage
 from triton_omni.serving.launcher.local_replicas import keep_replicas
+from triton_omni.serving.launcher.log import count_dropped_lines
 from triton_omni.serving.launcher.ports import announce_ports, check_ports, listen, on_loopback
-from triton_omni.serving.launcher.process import TICK_S, TritonProcess
+from triton_omni.serving.launcher.process import TritonProcess, raise_descriptor_limit
 from triton_omni.serving.launcher.repository import resolve
 from triton_omni.serving.launcher.tls_files import check_tls_files
+from triton_omni.serving.launcher.watchdog import TRITON
+
+if TYPE_CHECKING:
+    from triton_omni.serving.openai.channel import TritonChannel
 
 _log = logging.getLogger(__name__)
 
 _MASTER_S = 10  # for a master that was started at the same moment
-_SURVIVORS_S = 5  # for requests that do not need the part that died
-_EXIT_S = 15
 
 
 def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> None:
     """Serve until `stop` is set. `settings` come from `prepare`."""
     ready, metrics = threading.Event(), BufferedMetrics()
     channel = None
+    raise_descriptor_limit()
+    count_dropped_lines(metrics)
     with ExitStack() as routes:
         if settings.openai_port:
             from triton_omni.serving.openai.server import local_address, serve_routes  # slow to import
@@ -44,48 +51,116 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
             _log.info("the playground is at %s/ and OpenAI's routes are at %s/v1", url, url)
 
         _wait_for_master(settings, stop, _MASTER_S)
-        while not stop.is_set():
-            with ExitStack() as running:
-                arguments = [*flags, *(channel.triton_args() if channel else ())]
-                server, settings = _start(running, settings, arguments, stop)
-                if stop.is_set():
-                    return
-                server.show_log()
-                RunFolder().close()  # sweeps again: a killed predecessor's models may have outlived our start
-                if channel:
-                    channel.connect()
-                ready.set()
-                announce_ports(settings)
-                if settings.model is None:
-                    _log.info(demo.NOTICE)
-                try:
-                    part = server.watch(stop, metrics)
-                except SetupError as error:
-                    ready.clear()
-                    running.close()  # no answer of that engine's is worth waiting for
-                    settings = resolve(fall_back(settings, error))
-                    continue
-                ready.clear()
-                if part is None:
-                    _drain(server, settings)
-                    return
-                _abandon(server, part, settings)
-            if not _wait_for_master(settings, stop, 0):
-                _log.warning("waiting for Mooncake's master at %s", settings.mooncake_master)
-                _wait_for_master(settings, stop, math.inf)
+        _Supervisor(settings, flags, channel, metrics, ready, stop).run()
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        flags: Sequence[str],
+        channel: "TritonChannel | None",
+        metrics: BufferedMetrics,
+        ready: threading.Event,
+        stop: threading.Event,
+    ) -> None:
+        self._settings, self._flags, self._channel, self._metrics = settings, flags, channel, metrics
+        self._ready, self._stop = ready, stop
+        self._has_served, self._needs_plan, self._delays = False, False, backoff.delays()
+
+    def run(self) -> None:
+        """Only the first start can fail for good. What has worked once is tried until it works again."""
+        while not self._stop.is_set():
+            try:
+                with ExitStack() as running:
+                    server = self._restart(running) if self._has_served else self._start(running)
+                    if not self._stop.is_set():
+                        self._open(server)
+                        self._serve(server)
+            except Exception as error:
+                self._ready.clear()
+                if self._has_served:
+                    self._wait_after(error)
+                elif isinstance(error, OSError):
+                    raise SetupError(f"cannot start {TRITON}: {error}") from None
+                else:
+                    raise
+
+    def _start(self, running: ExitStack) -> TritonProcess:
+        server, self._settings = _start_any_engine(running, self._settings, self._arguments(), self._stop)
+        return server
+
+    def _restart(self, running: ExitStack) -> TritonProcess:
+        """With the engine that has worked, as what fails now is no fault of the engine's."""
+        if not _wait_for_master(self._settings, self._stop, 0):
+            _log.warning("waiting for Mooncake's master at %s", self._settings.mooncake_master)
+            _wait_for_master(self._settings, self._stop, math.inf)
+        if self._needs_plan:
+            self._settings, self._needs_plan = resolve(self._settings), False
+        for name in "http_port", "grpc_port", "metrics_port":  # Triton would first load all the weights
+            listen(self._settings.host, getattr(self._settings, name), name).close()
+        return _start(running, self._settings, self._arguments(), self._stop)
+
+    def _arguments(self) -> list[str]:
+        return [*self._flags, *(self._channel.triton_args() if self._channel else ())]
+
+    def _open(self, server: TritonProcess) -> None:
+        server.output.show()
+        RunFolder().close()  # sweeps again: a killed predecessor's models may have outlived our start
+        if self._channel:
+            self._channel.connect()
+            self._channel.outage = None
+        server.watchdog.report(self._metrics)  # so that every counter exists from the start
+        self._has_served, self._delays = True, backoff.delays()
+        self._ready.set()
+        announce_ports(self._settings)
+        if self._settings.model is None:
+            _log.info(demo.NOTICE)
+
+    def _serve(self, server: TritonProcess) -> None:
+        try:
+            part = server.watchdog.watch(self._stop, self._metrics)
+        except SetupError as error:  # no answer of that engine's is worth waiting for
+            self._settings, self._needs_plan = fall_back(self._settings, error), True
+            return
+        finally:
+            self._ready.clear()
+        if server.watchdog.engine_has_passed:  # from now on, a difference is the replica's fault
+            self._settings = PlannedSettings.of(self._settings, fallback=None)
+        if part is None:
+            drain(server, self._settings)
+            return
+        if self._channel:
+            self._channel.outage = outage(part)
+        abandon(server, part, self._settings)
+
+    def _wait_after(self, error: Exception) -> None:
+        if self._stop.is_set():
+            _log.error("while stopping: %s", backoff.describe(error))
+            return
+        delay_s = next(self._delays)
+        _log.error("the server did not restart; trying again in %d s: %s", delay_s, backoff.describe(error))
+        self._stop.wait(delay_s)
 
 
 def _start(
     running: ExitStack, settings: Settings, flags: Sequence[str], give_up: threading.Event
+) -> TritonProcess:
+    """This host's main server, once it is ready, and its replicas'."""
+    folder = running.enter_context(closing(RunFolder()))
+    check_replicas = running.enter_context(keep_replicas(settings, folder))
+    server = running.enter_context(closing(TritonProcess(settings, folder, flags)))
+    server.wait_until_ready(give_up, check_replicas)
+    return server
+
+
+def _start_any_engine(
+    running: ExitStack, settings: Settings, flags: Sequence[str], give_up: threading.Event
 ) -> tuple[TritonProcess, Settings]:
-    """This host's main server, once it is ready, and its replicas'. Return the settings that worked too."""
+    """Return the settings that worked too."""
     while True:
-        folder = running.enter_context(closing(RunFolder()))
-        running.enter_context(keep_replicas(settings, folder))
-        server = running.enter_context(closing(TritonProcess(settings, folder, flags)))
         try:
-            server.wait_until_ready(give_up)
-            return server, settings
+            return _start(running, settings, flags, give_up), settings
         except SetupError as error:
             running.close()  # before the next plan, which counts what is free
             settings = resolve(fall_back(settings, error))
@@ -124,12 +199,12 @@ def private_server(settings: Settings) -> Iterator[str]:
 
     def end_if_a_part_dies() -> None:
         with suppress(SetupError):  # the request is told of a self-check that fails with another host
-            if part := server.watch(finished):
-                _abandon(server, part, settings)
+            if part := server.watchdog.watch(finished):
+                abandon(server, part, settings)
 
     watcher = threading.Thread(target=end_if_a_part_dies, name="server-watch")
     with ExitStack() as running:
-        server, settings = _start(
+        server, settings = _start_any_engine(
             running, settings, ["--allow-http=false", "--allow-metrics=false"], finished
         )
         try:
@@ -139,42 +214,3 @@ def private_server(settings: Settings) -> Iterator[str]:
             finished.set()
             if watcher.is_alive():
                 watcher.join()
-
-
-def _drain(server: TritonProcess, settings: Settings) -> None:
-    """Triton refuses calls once it is stopping, so requests and jobs must end before it hears the signal."""
-    timeout_s = settings.drain_timeout_s
-    _log.info("draining for up to %g s", timeout_s)
-    refusal = Instruction(refuse_new=Failure.of(Overloaded("the server is shutting down")))
-    # A stage server's fronts run its unfinished jobs again.
-    if not _until_idle(server, refusal, timeout_s) and settings.runs("coordinator"):
-        late = Timeout(f"coordinator: the server stopped, and drain_timeout_s, {timeout_s:g}, ran out")
-        _until_idle(server, Instruction(fail_admitted=Failure.of(late)), 2)
-    server.close(_EXIT_S)
-
-
-def _abandon(server: TritonProcess, part: str, settings: Settings) -> None:
-    """Triton cannot free the calls that wait on a dead model, so only a new server holds nothing."""
-    _log.error("%s has died or stopped answering; ending this server", part)
-    if not settings.runs("coordinator"):
-        server.close()  # the sooner its fronts lose the connection, the sooner its jobs run elsewhere
-        return
-    error = Failure.of(StageFailed(f"{part}: it died or stopped answering, and the server is restarting"))
-    news = Instruction(refuse_new=error, dead_stage=part)
-    if part == "coordinator":  # no request survives it, and only streams can still be told
-        server.instruct(news, "stream")
-    else:
-        server.instruct(news)
-        if not _until_idle(server, Instruction(), _SURVIVORS_S):
-            _until_idle(server, Instruction(fail_admitted=error), 1)
-    time.sleep(0.3)  # for the last errors to reach their clients
-    server.close(grace_s=1)
-
-
-def _until_idle(server: TritonProcess, instruction: Instruction, timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while (status := server.instruct(instruction)) is None or status.busy:
-        if time.monotonic() >= deadline or (status is None and server.dead_part()):
-            return False
-        time.sleep(TICK_S)
-    return True

@@ -23,7 +23,7 @@ from triton_omni.runtime.settings import Settings
 from triton_omni.serving.openai import backend, chat, pictures
 from triton_omni.serving.openai.body import read_fields
 from triton_omni.serving.openai.channel import TritonChannel
-from triton_omni.serving.openai.errors import ApiError, unavailable
+from triton_omni.serving.openai.errors import ApiError, invalid, unavailable
 from triton_omni.serving.openai.health import Health
 from triton_omni.serving.openai.models import find_model, listed_models
 from triton_omni.serving.openai.replies import StreamedReply, WholeReply
@@ -42,7 +42,7 @@ def create_app(
 
     def require_ready() -> None:
         if not ready.is_set():
-            raise unavailable("the server is starting, restarting or shutting down")
+            raise unavailable(channel.outage or "the server is starting, restarting or shutting down")
 
     async def list_models(request: Request) -> Response:
         require_ready()
@@ -89,7 +89,7 @@ def create_app(
         Route("/", show_playground),
         Mount("/playground", StaticFiles(directory=_PLAYGROUND)),
     ]
-    kinds = (ApiError, HTTPException, ClientDisconnect, Exception)
+    kinds = (ApiError, HTTPException, ClientDisconnect, RecursionError, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, refuse))
 
 
@@ -114,4 +114,6 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
             return ApiError(error.status_code, code, message, headers=error.headers)
         case ClientDisconnect():
             return ApiError(400, "cancelled", "the body ended early")
+        case RecursionError():  # it was just shallow enough for the parser
+            return invalid(None, "the body's JSON is nested too deeply")
     return ApiError(500, "internal_error", "the server failed; its log says why")

@@ -66,7 +66,7 @@ class Backend:
             self._channel.reset()
         finally:
             responses.cancel()
-        raise unavailable("the connection to Triton failed; it may be restarting")
+        raise unavailable(self._channel.outage or "the connection to Triton failed; it may be restarting")
 
 
 async def run(backend: Backend, call: Call, arrival: Arrival) -> Events:

@@ -25,6 +25,7 @@ class TritonChannel:
         self._roots = memory_file("roots") if self._client_pair else None
         self._chain = b""
         self._stub: Any = None
+        self.outage: str | None = None  # why Triton is being restarted, for the requests that this fails
 
     def triton_args(self) -> list[str]:
         """For a Triton that is about to start: under mutual TLS, it must trust our certificate too."""

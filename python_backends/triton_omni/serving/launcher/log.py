@@ -1,0 +1,121 @@
+"""A standard error that never blocks. When its reader falls behind, the oldest lines are dropped."""
+
+import atexit
+import io
+import logging
+import os
+import select
+import stat
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from triton_omni.runtime.metrics import Metric, Metrics
+from triton_omni.runtime.threads import spawn
+
+_BACKLOG_BYTES = 4 << 20  # as much again can be on its way out
+_EXIT_S = 3
+
+
+class DroppingWriter(io.RawIOBase):
+    """A thread of its own writes to `descriptor`, and says there how many lines each gap has cost."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._changed = threading.Condition()
+        self._backlog: deque[bytes] = deque()
+        self._backlog_bytes, self._is_writing = 0, False
+        self._dropped = self._reported = 0
+        self._metrics = Metrics()
+        spawn("log", self._pass_on)
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return os.isatty(self._descriptor)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, data: Any) -> int:
+        with self._changed:
+            self._backlog.append(bytes(data))
+            self._backlog_bytes += sys.getsizeof(self._backlog[-1])
+            while self._backlog_bytes > _BACKLOG_BYTES and len(self._backlog) > 1:
+                self._backlog_bytes -= sys.getsizeof(oldest := self._backlog.popleft())
+                self._count(oldest)
+            self._changed.notify_all()
+        return len(data)
+
+    def count_in(self, metrics: Metrics) -> None:
+        with self._changed:
+            self._metrics = metrics
+            metrics.record(Metric.LOG_LINES_DROPPED_TOTAL, self._dropped)
+
+    def wait_until_written(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not (self._backlog or self._is_writing), timeout_s)
+
+    def _count(self, dropped: bytes) -> None:
+        self._dropped += (lines := dropped.count(b"\n"))
+        self._metrics.record(Metric.LOG_LINES_DROPPED_TOTAL, lines)
+
+    def _pass_on(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog)
+                lines, gap = b"".join(self._backlog), self._dropped - self._reported
+                self._backlog.clear()
+                self._backlog_bytes, self._is_writing = 0, True
+            notice = b"triton-omni: dropped %d log lines, as standard error did not take them\n" % gap
+            if gap and not self._send(notice):
+                self._reported += gap
+            unsent = self._send(lines)
+            with self._changed:
+                self._count(unsent)
+                self._is_writing = False
+                self._changed.notify_all()
+
+    def _send(self, data: bytes) -> bytes:
+        """Return what a closed pipe or a full disk did not take."""
+        rest, room = memoryview(data), select.poll()
+        room.register(self._descriptor, select.POLLOUT)
+        with suppress(OSError):
+            while rest:
+                try:
+                    rest = rest[os.write(self._descriptor, rest) :]
+                except BlockingIOError:
+                    room.poll()
+        return bytes(rest)
+
+
+def unblock_stderr() -> None:
+    """For the rest of the process, so that it covers the last error and the exit too."""
+    if (blocking := sys.__stderr__) is None or blocking is not sys.stderr:  # an embedding program's own
+        return
+    writer = DroppingWriter(os.dup(blocking.fileno()))
+    _reopen_without_blocking(blocking.fileno())
+    stream: Any = writer  # it needs no buffer in between
+    sys.stderr = io.TextIOWrapper(stream, blocking.encoding, blocking.errors, line_buffering=True)
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is blocking:
+            handler.setStream(sys.stderr)
+    atexit.register(writer.wait_until_written, _EXIT_S)
+    atexit.register(sys.stderr.flush)  # added last, to run first
+
+
+def count_dropped_lines(metrics: Metrics) -> None:
+    if isinstance(writer := getattr(sys.stderr, "buffer", None), DroppingWriter):
+        writer.count_in(metrics)
+
+
+def _reopen_without_blocking(descriptor: int) -> None:
+    """For native code, such as gRPC's. Setting the flag in place would set it for our parent too."""
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode) or os.isatty(descriptor):
+            own = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            os.dup2(own, descriptor)
+            os.close(own)
