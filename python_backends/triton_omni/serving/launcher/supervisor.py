@@ -13,6 +13,7 @@ from triton_omni.api.errors import SetupError
 from triton_omni.bagel import demo
 from triton_omni.pipeline.engine_choice import fall_back
 from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.runtime.addresses import triton_host
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.settings import Settings, split_address
@@ -98,7 +99,7 @@ class _Supervisor:
         if self._needs_plan:
             self._settings, self._needs_plan = resolve(self._settings), False
         for name in "http_port", "grpc_port", "metrics_port":  # Triton would first load all the weights
-            listen(self._settings.host, getattr(self._settings, name), name).close()
+            listen(triton_host(self._settings), getattr(self._settings, name), name).close()
         return _start(running, self._settings, self._arguments(), self._stop)
 
     def _arguments(self) -> list[str]:

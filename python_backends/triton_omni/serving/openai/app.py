@@ -64,7 +64,7 @@ def create_app(
     def read_chat(request: Request, fields: dict[str, Any]) -> chat.Chat:
         request.state.draws = chat.asks_for_picture(fields, settings)  # for counting a refusal
         require_ready()
-        return chat.read(fields, settings)
+        return chat.read(fields, settings, ",".join(request.headers.getlist("prefer")))
 
     async def converse(request: Request) -> Response:
         asked = await asyncio.to_thread(read_chat, request, await read_fields(request, settings))

@@ -139,13 +139,14 @@ class CoordinatorModel(WorkerModel):
         if instruction.refuse_new:
             self._coordinator.refuse_new(instruction.refuse_new)
         if dead := self._stages.get(instruction.dead_stage or ""):
-            dead.lose("its process died")
+            dead.lose("its process died or froze")
             if dead.name == "ar" and shares_a_process(self.settings):
-                self._stages["dit"].lose("the process that it shares with ar died")
+                self._stages["dit"].lose("the process that it shares with ar died or froze")
         if instruction.fail_admitted:
             self._coordinator.fail_admitted(instruction.fail_admitted)
         return Status(
             busy=self._coordinator.busy or self._service.endpoint.busy,
             lost_stages=tuple(name for name, stage in self._stages.items() if stage.lost),
             engine_failure=self._remote.handshake.engine_failure if self._remote else None,
+            engine_has_passed=self._remote is not None and None in self._remote.handshake.failures.values(),
         )

@@ -12,7 +12,7 @@ from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import identity, mismatch
 from triton_omni.rpc.control import Instruction, Status
 from triton_omni.runtime.jobs import Worker
-from triton_omni.runtime.metrics import Metrics
+from triton_omni.runtime.metrics import Metrics, record_counts
 from triton_omni.runtime.ticket import Blob
 from triton_omni.serving.triton.worker import Service
 
@@ -84,6 +84,7 @@ class StageService(Service):
         return b"ok"
 
     def control(self, instruction: Instruction) -> Status:
+        record_counts(self._metrics, instruction.counts)
         if instruction.refuse_new:
             self.endpoint.refuse_new(instruction.refuse_new)
         return Status(busy=self.endpoint.busy, lost_stages=())

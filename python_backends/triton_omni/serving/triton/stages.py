@@ -28,9 +28,8 @@ class _Stage(WorkerModel):
         if self._serves_fronts and not cluster_secret(self.settings):
             refuse_open_ports(servers_args())  # a plain tritonserver has no launcher to do it
         self._stage = self.load()
-        if self._serves_fronts or self.replica:
-            socket = self.folder.control_socket(self.replica.label if self.replica else self.name)
-            self.cleanup.callback(ControlServer(socket, self._stage.control).close)
+        socket = self.folder.control_socket(self.replica.label if self.replica else self.name)
+        self.cleanup.callback(ControlServer(socket, self._stage.control).close)
 
     def load(self) -> Stage:
         raise NotImplementedError

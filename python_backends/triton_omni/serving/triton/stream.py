@@ -53,7 +53,7 @@ class Stream(Model):
 
     def _control(self, instruction: Instruction) -> Status:
         if instruction.dead_stage == self._coordinator.name:
-            self._coordinator.lose("its process died")
+            self._coordinator.lose("its process died or froze")
         return Status(busy=bool(self._senders), lost_stages=())
 
     def _relay(self, event: Event) -> None:
