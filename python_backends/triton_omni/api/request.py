@@ -122,7 +122,7 @@ class Request(BaseModel):
     def cache_scope(self) -> tuple[str, ...]:
         """Empty if the request names none."""
         names = tuple(getattr(self, name) or "" for name in CACHE_SCOPE)
-        return names if any(names) else ()
+        return names if any(map(str.strip, names)) else ()
 
     def given(self) -> dict[str, object]:
         """As JSON. Triton takes no empty tensor."""

@@ -46,14 +46,19 @@ def span_keys(plan: RequestPlan, source_digests: Sequence[bytes], seed_was_given
         return None
 
     scope = plan.request.cache_scope
-    keys: list[bytes | None] = []
-    for span, parent in zip(plan.spans, plan.parents, strict=True):
-        before, own = digest(scope) if parent is None else keys[parent], content(span)
-        keys.append(digest(before, own) if before and own else None)
-
     texts = {index for index, span in enumerate(plan.spans) if isinstance(span, TextSpan)}
     servers_prompt = {0} if plan.request.think else set()
     guessable = set() if scope else texts - servers_prompt
-    # What no request could ever take is not worth keeping.
-    kept = SpanKeys(keys, plan.parents, guessable).usable(set(filter(None, keys)))
-    return SpanKeys(list(map(kept.get, range(len(keys)))), plan.parents, guessable)
+
+    # A guessable span is keyed by what follows it up to a picture too, or a guess at the text alone would be
+    # merged with it, and show in the cache's size. If no picture follows, nobody could take it.
+    contents = {index: content(span) for index, span in enumerate(plan.spans) if index not in guessable}
+    for index, parent in reversed(list(enumerate(plan.parents))):
+        if parent is not None and parent in guessable and contents.get(index):
+            contents[parent] = digest(content(plan.spans[parent]), contents[index])
+
+    keys: list[bytes | None] = []
+    for index, parent in enumerate(plan.parents):
+        before, own = digest(scope) if parent is None else keys[parent], contents.get(index)
+        keys.append(digest(before, own) if before and own else None)
+    return SpanKeys(keys, plan.parents, guessable)

@@ -12,10 +12,11 @@ SCOPES = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 def observed(rig, inputs):
     """All that a caller could tell a hit by: `info`, the metrics, and the work that takes the time."""
-    jobs, counted = len(rig.stages.ar.jobs), rig.metrics.values["cache_hits_total"]
+    jobs, before = len(rig.stages.ar.jobs), rig.metrics.values.copy()
     info = rig.start(inputs).result().info
     work = [len(job.ids) for job in rig.stages.ar.jobs[jobs:]]
-    return info["cached_tokens"], info["spans"], rig.metrics.values["cache_hits_total"] - counted, work
+    growth = [rig.metrics.values[name] - before[name] for name in ("cache_hits_total", "span_cache_bytes")]
+    return info["cached_tokens"], info["spans"], growth, work
 
 
 # For a secret, what its owner sends, and what a stranger sends to test a guess.
@@ -50,6 +51,11 @@ def test_without_a_scope_only_what_leads_to_a_picture_is_kept_and_reused(rig):
     asked = {**QUESTION, "think": True, "messages": history(["look at this"])}
     assert [hits(rig, asked) for _ in range(2)] == [[False] * 4, [True, True, True, False]]
     assert hits(rig, {**asked, "images": [WIDE]}) == [True, False, False, False]
+
+
+def test_a_blank_value_names_no_scope(rig):
+    picture = {**PICTURE, "user": " "}
+    assert [any(hits(rig, picture)) for _ in range(2)] == [False, False]
 
 
 @pytest.mark.parametrize("name", SCOPES)

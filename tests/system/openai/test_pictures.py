@@ -101,10 +101,12 @@ def test_a_source_is_cached_only_under_a_seed_that_the_client_chose(server, seed
     assert [span["cached"] for span in again["spans"] if span["kind"] == "vae"] == [seed is not None]
 
 
-@pytest.mark.parametrize("scope", [{}, {"user": 7}, {"safety_identifier": "a"}, {"prompt_cache_key": "a"}])
+@pytest.mark.parametrize(
+    "scope", [{}, {"user": {}}, {"user": 7}, {"safety_identifier": "a"}, {"prompt_cache_key": "a"}]
+)
 def test_a_prompt_is_cached_only_for_a_caller_who_is_named(server, scope):
     prompt = f"a secret of {scope}"
     drawn = [server.sdk.images.generate(prompt=prompt, extra_body=QUICK | scope) for _ in range(2)]
-    assert [each.info["cached_tokens"] > 0 for each in drawn] == [False, bool(scope)]
+    assert [each.info["cached_tokens"] > 0 for each in drawn] == [False, any(scope.values())]
     stranger = server.sdk.images.generate(prompt=prompt, extra_body=QUICK | {"user": "a stranger"})
     assert stranger.info["cached_tokens"] == 0

@@ -160,10 +160,10 @@ class Fields:
         self.set("seed", seed, "seed")
 
     def _take_cache_scope(self) -> None:
-        """Clients also name a user by a number or a whole record."""
+        """Clients also name a user by a number or a whole record, and nobody by an empty one."""
         for name in CACHE_SCOPE:
-            value = self.take(name)
-            self.set(name, value if isinstance(value, str | None) else as_json(value, name), name)
+            if value := self.take(name):
+                self.set(name, value if isinstance(value, str) else as_json(value, name), name)
 
     def _take_size(self) -> None:
         if (size := self.take("size", "auto")) == "auto":
