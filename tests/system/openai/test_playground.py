@@ -263,6 +263,16 @@ def test_tabs_leave_each_others_work_alone(page, server):
         assert work_in(tab) == work
 
 
+def test_a_new_tab_leaves_the_work_of_one_that_shows_another_page_alone(page, server):
+    draft(page, "first", PICTURES[0])
+    page.goto(f"{server.url}/playground/icon.svg")
+    other = open_tab(page.context, server.url)
+    assert work_in(other) == ([], "", [])
+    draft(other, "second", PICTURES[1])
+    page.go_back()
+    assert work_in(page) == ([], "first", [PICTURES[0]])
+
+
 def test_the_work_of_closed_tabs_opens_again(new_page, server):
     context, works = new_page.context, {"first": PICTURES[0], "second": PICTURES[1]}
     tabs = [open_tab(context, server.url) for _ in works]
@@ -275,25 +285,18 @@ def test_the_work_of_closed_tabs_opens_again(new_page, server):
     reopened = open_tab(context, address)
     assert work_in(reopened) == ([], "first", [PICTURES[0]])
     page = open_tab(context, server.url)
+    page.get_by_text("2 other conversations").click()
+    with page.expect_event("load"):
+        page.get_by_role("link", name="second").click()
     assert work_in(page) == ([], "second", [PICTURES[1]])
 
-    reopened.close()
-    page.get_by_text("1 other conversation").click()
-    with page.expect_event("load"):
-        page.get_by_role("link", name="first").click()
-    assert work_in(page) == ([], "first", [PICTURES[0]])
 
-
-@pytest.mark.parametrize("how", ["duplicated", "without locks"])
-def test_two_tabs_on_one_conversation_each_keep_a_copy(new_page, server, how):
-    if how == "without locks":  # as over plain HTTP from another machine
-        new_page.context.add_init_script("delete Navigator.prototype.locks")
-    page = set_up(new_page, server)
+def test_two_tabs_on_one_conversation_each_keep_a_copy(page):
     send(page, "Ask", "what color is grass?")
     draft(page, "first", PICTURES[0])
     first = work_in(page)
 
-    other = open_tab(page.context, page.url if how == "duplicated" else server.url)
+    other = open_tab(page.context, page.url)
     assert work_in(other) == first
     start_afresh(other)
     draft(other, "second", PICTURES[1])

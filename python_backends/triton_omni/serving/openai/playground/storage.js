@@ -17,7 +17,7 @@ export async function restore() {
     change({ key: sessionStorage.getItem("api-key") ?? "" });
     onChange(({ key }, before) => key === before.key || sessionStorage.setItem("api-key", key));
 
-    open(await chooseConversation());
+    open(chooseConversation());
     const store = (await database).transaction(STORE).objectStore(STORE);
     const [keys, values] = await Promise.all([store.getAllKeys(), store.getAll()].map(resultOf));
     const fields = keys.map((key, index) => [key, values[index]]).filter(([key]) => key in BLANK);

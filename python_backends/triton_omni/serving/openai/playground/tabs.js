@@ -13,7 +13,6 @@ const TITLE_LENGTH = 80;
 const page = randomId();
 
 let id = null;
-let unlock = null;
 
 const noteOf = (id) => JSON.parse(localStorage.getItem(PREFIX + id));
 
@@ -24,23 +23,19 @@ const notes = () =>
     .map((id) => ({ id, ...noteOf(id) }))
     .sort((one, other) => other.used - one.used);
 
-// The conversation that the address names, or else the last used one that no tab shows, or else a new one.
-export async function chooseConversation() {
+// The conversation that the address names, or else an unused one. Any other may be that of a tab which the browser
+// has put to sleep, or which shows another page for now, and nothing tells such a tab from a closed one.
+export function chooseConversation() {
   const named = location.hash.match(/^#(\w{1,32})$/);
   if (named) return named[1];
-  const shown = (await navigator.locks?.query())?.held.map(({ name }) => name) ?? [];
   if (!noteOf(FIRST)) return FIRST;
-  return notes().find(({ id }) => !shown.includes(PREFIX + id))?.id ?? randomId();
+  return notes().find(({ used }) => !used)?.id ?? randomId();
 }
 
 export function own(conversation) {
   localStorage.setItem(PREFIX + conversation, JSON.stringify({ used: 0, ...noteOf(conversation), owner: page }));
   id = conversation;
   history.replaceState(null, "", `#${id}`);
-  // The lock only steers new tabs elsewhere. It cannot guard the writes, as plain HTTP has locks on loopback alone.
-  unlock?.();
-  const left = new Promise((resolve) => (unlock = resolve));
-  navigator.locks?.request(PREFIX + id, { mode: "shared" }, () => left);
   listOthers();
 }
 
