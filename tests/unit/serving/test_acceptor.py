@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from tests.support.certificates import Authority
 from tests.support.server import wait_until
 from tests.system.openai.support import routes_alone
-from triton_omni.serving.openai import app
+from triton_omni.serving.openai import app, connection
 
 DESCRIPTORS, LIMIT = 16, 4
 GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -102,6 +102,15 @@ def test_an_answer_that_is_still_being_read_is_not_cut(open_port, monkeypatch):
     idle = [port.connect() for _ in range(LIMIT + 1)]
     wait_until(lambda: is_closed(idle[0]), 10, "the end of the oldest")
     assert slow.read() == answer
+
+
+def test_those_that_take_nothing_of_their_answers_make_room(open_port, monkeypatch):
+    monkeypatch.setattr(connection, "_UNREAD_GRACE_S", 1)
+    monkeypatch.setattr(app, "FileResponse", lambda _: Response(bytes(1 << 20)))
+    port = open_port()
+    for _ in range(LIMIT + 1):
+        port.connect(GET * 32)
+    assert response_on(port.connect(GET)).status == 200
 
 
 def test_a_silent_connection_is_closed_after_the_read_timeout(open_port):

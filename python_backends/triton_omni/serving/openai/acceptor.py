@@ -22,7 +22,6 @@ _log = logging.getLogger(__name__)
 _MOST = 1024  # for memory: one with TLS takes a quarter of a megabyte
 _SPARE_DESCRIPTORS = 128  # for watching Triton, calling it and starting it again
 _BACKLOG = 2048
-_GRACE_S = 1  # for a client that has only just connected
 _RETRY_S = 0.05
 _WARN_EVERY_S = 60
 
@@ -82,8 +81,6 @@ class Acceptor:
             f"is at its limit of {self._limit} connections; it closes idle ones, or lets new ones wait"
         )
         for client, connection in sorted(self._open.items(), key=lambda item: -item[1].stalled_s):
-            if connection.stalled_s < _GRACE_S:
-                break
             if connection.evict(client):
                 del self._open[client]
                 return True

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import socket
+import struct
 import termios
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,10 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from triton_omni.serving.openai.pace import Pace
 
 _UNREAD_TIMEOUTS = 20  # generous, as a client may well be busy with one event of a stream
+# At the limit of connections:
+_GRACE_S = 1  # for a client that has only just connected
+_UNREAD_GRACE_S = 10  # for one that takes nothing of its answer
+_LAST_DATA_SENT = struct.Struct("44xI")  # in Linux's tcp_info, in milliseconds
 
 
 class Connection(H11Protocol):
@@ -33,14 +38,14 @@ class Connection(H11Protocol):
         return self._timeout_s - self._pace.left_s + self.loop.time() - self._since
 
     def evict(self, client: socket.socket) -> bool:
-        """Close it now, even in a TLS handshake, unless its last answer is still on its way."""
+        """Close it now, even in a TLS handshake, if it stalls in sending a request or in taking an answer."""
         with suppress(OSError):
-            if self.transport and any(fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4))):
+            if self._is_sending(client):
+                if _since_last_sent_s(client) < _UNREAD_GRACE_S:
+                    return False
+            elif self.stalled_s < _GRACE_S:
                 return False
-        if self.transport and not self.transport.is_closing() and self.transport.get_write_buffer_size():
-            return False
-        with suppress(OSError):
-            client.shutdown(socket.SHUT_RDWR)  # asyncio then reads the end, and closes it
+            client.shutdown(socket.SHUT_RDWR)  # asyncio then meets the end, and closes it
         return True
 
     def connection_made(self, transport: Any) -> None:
@@ -70,6 +75,12 @@ class Connection(H11Protocol):
             with suppress(OSError):  # TLS would wait for a farewell that an idle client never sends
                 self._socket.shutdown(socket.SHUT_RD)
 
+    def _is_sending(self, client: socket.socket) -> bool:
+        if not self.transport:
+            return False
+        buffered = not self.transport.is_closing() and self.transport.get_write_buffer_size()
+        return bool(buffered) or any(fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4)))
+
     def _has_request(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
@@ -86,3 +97,8 @@ class Connection(H11Protocol):
     def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+
+def _since_last_sent_s(client: socket.socket) -> float:
+    info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_SENT.size)
+    return float(_LAST_DATA_SENT.unpack(info)[0] / 1000)
