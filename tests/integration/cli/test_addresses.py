@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from triton_omni.cli.server import repository, serve
 from triton_omni.runtime.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE, parse_settings
-from triton_omni.serving.launcher.ports import on_loopback
+from triton_omni.serving.launcher.ports import announce_ports, on_loopback
 from triton_omni.serving.launcher.repository import triton_flags
 
 NAMES = {"localhost": ["127.0.0.1", "::1"], "gpu-host": ["192.0.2.7"], "both": ["127.0.1.1", "192.0.2.7"]}
@@ -126,3 +126,10 @@ def test_a_private_server_stays_on_loopback_whatever_its_config_file_says(tmp_pa
 def test_a_key_that_is_left_blank_in_the_file_opens_nothing_to_other_hosts(tmp_path, host, message):
     (config := tmp_path / "config.yaml").write_text("model: /no/such\nopenai_port: 8080\napi_key:")
     assert message in str(CliRunner().invoke(serve, [f"--config={config}", f"--host={host}"]).exception)
+
+
+def test_the_log_names_a_port_that_tritons_own_flags_move(caplog):
+    with caplog.at_level("INFO", "triton_omni"):
+        announce_ports(parse_settings({}), ["--metrics-address=0.0.0.0"])
+    moved = [line for line in caplog.messages if "after --" in line]
+    assert moved == ["the flags after -- put Triton's metrics port on 0.0.0.0"]

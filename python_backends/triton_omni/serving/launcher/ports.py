@@ -20,12 +20,18 @@ def check_ports(settings: Settings, extra_flags: Sequence[str]) -> None:
         )
     if not (settings.runs("coordinator") or settings.cluster_key):
         refuse_open_ports(launched_args(settings, extra_flags))
+    with holding_triton_ports(settings) as sockets:
+        if settings.openai_port:
+            sockets.enter_context(listen(settings.host, settings.openai_port, "openai_port"))
+
+
+def holding_triton_ports(settings: Settings) -> ExitStack:
+    """Raise if one is taken, which Triton would find only after it had loaded all the weights."""
     with ExitStack() as sockets:
         host, host_flag = triton_host(settings), "--triton-host" if settings.triton_host else "--host"
         for name in ("http_port", "grpc_port", "metrics_port"):
             sockets.enter_context(listen(host, getattr(settings, name), name, host_flag))
-        if settings.openai_port:
-            sockets.enter_context(listen(settings.host, settings.openai_port, "openai_port"))
+        return sockets.pop_all()
 
 
 def on_loopback(settings: Settings) -> Settings:
@@ -45,9 +51,13 @@ def listen(host: str, port: int, name: str, host_flag: str = "--host") -> socket
         ) from None
 
 
-def announce_ports(settings: Settings) -> None:
+def announce_ports(settings: Settings, extra_flags: Sequence[str]) -> None:
     host, ports = triton_host(settings), (settings.http_port, settings.grpc_port, settings.metrics_port)
     _log.info("ready on %s: HTTP port %d, gRPC port %d, metrics port %d", host, *ports)
+    usual = launched_args(settings, ()).listeners
+    for port, address in launched_args(settings, extra_flags).listeners.items():
+        if address != usual.get(port):
+            _log.info("the flags after -- put Triton's %s port on %s", port, address)
     if settings.openai_port:
         _log.info("the playground and OpenAI's routes are ready on port %d", settings.openai_port)
     if host != settings.host and not settings.triton_host:

@@ -13,7 +13,6 @@ from triton_omni.api.errors import SetupError
 from triton_omni.bagel import demo
 from triton_omni.pipeline.engine_choice import fall_back
 from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.addresses import triton_host
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.settings import Settings, split_address
@@ -21,7 +20,13 @@ from triton_omni.serving.launcher import backoff
 from triton_omni.serving.launcher.endings import abandon, drain, outage
 from triton_omni.serving.launcher.local_replicas import keep_replicas
 from triton_omni.serving.launcher.log import count_dropped_lines
-from triton_omni.serving.launcher.ports import announce_ports, check_ports, listen, on_loopback
+from triton_omni.serving.launcher.ports import (
+    announce_ports,
+    check_ports,
+    holding_triton_ports,
+    listen,
+    on_loopback,
+)
 from triton_omni.serving.launcher.process import TritonProcess, raise_descriptor_limit
 from triton_omni.serving.launcher.repository import resolve
 from triton_omni.serving.launcher.tls_files import check_tls_files
@@ -98,8 +103,7 @@ class _Supervisor:
             _wait_for_master(self._settings, self._stop, math.inf)
         if self._needs_plan:
             self._settings, self._needs_plan = resolve(self._settings), False
-        for name in "http_port", "grpc_port", "metrics_port":  # Triton would first load all the weights
-            listen(triton_host(self._settings), getattr(self._settings, name), name).close()
+        holding_triton_ports(self._settings).close()
         return _start(running, self._settings, self._arguments(), self._stop)
 
     def _arguments(self) -> list[str]:
@@ -114,7 +118,7 @@ class _Supervisor:
         server.watchdog.report(self._metrics)  # so that every counter exists from the start
         self._has_served, self._delays = True, backoff.delays()
         self._ready.set()
-        announce_ports(self._settings)
+        announce_ports(self._settings, self._flags)
         if self._settings.model is None:
             _log.info(demo.NOTICE)
 
