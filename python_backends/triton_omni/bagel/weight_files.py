@@ -46,7 +46,10 @@ class Stamp(NamedTuple):
                 return
         except (OSError, SafetensorError) as error:
             raise SetupError(f"cannot read {file} any more: {error}") from None
-        raise SetupError(f"{file} changed while it was being read; start again once it is complete")
+        raise SetupError(
+            f"{file} changed while it was being read, if only in its owner or mode; "
+            "start again once it is complete"
+        )
 
 
 @dataclass(frozen=True)

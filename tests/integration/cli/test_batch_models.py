@@ -60,8 +60,9 @@ def change_weights(folder="checkpoint", *, in_the_sample):
     assert (Checkpoint(Path(folder)).fingerprint[:16] != before[:16]) == in_the_sample
 
 
-def test_a_released_folder_opens_whole_and_is_then_bound_to_every_byte(batch):
-    assert batch() == 0
+def test_a_released_folder_opens_whole_and_is_then_bound_to_every_byte(batch, caplog):
+    assert [batch(), batch()] == [0, 0]
+    assert caplog.text.count("outputs record only a sample of their weights") == 1
     assert outputs(OUT) == outputs(STORED / "out")
     for part in "", "replaced":
         expected = results(STORED / "out" / part)

@@ -150,7 +150,7 @@ def test_a_plan_for_another_dtype_is_refused(plans, small_checkpoint):
 def test_a_plan_for_other_weights_of_the_same_shape_is_refused(plans, small_checkpoint, tmp_path):
     write_random_checkpoint(tmp_path, small.CONFIG, reference.CHECKPOINT / "tokenizer.json", seed=1)
     old, new = (Checkpoint(folder).fingerprint for folder in (small_checkpoint, tmp_path))
-    with pytest.raises(SetupError, match=f"built for checkpoint {old}, not {new};"):
+    with pytest.raises(SetupError, match=f"built for checkpoint {old}, not {new}; run `triton-omni export`"):
         planned_model(tmp_path, plans)
 
 

@@ -1,5 +1,6 @@
 """The model that a server has now, and whether an output is of that model."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from triton_omni.bagel.hub import open_checkpoint
 from triton_omni.bagel.tokenizer import Tokenizer
 from triton_omni.client import Client
 from triton_omni.runtime.settings import Settings, parse_settings
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Model:
 
         Two fine-tunes can share a sample. So the files that its settings name come first, if they fit.
         """
-        weights_at = cache(_weights_at)
+        weights_at, assumed = cache(_weights_at), 0
         for info, settings in outputs:
             stored = info.get("fingerprint", {}).get("weights")
             if stored != self.weights and same_weights(stored, self.weights):
@@ -47,6 +50,13 @@ class Model:
                 info["fingerprint"]["weights"] = (
                     named if named and same_weights(stored, named) else self.weights
                 )
+                assumed += info["fingerprint"]["weights"] == self.weights
+        if assumed:
+            _log.warning(
+                "%d outputs record only a sample of their weights, which these weights match; "
+                "if you have edited the weights since, choose another --out",
+                assumed,
+            )
 
 
 def read_model(settings: Settings) -> Model:

@@ -65,7 +65,9 @@ def read_plan(path: Path, target: Target) -> tuple[bytes, Profile]:
         if getattr(built_for, field) != getattr(target, field)
     ]
     if differences:
-        raise SetupError(f"{path} was built for {' and for '.join(differences)}; {REBUILD}")
+        same_graphs = (built_for.checkpoint, built_for.dtype) == (target.checkpoint, target.dtype)
+        advice = REBUILD if same_graphs else f"run `triton-omni export` for this model, then {REBUILD}"
+        raise SetupError(f"{path} was built for {' and for '.join(differences)}; {advice}")
     if xxhash.xxh3_64_hexdigest(plan) != record.checksum:
         raise SetupError(f"{path} is damaged, or is not the plan that its .json describes; {REBUILD}")
     if record.target != target:  # of format 1; from now on it serves these very weights alone
