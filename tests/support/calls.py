@@ -45,6 +45,7 @@ class TritonsOwnError(Exception):
 class Call:
     def __init__(self, server, route, inputs):
         self.route, self.events, self.info = route, [], None
+        self.previews = {}  # the files, by step
         self._server, self._inputs = server, {**inputs, "return_latent": True}
         self._outcome, self._cancelled = Future(), False
         self._responses, self._socket = queue.SimpleQueue(), None
@@ -95,6 +96,8 @@ class Call:
                 self.info = json.loads(response["info"])
                 self.events.append(self.info.get("event", "done"))
                 text += response["text_output"]
+                if self.events[-1] == "preview":
+                    self.previews[self.info["step"]] = base64.b64decode(response["image"])
                 if self.events[-1] == "done":
                     latent = np.array(response["latent"], np.float32).tobytes()
                     return Bytes(text, base64.b64decode(response["image"]), latent)

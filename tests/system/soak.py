@@ -51,18 +51,28 @@ class Answers:
             "kv_cache_tokens": 2 * workload.TIGHT_POOL,
             "lora": ",".join(lora),
         }
-        self.requests, self.by_weights = {}, []
+        self.requests, self.by_weights, self.previews = {}, [], {}
         for _ in range(2):
             with Pipeline(self.folder, span_cache_bytes=0, **self.settings) as pipeline:
                 self.requests = self.requests or _requests(pipeline)
-                results = {
-                    name: pipeline.generate(**inputs, return_latent=True)
-                    for name, inputs in self.requests.items()
-                }
+                results = {name: self._generate(pipeline, name) for name in self.requests}
             self.by_weights.append(
                 {name: (_weights(each.info), Bytes.of(each)) for name, each in results.items()}
             )
             self.change_weights()
+
+    def _generate(self, pipeline, name):
+        updates = []
+        result = pipeline.generate(
+            **self.requests[name], return_latent=True, previews=3, on_update=updates.append
+        )
+        previews = {update.step: update.image_bytes for update in updates if update.event == "preview"}
+        self.previews[_weights(result.info), name] = previews
+        return result
+
+    def are_previews_right(self, call, name):
+        """Three previews are all that these few steps have."""
+        return call.previews.items() <= self.previews[_weights(call.info), name].items()
 
     def change_weights(self):
         negate_unsampled(self.folder)
@@ -154,7 +164,8 @@ class Soak:
 
         disturbed = outage % 2 or self._outage > outage
         right = [self.answers.by_weights[weights][name] for weights in ((0, 1) if disturbed else (serving,))]
-        if error is None and (_weights(call.info), call.result()) in right:
+        is_right = error is None and (_weights(call.info), call.result()) in right
+        if is_right and self.answers.are_previews_right(call, name):
             outcome = "right, before its cancellation" if cancel else "right"
             self._usual_s[name] = time.monotonic() - started
         elif cancel and isinstance(error, Cancelled):
@@ -176,7 +187,7 @@ class Soak:
             self.violations.append(f"request {number}, {name} over {route}: {error or 'other bytes'!r}")
         with self._lock:
             self.outcomes[outcome] += 1
-            self.previews += call.events.count("preview")
+            self.previews += len(call.previews) if is_right else 0
 
 
 def run(checkpoint, scratch, requests, seed=0, share_weights=False):
