@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 import threading
 import time
@@ -48,6 +49,8 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
     count_dropped_lines(metrics)
     with ExitStack() as routes:
         if settings.openai_port:
+            # Read as gRPC loads. A restart forks only to exec, and gRPC's fork handlers can hang on a call.
+            os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
             from triton_omni.serving.openai.server import local_address, serve_routes  # slow to import
 
             listener = routes.enter_context(listen(settings.host, settings.openai_port, "openai_port"))

@@ -3,13 +3,11 @@
 import asyncio
 import ipaddress
 import logging
-import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.formparsers import MultiPartParser
@@ -21,12 +19,12 @@ from triton_omni.runtime.threads import spawn
 from triton_omni.runtime.triton_args import read_triton_args
 from triton_omni.serving.openai.acceptor import Acceptor
 from triton_omni.serving.openai.access import AccessControl
+from triton_omni.serving.openai.app import create_app
 from triton_omni.serving.openai.arrival import noting_arrivals
+from triton_omni.serving.openai.channel import TritonChannel
 from triton_omni.serving.openai.connection import Connection
 from triton_omni.serving.openai.errors import STATUSES
-
-if TYPE_CHECKING:
-    from triton_omni.serving.openai.channel import TritonChannel
+from triton_omni.serving.openai.uploads import Uploads
 
 _FLUSH_S = 10  # Triton has been drained by then; this is for slow readers of the last answers
 
@@ -39,17 +37,11 @@ def serve_routes(
     stop: threading.Event,
     metrics: Metrics,
     triton_args: Sequence[str] = (),
-) -> Iterator["TritonChannel"]:
+) -> Iterator[TritonChannel]:
     """Answer on `listener` for the length of the block, with 503 unless `ready` is set.
 
     Once `stop` is set, requests that are half sent are refused, and the others may finish.
     """
-    # Read as gRPC loads. A restart forks only to exec, and gRPC's fork handlers can hang on a live call.
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    from triton_omni.serving.openai.app import create_app
-    from triton_omni.serving.openai.channel import TritonChannel
-    from triton_omni.serving.openai.uploads import Uploads
-
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the client is told of its bad form
     MultiPartParser.spool_max_size = 0  # files stay in memory, within the budget, and take no descriptors
     for status in STATUSES:  # an alert cannot see the first increase of a new counter
