@@ -56,7 +56,7 @@ class Coordinator:
         self._admission = Admission(settings.max_requests, settings.max_image_requests, store_bytes)
         self._contexts: dict[str, RequestContext] = {}
         self._threads: list[threading.Thread] = []
-        self._cache = SharedCache(stages.store, settings.span_cache_bytes, store_bytes, metrics)
+        self._cache = SharedCache(stages.store, settings.span_cache_bytes, store_bytes, metrics, stages.agree)
         self.decoder = ImageDecoder(self._config, settings, remembers=self._cache.is_on)
         self._admission_changed([])
         # An alert cannot see the first increase of a counter that did not exist before.

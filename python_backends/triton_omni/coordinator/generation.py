@@ -41,6 +41,7 @@ class Stages:
     dit: Worker[ImageSpanJob | DenoiseJob]
     store: Store
     dit_replicas: Callable[[], int] = lambda: 1  # that take work now
+    agree: Callable[[], bool] = lambda: True  # unless one has been loaded again as another model
 
 
 class Generation:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from triton_omni.api.errors import Reason, SetupError, StageFailed
@@ -17,14 +17,17 @@ _log = logging.getLogger(__name__)
 
 
 class SharedCache:
-    def __init__(self, store: Store, budget: int | None, store_bytes: int, metrics: Metrics) -> None:
+    def __init__(
+        self, store: Store, budget: int | None, store_bytes: int, metrics: Metrics, agree: Callable[[], bool]
+    ) -> None:
+        """Unless the stages `agree`, a hit would keep a request from the stage that must refuse it."""
         budget = store_bytes // 2 if budget is None else int(budget)
         if budget > store_bytes:
             raise SetupError(
                 f"span_cache_bytes is {budget}, but the cache is a part of the KV store, "
                 f"and kv_store_bytes is {store_bytes}"
             )
-        self.is_on = budget > 0
+        self.is_on, self._stages_agree = budget > 0, agree
         self._cache, self._store, self._metrics = SpanCache(budget, store_bytes), store, metrics
         self._lock = threading.Lock()  # not the coordinator's, which must never wait for a store
         metrics.record(Metric.SPAN_CACHE_BYTES, 0)
@@ -42,7 +45,7 @@ class SharedCache:
     @contextmanager
     def acquire(self, context: RequestContext, lease: int, keys: SpanKeys) -> Iterator["CacheHandle"]:
         """For a request that has been granted `lease` and has not yet written to the store."""
-        if not (self.is_on and lease):
+        if not (self.is_on and lease and self._stages_agree()):
             yield CacheHandle(None, context, keys, {})
             return
         try:

@@ -1,5 +1,9 @@
-"""Which process each of a server's models is. The launcher tells a death from an unload by it."""
+"""Which process each of a server's models is, and what each stage has loaded.
 
+The launcher tells a death from an unload by the first, and the coordinator a stale cache by the second.
+"""
+
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +28,14 @@ class LoadedModels:
         with suppress(FileNotFoundError):
             return int(self._file(part).read_bytes())
         return None
+
+    def set_identity(self, stage: str, identity: dict[str, str]) -> None:
+        write_atomically(self._folder / f"model-{stage}.json", json.dumps(identity).encode())
+
+    def has_identity(self, stage: str, identity: dict[str, str]) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(json.loads((self._folder / f"model-{stage}.json").read_bytes()) == identity)
+        return False
 
     def _file(self, part: str) -> Path:
         return self._folder / f"model-{part}.pid"

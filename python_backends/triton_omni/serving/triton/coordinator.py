@@ -47,10 +47,9 @@ class CoordinatorModel(WorkerModel):
             name: StageCaller(tensors.caller(self.model_name(name)), secret)
             for name in inner_stages(self.settings)
         }
+        self._identities = {name: identity(name, self.checkpoint, self.settings) for name in inner}
         self._stages = {
-            name: RemoteWorker(
-                name, caller.call, secret, identity=identity(name, self.checkpoint, self.settings)
-            )
+            name: RemoteWorker(name, caller.call, secret, identity=self._identities[name])
             for name, caller in inner.items()
         }
         self._remote = None if len(inner) == 2 else self._find_remote_stages(inner)
@@ -61,7 +60,8 @@ class CoordinatorModel(WorkerModel):
         if tracing := self._start_tracing():
             workers = {name: tracing.of_stage(worker) for name, worker in workers.items()}
         pool = self._remote and self._remote.stages.get("dit")
-        stages = Stages(workers["ar"], workers["dit"], self._store, pool.count if pool else lambda: 1)
+        replicas = pool.count if pool else lambda: 1
+        stages = Stages(workers["ar"], workers["dit"], self._store, replicas, self._stages_agree)
         self._coordinator = Coordinator(self.checkpoint, stages, self.settings, store_bytes, self.metrics)
         self._requests = tracing.of_coordinator(self._coordinator) if tracing else self._coordinator
         self.accept_calls()
@@ -72,6 +72,9 @@ class CoordinatorModel(WorkerModel):
         self.cleanup.callback(ControlServer(self.folder.control_socket("coordinator"), self._control).close)
         for part in filter(None, [*self._stages.values(), self._remote]):
             self.cleanup.callback(part.close)  # added last, to close first
+
+    def _stages_agree(self) -> bool:
+        return all(self.loaded.has_identity(name, ours) for name, ours in self._identities.items())
 
     def _start_tracing(self) -> "Tracing | None":
         """A model is told of its request's trace, but not of where the server sends it."""

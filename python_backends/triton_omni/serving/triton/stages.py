@@ -12,6 +12,7 @@ from triton_omni.api.errors import InvalidArgument
 from triton_omni.api.request import HEALTH
 from triton_omni.kv.opening import open_store
 from triton_omni.rpc import wire
+from triton_omni.rpc.cluster.handshake import identity
 from triton_omni.rpc.control import ControlServer
 from triton_omni.runtime.addresses import refuse_open_ports
 from triton_omni.runtime.jobs import Worker
@@ -57,6 +58,8 @@ class _Stage(WorkerModel):
                 check.check_ar(worker)
             else:
                 check.check_dit()
+        for name in names:
+            self.loaded.set_identity(name, identity(name, self.checkpoint, self.settings))
         return stages
 
     def respond(self, request: Any) -> Any:
