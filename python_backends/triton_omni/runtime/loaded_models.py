@@ -30,12 +30,15 @@ class LoadedModels:
         return None
 
     def set_identity(self, stage: str, identity: dict[str, str]) -> None:
-        write_atomically(self._folder / f"model-{stage}.json", json.dumps(identity).encode())
+        write_atomically(self._identity_file(stage), json.dumps(identity).encode())
 
     def has_identity(self, stage: str, identity: dict[str, str]) -> bool:
         with suppress(FileNotFoundError):
-            return bool(json.loads((self._folder / f"model-{stage}.json").read_bytes()) == identity)
+            return bool(json.loads(self._identity_file(stage).read_bytes()) == identity)
         return False
 
     def _file(self, part: str) -> Path:
         return self._folder / f"model-{part}.pid"
+
+    def _identity_file(self, stage: str) -> Path:
+        return self._folder / f"model-{stage}.json"

@@ -1,15 +1,14 @@
 """Passes what a `tritonserver` and its models print on to our standard error."""
 
 import logging
-import math
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO
 
+from triton_omni.runtime.repeated_warning import RepeatedWarning
 from triton_omni.runtime.threads import spawn
 
 _log = logging.getLogger(__name__)
@@ -17,7 +16,6 @@ _log = logging.getLogger(__name__)
 _HELD_LINES = 2000
 # libevent prints this in a tight loop, a million times a second, for as long as the cause lasts.
 _NO_DESCRIPTORS = b"[warn] Error from accept() call: Too many open files\n"
-_WARN_EVERY_S = 60
 
 
 class Output:
@@ -26,7 +24,7 @@ class Output:
     def __init__(self, pipe: IO[bytes]) -> None:
         self._lock = threading.Lock()
         self._held: deque[bytes] | None = deque(maxlen=_HELD_LINES)
-        self._warned_at = -math.inf
+        self._warning = RepeatedWarning(_log)
         self._reader = spawn("triton-log", self._read, pipe)
 
     def show(self, *, past: bool = True) -> None:
@@ -41,18 +39,15 @@ class Output:
         with pipe:
             for line in pipe:
                 if line == _NO_DESCRIPTORS:
-                    self._warn_of_descriptors()
+                    self._warning.log(
+                        "tritonserver has no file descriptors left, so new connections to it must wait"
+                    )
                     continue
                 with self._lock:
                     if self._held is None:
                         _write([line])
                     else:
                         self._held.append(line)
-
-    def _warn_of_descriptors(self) -> None:
-        if time.monotonic() - self._warned_at >= _WARN_EVERY_S:
-            self._warned_at = time.monotonic()
-            _log.warning("tritonserver has no file descriptors left, so new connections to it must wait")
 
 
 def _write(lines: Iterable[bytes]) -> None:

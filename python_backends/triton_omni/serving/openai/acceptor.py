@@ -6,14 +6,13 @@ no TLS handshake and closes nothing.
 
 import asyncio
 import logging
-import math
 import resource
 import socket
 import ssl
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from triton_omni.runtime.repeated_warning import RepeatedWarning
 from triton_omni.runtime.settings import Settings
 from triton_omni.serving.openai.connection import Connection
 
@@ -23,7 +22,6 @@ _MOST = 1024  # for memory: one with TLS takes a quarter of a megabyte
 _SPARE_DESCRIPTORS = 128  # for watching Triton, calling it and starting it again
 _BACKLOG = 2048
 _RETRY_S = 0.05
-_WARN_EVERY_S = 60
 
 
 def connection_limit(settings: Settings) -> int:
@@ -42,7 +40,7 @@ class Acceptor:
         self._handshake_s = settings.read_timeout_s if tls else None
         self._open: dict[socket.socket, Connection] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
-        self._warned_at = -math.inf
+        self._warning = RepeatedWarning(_log)
 
     async def run(self, listener: socket.socket) -> None:
         """Until it is cancelled. While every connection is being served, new ones wait in the kernel."""
@@ -59,7 +57,7 @@ class Acceptor:
         try:
             client, _ = await asyncio.get_running_loop().sock_accept(listener)
         except OSError as error:
-            self._warn(f"cannot accept a connection: {error.strerror}")
+            self._warning.log("the OpenAI port cannot accept a connection: %s", error.strerror)
             return False
         self._open[client] = connection = self._new_connection()
         self._handshakes.add(handshake := asyncio.create_task(self._hand_over(client, connection)))
@@ -77,16 +75,12 @@ class Acceptor:
         self._open = {client: each for client, each in self._open.items() if client.fileno() >= 0}
         if len(self._open) <= self._limit:
             return True
-        self._warn(
-            f"is at its limit of {self._limit} connections; it closes idle ones, or lets new ones wait"
+        self._warning.log(
+            "the OpenAI port is at its limit of %d connections; it closes idle ones, or lets new ones wait",
+            self._limit,
         )
         for client, connection in sorted(self._open.items(), key=lambda item: -item[1].stalled_s):
             if connection.evict(client):
                 del self._open[client]
                 return True
         return False
-
-    def _warn(self, trouble: str) -> None:
-        if time.monotonic() - self._warned_at >= _WARN_EVERY_S:
-            self._warned_at = time.monotonic()
-            _log.warning("the OpenAI port %s", trouble)
