@@ -1,6 +1,8 @@
 import os
+import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import reference
 from tests.system.openai.support import FLAGS, HUB_ID, KEY, ORIGIN, OpenAIServer
@@ -25,3 +27,13 @@ def keyless_server():
     names = (f"--served-model-name={HUB_ID}", "--served-model-name=gpt-image-1", f"--allowed-origin={ORIGIN}")
     with OpenAIServer("--model", reference.CHECKPOINT, *FLAGS, *names) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("no browser: put chromium on PATH, or set CHROMIUM to one")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--no-proxy-server"])

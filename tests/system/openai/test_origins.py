@@ -10,7 +10,6 @@ import threading
 import pytest
 
 from tests.system.openai.support import ORIGIN, QUICK, routes_alone
-from tests.system.openai.test_playground import browser  # noqa: F401
 from triton_omni.api.errors import SetupError
 
 ALLOW = "Access-Control-Allow-Origin"
@@ -29,7 +28,7 @@ def ask(port, method, **headers):
         return response.status, response.getheader(ALLOW), response.read()
 
 
-def test_a_browser_lets_only_the_allowed_page_read_answers_and_errors(browser, tmp_path):  # noqa: F811
+def test_a_browser_lets_only_the_allowed_page_read_answers_and_errors(browser, tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with contextlib.ExitStack() as running:
         sites = []

@@ -3,9 +3,15 @@
 import base64
 import io
 import json
+import re
 
 from PIL import Image
 from playwright.sync_api import expect
+
+from tests.system.openai.support import ENDLESS_DRAWING, KEY
+
+SETTINGS = {"num_inference_steps": 6, "seed": 7}
+ENDLESS = ENDLESS_DRAWING["num_inference_steps"]
 
 _TRANSFER = """files => {
     const transfer = new DataTransfer();
@@ -49,6 +55,24 @@ def begin(page, verb, prompt):
     page.get_by_label("Text" if verb == "Ask" else "Picture", exact=True).check()
     page.fill("#prompt", prompt)
     press(page.locator("#composer"), verb)
+    return turn
+
+
+def set_up(page, server):
+    page.goto(server.url)
+    enter_key(page, KEY)
+    expect(page.locator("#send")).to_be_enabled()
+    press(page, "Settings")
+    for name, value in SETTINGS.items():
+        page.fill(f"[name={name}]", str(value))
+    return page
+
+
+def begin_endless(page, verb="Draw", prompt="a red circle"):
+    set_steps(page, ENDLESS)
+    turn = begin(page, verb, prompt)
+    expect(turn.locator(".state")).to_contain_text(re.compile(rf"step \d+ of {ENDLESS}$"))
+    set_steps(page, SETTINGS["num_inference_steps"])
     return turn
 
 
