@@ -267,7 +267,8 @@ def test_too_many_pixels_are_refused_from_the_header(read, form):
 
 
 def test_a_gif_of_endless_comments_is_refused_and_holds_up_no_other_file(read, decoder):
-    endless = b"GIF89a\1\0\1\0\0\0\0!\xfe" + b"\1a" * 15_000_000
+    # A fast core can read a quarter of these within the limit.
+    endless = b"GIF89a\1\0\1\0\0\0\0!\xfe" + b"\1a" * 60_000_000
     worker = psutil.Process(decoder._worker[0].pid)
     wait_until(lambda: not worker.children())
     with ThreadPoolExecutor(1) as thread:
