@@ -83,6 +83,16 @@ def test_keys_while_the_model_loads(new_page, starting_server):
     expect(page.locator("#send")).to_be_enabled()
 
 
+def test_the_send_button_is_disabled_until_the_server_has_answered(page):
+    for blocked in ("**/main.js", "**/models"):
+        page.route(blocked, lambda route: route.abort())
+        page.reload()
+        assert page.locator("#send").is_disabled(), blocked
+        page.unroute(blocked)
+    expect(page.locator("#send")).to_be_enabled()
+    assert page.locator("#demo-notice").is_visible()
+
+
 def test_a_follow_up_uses_the_last_result_unless_it_is_removed(page, server):
     drawn = send(page, "Draw", "a red circle")
     circle = picture_of(drawn)
