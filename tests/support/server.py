@@ -48,6 +48,15 @@ def wait_until(condition, timeout_s=30, what="the condition"):
     return value
 
 
+@contextlib.contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def assert_only_cached(store_files, cached_bytes, device_tier=False):
     """An idle store holds the span cache and nothing else. Only a span on the device has an empty key."""
     sizes = [path.stat().st_size for path in store_files]

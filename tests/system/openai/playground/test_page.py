@@ -1,9 +1,5 @@
-"""The playground in headless Chromium, against one server with the demo model and a key.
+"""What a user does in the playground while the server is ready, in headless Chromium."""
 
-The first test needs that server while it starts, and the last one stops it.
-"""
-
-import contextlib
 import io
 import json
 import os
@@ -12,13 +8,12 @@ import subprocess
 import sys
 
 import pillow_heif
-import psutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support import small
-from tests.support.server import wait_until
+from tests.support.server import suspended, wait_until
 from tests.system.openai.playground.user import (
     ENDLESS,
     SETTINGS,
@@ -28,7 +23,6 @@ from tests.system.openai.playground.user import (
     begin_endless,
     drop,
     ended,
-    enter_key,
     files_shown,
     image_of,
     next_turn,
@@ -39,7 +33,6 @@ from tests.system.openai.playground.user import (
     save,
     send,
     set_steps,
-    set_up,
     watch_pictures,
 )
 from tests.system.openai.support import (
@@ -53,44 +46,6 @@ from triton_omni.tools.demo.scoring import picture_fault
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>document.title=1</script>'
 SHELL_BAIT = 'it\'s $(touch ran) `touch ran` \\n "é🌙"\nJSON\ntouch ran\n\'\'\'\u202e "url":"data:,AAAA"'
 CHAT = "**/chat/completions"
-
-
-@contextlib.contextmanager
-def suspended(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
-
-
-def test_keys_while_the_model_loads(new_page, starting_server):
-    page, launcher = new_page, psutil.Process(starting_server.process.pid)
-    with suspended(wait_until(launcher.children, 120, "Triton's start")[0]):
-        assert "default-src 'none'" in page.goto(starting_server.url).headers["content-security-policy"]
-        enter_key(page, "two words")
-        expect(page.locator("#key-error")).to_contain_text("no spaces")
-        enter_key(page, "wrong")
-        expect(page.locator("#key-error")).to_have_text("The server refused that key.")
-        expect(page.locator("#key")).to_be_focused()
-        enter_key(page, KEY)
-        expect(page.get_by_text("The server is starting.")).to_be_visible()
-        expect(page.locator("#key-form")).to_be_hidden()
-        expect(page.locator("#send")).to_be_disabled()
-        expect(page.locator("#prompt")).to_be_focused()
-    expect(page.locator("#status")).to_contain_text("Demo model", timeout=180_000)
-    expect(page.locator("#server-notice")).to_be_hidden()
-    expect(page.locator("#send")).to_be_enabled()
-
-
-def test_the_send_button_is_disabled_until_the_server_has_answered(page):
-    for blocked in ("**/main.js", "**/models"):
-        page.route(blocked, lambda route: route.abort())
-        page.reload()
-        assert page.locator("#send").is_disabled(), blocked
-        page.unroute(blocked)
-    expect(page.locator("#send")).to_be_enabled()
-    assert page.locator("#demo-notice").is_visible()
 
 
 def test_a_follow_up_uses_the_last_result_unless_it_is_removed(page, server):
@@ -396,22 +351,3 @@ def test_the_copied_request_runs_and_saves_the_same_picture(page, tmp_path):
     reply, picture = run_copy("curl", ["bash"])
     assert (json.loads(reply)["info"]["request"]["text_input"], picture) == (SHELL_BAIT, expected)
     assert run_copy("Python", [sys.executable]) == [expected]
-
-
-def test_a_server_that_hangs_is_noticed_and_its_request_given_up(new_page, server):
-    new_page.clock.install()
-    page = set_up(new_page, server)
-    turn = begin_endless(page)
-    with suspended(psutil.Process(server.process.pid)):
-        expect(page.locator("#status")).to_have_text("No connection", timeout=15_000)
-        expect(turn.locator(".state")).to_have_text("The server is not answering")
-        page.clock.run_for(60_000)
-        expect(turn.locator(".error")).to_have_text("The server has not answered for 60 seconds.")
-    expect(page.locator("#send")).to_be_enabled()
-    server.wait_until_idle()
-
-
-def test_a_stopped_server_is_noticed(page, server):
-    assert server.stop() == 0
-    expect(page.locator("#status")).to_have_text("No connection", timeout=10_000)
-    expect(page.locator("#send")).to_be_disabled()
