@@ -19,7 +19,7 @@ from triton_omni.api.result import Result
 from triton_omni.cli import run
 from triton_omni.dit.guidance import branches_at, schedule
 from triton_omni.dit.step_cache import computed_steps
-from triton_omni.runtime.jobs import Guidance
+from triton_omni.jobs.messages import Guidance
 from triton_omni.tools.demo.scoring import Trial, make_trials
 from triton_omni.tools.demo.shapes import Figure, draw
 from triton_omni.tools.demo.sheet import Panel, contact_grid

@@ -17,8 +17,8 @@ from build_scripts.demo_training.latent_pool import LatentPool
 from build_scripts.demo_training.loop import Phase, train
 from build_scripts.demo_training.network import Network
 from build_scripts.demo_training.vocabulary import markers_of, train_tokenizer
-from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
-from triton_omni.bagel.writer import write_checkpoint
+from triton_omni.bagel.loading.writer import write_checkpoint
+from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 
 CONFIG = BagelConfig(
     transformer=TransformerConfig(

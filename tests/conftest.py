@@ -20,8 +20,8 @@ from tests.support.plain import PlainBagel
 from tests.support.rig import Rig
 from tests.support.server import Server
 from triton_omni import Pipeline
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.random_weights import write_random_checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
 from triton_omni.export.graphs import write_graphs
 
 settings.register_profile(

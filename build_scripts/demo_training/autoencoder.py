@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from build_scripts.demo_training.loop import Phase, train
 from build_scripts.demo_training.pictures import as_pixels, draw_roughly
-from triton_omni.bagel.config import VaeConfig
-from triton_omni.bagel.vae import LATENT_SCALE, LATENT_SHIFT, Vae
+from triton_omni.bagel.model.vae import LATENT_SCALE, LATENT_SHIFT, Vae
+from triton_omni.bagel.spec.config import VaeConfig
 from triton_omni.tools.demo.shapes import SIDE, draw, random_figure
 
 _BATCH = 6

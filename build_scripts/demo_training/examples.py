@@ -14,9 +14,9 @@ from build_scripts.demo_training.pictures import as_pixels, draw_roughly
 from build_scripts.demo_training.spans import LatentSpan, Span, TextSpan, VitSpan
 from build_scripts.demo_training.vocabulary import markers_of
 from triton_omni.api.images import Size
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.geometry import fit_for_vit
-from triton_omni.bagel.tokenizer import THINK_PROMPTS
+from triton_omni.bagel.files.tokenizer import THINK_PROMPTS
+from triton_omni.bagel.spec.config import BagelConfig
+from triton_omni.bagel.spec.geometry import fit_for_vit
 from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES, Figure
 
 _DRAWINGS, _THOUGHTS, _EDITED_SOURCES, _QUESTIONED_SOURCES = 14, 7, 5, 8

@@ -10,7 +10,7 @@ from torch import Tensor
 from build_scripts.demo_training.autoencoder import encode_mean
 from build_scripts.demo_training.pictures import as_pixels, draw_roughly
 from triton_omni.api.images import Size
-from triton_omni.bagel.vae import Vae
+from triton_omni.bagel.model.vae import Vae
 from triton_omni.tools.demo.shapes import COLORS, SHAPES, SIDE, Figure, draw
 
 FULL = Size(SIDE, SIDE)

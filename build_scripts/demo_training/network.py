@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from build_scripts.demo_training.attention import SharedKv, View, ViewAttention
 from build_scripts.demo_training.spans import LatentSpan, Span, TextSpan, VitSpan, first_position, lineage
-from triton_omni.bagel.config import LATENT_PATCH, BagelConfig
+from triton_omni.bagel.files.tokenizer import Markers
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
-from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.bagel.patches import PositionTable, patchify
-from triton_omni.bagel.tokenizer import Markers
-from triton_omni.bagel.transformer import TokenGroup, run_layers
+from triton_omni.bagel.model.models import ImageModel, TextModel
+from triton_omni.bagel.model.patches import PositionTable, patchify
+from triton_omni.bagel.model.transformer import TokenGroup, run_layers
+from triton_omni.bagel.spec.config import LATENT_PATCH, BagelConfig
 
 _TEXT_WEIGHT = 0.2
 _FULL_WEIGHT_FROM = 0.4  # at earlier times the velocity is mostly noise, which the decoder forgives

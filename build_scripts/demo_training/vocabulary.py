@@ -7,7 +7,7 @@ from random import Random
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from build_scripts.demo_training.phrases import Phrases, thought
-from triton_omni.bagel.tokenizer import THINK_PROMPTS, Markers
+from triton_omni.bagel.files.tokenizer import THINK_PROMPTS, Markers
 from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES
 
 _MARKERS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")

@@ -12,9 +12,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from triton_omni.bagel.layers.kernels import Kernels
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.quantised import Fp8Linear
-from triton_omni.bagel.transformer import Expert
+from triton_omni.bagel.linear import Linear
+from triton_omni.bagel.linear.quantised import Fp8Linear
+from triton_omni.bagel.model.transformer import Expert
 
 GPU = torch.device("cuda", 0)
 

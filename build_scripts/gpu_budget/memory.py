@@ -22,29 +22,28 @@ from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.bagel import loader
-from triton_omni.bagel.config import BagelConfig, blocks_for
-from triton_omni.bagel.layers import tuning
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.low_rank import Adapter, LowRank, UpFactor
-from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.bagel.tensor_names import sources, stored_shapes
+from triton_omni.bagel.linear import Linear, tuning
+from triton_omni.bagel.linear.low_rank import Adapter, LowRank, UpFactor
+from triton_omni.bagel.loading import loader
+from triton_omni.bagel.loading.tensor_names import sources, stored_shapes
+from triton_omni.bagel.model.models import ImageModel, TextModel
+from triton_omni.bagel.spec.config import BagelConfig, blocks_for
+from triton_omni.device.graphs import eagerly
 from triton_omni.dit import denoiser, work
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.span_pass import SpanPass
+from triton_omni.jobs.messages import DenoiseJob, Guidance, ImageSpanJob, Lora, Noise, SamplingParams
+from triton_omni.jobs.ticket import Blob, Layout, Prefix, Ticket, layout_after
 from triton_omni.kv.device_tier import DeviceTier
-from triton_omni.kv.graphs import eagerly
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit
 from triton_omni.pipeline.memory.needs import source_tokens
 from triton_omni.pipeline.memory.plan import Plan
-from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.jobs import DenoiseJob, Guidance, ImageSpanJob, Lora, Noise, SamplingParams
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket, layout_after
+from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 
 _PROMPT_TOKENS, _BLOCK_BYTES = 256, 512  # torch's allocator deals in such blocks

@@ -10,9 +10,9 @@ from build_scripts.gpu_budget.counting import counting
 from build_scripts.gpu_budget.steps import fake_runner
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS
-from triton_omni.bagel.config import BagelConfig, blocks_for
 from triton_omni.bagel.layers.kernels import Kernels
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.bagel.spec.config import BagelConfig, blocks_for
+from triton_omni.jobs.messages import SamplingParams
 
 _GREEDY, _SAMPLED = SamplingParams(2), SamplingParams(2, temperature=0.7, top_p=0.9)
 # Each job's context, its ids and its sampling. Without ids it decodes.

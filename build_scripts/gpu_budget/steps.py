@@ -12,16 +12,16 @@ from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.bagel.config import BagelConfig, blocks_for
 from triton_omni.bagel.layers.kernels import Kernels
-from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.bagel.model.models import ImageModel, TextModel
+from triton_omni.bagel.spec.config import BagelConfig, blocks_for
+from triton_omni.device.graphs import eagerly
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.span_pass import make_branch_kvs
-from triton_omni.kv.graphs import eagerly
+from triton_omni.jobs.messages import DenoiseJob, Guidance, Noise, SamplingParams
 from triton_omni.pipeline.memory.needs import step_tokens
-from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise, SamplingParams
 
 _PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0
 

@@ -11,8 +11,8 @@ from build_scripts.gpu_check.report import Row, against
 from build_scripts.gpu_check.verdicts import check, same_bytes
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Result
+from triton_omni.device.graphs import CudaCapture
 from triton_omni.dit.denoiser import Denoiser
-from triton_omni.kv.graphs import CudaCapture
 from triton_omni.tools.bench.target import seconds
 
 

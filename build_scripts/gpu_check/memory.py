@@ -12,7 +12,7 @@ from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.verdicts import check
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Pipeline, Result, Update
-from triton_omni.bagel.config import BagelConfig
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.pipeline.memory.devices import CONTEXT_BYTES
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.target import at_once, seconds

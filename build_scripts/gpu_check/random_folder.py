@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from build_scripts.gpu_check.random_model import RandomCheckpoint
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.weight_files import EMA_FILE
-from triton_omni.bagel.writer import write_configs
+from triton_omni.bagel.files.weight_files import EMA_FILE
+from triton_omni.bagel.loading.writer import write_configs
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.runtime.files import memory_file, path_of
 
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from triton_omni import Pipeline
-from triton_omni.bagel.adapter_files import StoredAdapter
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.random_weights import randomise
-from triton_omni.bagel.tensor_names import stored_shapes
-from triton_omni.bagel.tokenizer import MARKER_NAMES
-from triton_omni.bagel.weight_files import Stamp, StoredTensor
-from triton_omni.runtime.settings import Settings
+from triton_omni.bagel.files.adapter_files import StoredAdapter
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import MARKER_NAMES
+from triton_omni.bagel.files.weight_files import Stamp, StoredTensor
+from triton_omni.bagel.loading.random_weights import randomise
+from triton_omni.bagel.loading.tensor_names import stored_shapes
+from triton_omni.bagel.spec.config import BagelConfig
+from triton_omni.settings import Settings
 
 
 class RandomCheckpoint(Checkpoint):

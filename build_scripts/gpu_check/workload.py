@@ -15,9 +15,9 @@ from PIL import Image
 
 from build_scripts.gpu_check.random_model import RandomPipeline
 from triton_omni import Client, Pipeline, Result
-from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
-from triton_omni.bagel.layers.tuning import has_fp8
-from triton_omni.bagel.loader import choose_device
+from triton_omni.bagel.linear.tuning import has_fp8
+from triton_omni.bagel.loading.loader import choose_device
+from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 from triton_omni.tools.bench.limits import projection_flops
 from triton_omni.tools.bench.models import BAGEL_7B
 

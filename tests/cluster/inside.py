@@ -12,7 +12,7 @@ from tests.support.server import wait_until
 from triton_omni.kv.mooncake import client, open_keys
 from triton_omni.kv.mooncake.client import Client
 from triton_omni.kv.mooncake.store import MooncakeStore
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 
 
 def settle(here):

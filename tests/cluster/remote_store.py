@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from tests.support.held_store import Counts
 from triton_omni.kv.opening import open_store
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 
 
 class Process:

@@ -23,15 +23,15 @@ from tests.support.namespaces import Master, Network
 from triton_omni.api.images import Size
 from triton_omni.api.request import parse_request
 from triton_omni.bagel import demo
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.plan import ImageSpan, Planner, Thought, ThoughtEnd
 from triton_omni.dit.guidance import branches_at, schedule
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.opening import open_store
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import parse_settings
-from triton_omni.runtime.ticket import Blob
+from triton_omni.settings import parse_settings
 from triton_omni.tools.bench.models import BAGEL_7B
 
 CONFIG = BAGEL_7B.transformer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from triton_omni.bagel.loader import choose_device
+from triton_omni.bagel.loading.loader import choose_device
 
 
 @pytest.fixture(scope="session")

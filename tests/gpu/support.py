@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from triton_omni.bagel.layers.tuning import has_fp8
+from triton_omni.bagel.linear.tuning import has_fp8
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -19,23 +19,23 @@ from tests.support.server import Server
 from triton_omni import Pipeline, SetupError
 from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS, PaddedRunner, choose_rows
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.bagel import offload
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.bagel.random_weights import write_random_checkpoint
-from triton_omni.bagel.vae import Vae
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.model import offload
+from triton_omni.bagel.model.vae import Vae
+from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload_aside
+from triton_omni.device.graphs import CudaCapture
+from triton_omni.device.stage_streams import StageStream
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.vae_memory import VaeOutOfMemory, forbid_other_convolutions, within_memory
-from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload_aside
 from triton_omni.kv.device_tier import DeviceTier
-from triton_omni.kv.graphs import CudaCapture
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.kv.streams import StageStream
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher.installation import find_tritonserver
+from triton_omni.settings import Settings
 
 GPU = torch.device("cuda", 0)
 BUSY_CYCLES = 2_000_000_000  # about a second

@@ -18,8 +18,8 @@ from triton_omni.bagel.layers.cache import PageTable
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN
 from triton_omni.bagel.layers.selection import choose_kernels, trial_for
-from triton_omni.bagel.random_weights import write_random_checkpoint
-from triton_omni.kv.graphs import eagerly
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.device.graphs import eagerly
 
 CONFIG, TOKENIZER = small.CONFIG.transformer, reference.CHECKPOINT / "tokenizer.json"
 ODD = replace(CONFIG, width=240, mlp_width=4112, heads=5, kv_heads=1, head_size=48)

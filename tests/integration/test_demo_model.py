@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from triton_omni import Pipeline
 from triton_omni.bagel import demo
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.dit.stage import DitStage
-from triton_omni.runtime.jobs import DenoiseJob
+from triton_omni.jobs.messages import DenoiseJob
 from triton_omni.tools.demo.scoring import score
 
 

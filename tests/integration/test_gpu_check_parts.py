@@ -11,10 +11,10 @@ from build_scripts.gpu_check.random_model import RandomCheckpoint, count_tokens
 from build_scripts.gpu_check.workload import Workload
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.layers.low_rank import LowRank
-from triton_omni.bagel.offload import OffloadedExpert
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.bagel.linear.low_rank import LowRank
+from triton_omni.bagel.model.offload import OffloadedExpert
 from triton_omni.dit.denoiser import Denoiser
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the parts take minutes")

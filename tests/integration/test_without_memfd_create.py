@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import small
-from triton_omni.runtime.triton_args import read_triton_args
-from triton_omni.serving.openai.channel import TritonChannel
+from triton_omni.serving.openai.backend.channel import TritonChannel
+from triton_omni.settings.triton_args import read_triton_args
 
 
 @pytest.fixture(autouse=True)

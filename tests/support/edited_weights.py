@@ -2,8 +2,8 @@
 
 import os
 
-from triton_omni.bagel.tensor_names import EMBEDDINGS
-from triton_omni.bagel.weight_files import read_header
+from triton_omni.bagel.files.weight_files import read_header
+from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
 
 
 def negate_unsampled(folder, most=None, name=EMBEDDINGS, file="ema.safetensors"):

@@ -10,11 +10,11 @@ import pytest
 from tests.support import reference
 from tests.support.rig import Readings, Started
 from tests.support.server import wait_until
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.jobs.messages import Ending, Failed, TextJob
 from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.pipeline.stage_factory import StageFactory
-from triton_omni.runtime.jobs import Ending, Failed, TextJob
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 
 REAL_VARIABLE = "TRITON_OMNI_TEST_REAL_LIBRARIES"
 REAL = bool(os.environ.get(REAL_VARIABLE))

@@ -2,8 +2,8 @@
 
 from triton_omni.ar.pytorch.messages import DropSwapped, Install, Step, StepDone, SwapIn, SwapOut
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
-from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
-from triton_omni.runtime.ticket import slot_count
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
+from triton_omni.jobs.ticket import slot_count
 
 DeviceWork = Step | Install | SwapOut | SwapIn | DropSwapped
 

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from triton_omni.api.images import Size, resize
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.geometry import fit_for_vae, fit_for_vit
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.patches import patchify
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.patches import patchify
+from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit
 
 
 @dataclass

@@ -14,16 +14,16 @@ from tests.support.calls import Bytes
 from tests.support.server import IDLE_GAUGES, assert_only_cached, wait_until
 from tests.support.workload import CHAT, EDIT
 from triton_omni.ar.pytorch import engine
-from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
+from triton_omni.jobs import intake
+from triton_omni.jobs.messages import Ending, Failed, RequestJob, TextJob, Tokens
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.pipeline.stage_factory import StageFactory
-from triton_omni.runtime import intake
-from triton_omni.runtime.jobs import Ending, Failed, RequestJob, TextJob, Tokens
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
+from triton_omni.settings.planned import PlannedSettings
 
 WAIT_S = 60
 

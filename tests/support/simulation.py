@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from triton_omni.api.errors import Overloaded, Timeout
 from triton_omni.coordinator.admission import Admission
 from triton_omni.dit.scheduler import DitScheduler, Fail, Phase
-from triton_omni.runtime.costs import Work
+from triton_omni.jobs.costs import Work
 
 STEP_S, COPY_S = 0.04, 0.002
 

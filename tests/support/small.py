@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
+from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 
 CONFIG = BagelConfig(
     transformer=TransformerConfig(

@@ -6,12 +6,12 @@ import torch
 
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import TextModel
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import TextModel
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
+from triton_omni.jobs.messages import SamplingParams
 
 # The first two outgrow a block while they decode.
 PROMPT_TOKENS = (254, 15, 1, 40, 7)

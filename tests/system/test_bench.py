@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.support import small
 from tests.support.server import run_command
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 from triton_omni.tools.bench import overload
 from triton_omni.tools.bench.measures import MEASURES
 from triton_omni.tools.bench.report import Figure, write_report

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tests.support.install import ROOT
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import ImageModel, TextModel
 
 
 def train(folder, interrupt_after=None):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.server import run_command
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 from triton_omni.tools.doctor.ranks import try_groups
 
 

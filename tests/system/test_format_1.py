@@ -7,8 +7,8 @@ import pytest
 import triton_omni
 from tests.support.server import PlainTriton, free_ports
 from tests.unit.test_format_1 import STORED
-from triton_omni.runtime.settings import parse_settings
 from triton_omni.serving.launcher.repository import triton_flags
+from triton_omni.settings import parse_settings
 from triton_omni.tools.demo.scoring import picture_fault
 
 

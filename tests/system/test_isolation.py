@@ -9,11 +9,11 @@ from tritonclient.utils import InferenceServerException
 from tests.support import footprint, routes
 from tests.support.calls import Call
 from tests.support.workload import CHAT, ENDLESS_PICTURE
-from triton_omni.rpc import wire
-from triton_omni.runtime.jobs import (
+from triton_omni.jobs.messages import (
     RequestPayload,
     TextJob,
 )
+from triton_omni.rpc import wire
 
 WORKERS = ["bagel_ar", "bagel_dit", "bagel_coordinator"]
 JOB = TextJob(id="job", request_id="job", timeout_s=5, prefix=(), ids=(1,))

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.foreign_python import foreign_python
 from tests.support.server import START_S, free_ports
-from triton_omni.runtime.settings import parse_settings
 from triton_omni.serving.launcher.installation import find_tritonserver
 from triton_omni.serving.launcher.repository import render, triton_flags
+from triton_omni.settings import parse_settings
 
 REFUSAL = "but this Triton's Python backend was built for numpy 1"
 

@@ -20,8 +20,8 @@ from tests.support.workload import EDIT, ENDLESS_PICTURE, PICTURE
 from triton_omni import Pipeline, SetupError
 from triton_omni.dit.parallel import ranks
 from triton_omni.dit.parallel.collectives import Collectives
+from triton_omni.jobs.messages import Progress
 from triton_omni.pipeline import stage_factory
-from triton_omni.runtime.jobs import Progress
 
 GROUP = {"dit_device": "cpu,cpu", "dit_parallel": 2}
 

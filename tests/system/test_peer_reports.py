@@ -10,8 +10,8 @@ from tests.support import footprint, routes, small
 from tests.support.calls import ROUTES, Call
 from tests.support.workload import CHAT, EDIT, PICTURE, RED, WIDE
 from triton_omni.api.errors import InvalidArgument
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 
 
 def test_prompts_that_differ_in_a_letter_give_different_pictures(small_server):

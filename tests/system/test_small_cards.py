@@ -15,11 +15,11 @@ from tests.system.test_commands import assert_one_line, serve
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import tightest
 from triton_omni.pipeline.memory.plan import Plan
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher import process
 from triton_omni.serving.launcher.installation import Installation
+from triton_omni.settings import Settings
+from triton_omni.settings.planned import PlannedSettings
 
 
 @pytest.fixture(scope="module")

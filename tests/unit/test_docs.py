@@ -3,7 +3,7 @@
 import re
 
 from tests.support.install import ROOT
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 

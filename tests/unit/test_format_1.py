@@ -16,15 +16,15 @@ from tests.support import reference
 from tests.support.edited_weights import negate_unsampled
 from tests.support.install import ROOT
 from triton_omni import SetupError
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt import plan_files
 from triton_omni.export.tensorrt.plan_files import Target, read_plan
 from triton_omni.export.tensorrt.profiles import Profile
 from triton_omni.export.tensorrt.running import find_plans
 from triton_omni.export.text_model import MANIFEST
-from triton_omni.runtime.config_file import read_config_file
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
+from triton_omni.settings.config_file import read_config_file
 
 STORED = ROOT / "tests/stored/format_1"
 FINGERPRINT = "b9d544f9b80ac725"

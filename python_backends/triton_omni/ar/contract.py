@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from triton_omni.runtime.jobs import TextJob
+from triton_omni.jobs.messages import TextJob
 
 
 def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triton_omni.kv.copies import upload
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.device.copies import upload
+from triton_omni.jobs.messages import SamplingParams
 
 Draw = tuple[SamplingParams, int]  # with the number of the random number, among those of the request's seed
 

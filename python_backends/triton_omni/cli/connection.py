@@ -10,9 +10,9 @@ from triton_omni.api.names import DEFAULT_NAME
 from triton_omni.cli.options import Command, given, read_settings, settings_flags
 from triton_omni.cli.remote import Remote, url_flags
 from triton_omni.client import Client
-from triton_omni.runtime.settings import COMPUTE, marked
 from triton_omni.runtime.sigterm import unwind_on_sigterm
 from triton_omni.serving.launcher.supervisor import private_server
+from triton_omni.settings import COMPUTE, marked
 
 
 def connection_flags(command: Command) -> Command:

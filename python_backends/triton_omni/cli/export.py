@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.cli.options import flags, given
-from triton_omni.runtime.settings import Settings, parse_settings
+from triton_omni.settings import Settings, parse_settings
 
 
 @click.command()

@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from triton_omni.api import images
 from triton_omni.api.errors import SetupError
+from triton_omni.api.images.sources import read_sources
 from triton_omni.api.request import Request, parse_request
 from triton_omni.api.result import Result, Update
-from triton_omni.api.sources import read_sources
 from triton_omni.cli import metadata
 from triton_omni.cli.connection import connect, connection_flags, take_settings
 from triton_omni.cli.options import Command, flags, given

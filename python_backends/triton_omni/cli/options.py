@@ -10,9 +10,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from triton_omni.api.errors import InvalidArgument, quote
-from triton_omni.runtime import spellings
-from triton_omni.runtime.config_file import read_config_file
-from triton_omni.runtime.settings import AR_ENGINE_VARIABLE, Settings, parse_settings
+from triton_omni.settings import AR_ENGINE_VARIABLE, Settings, parse_settings, spellings
+from triton_omni.settings.config_file import read_config_file
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

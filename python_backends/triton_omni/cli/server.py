@@ -12,10 +12,10 @@ from triton_omni.api.errors import SetupError
 from triton_omni.api.names import DEFAULT_NAME
 from triton_omni.cli.options import given, servers_defaults, settings_flags
 from triton_omni.cli.remote import Remote, url_flags
-from triton_omni.runtime.addresses import is_loopback, triton_host
-from triton_omni.runtime.config_file import read_config_file
-from triton_omni.runtime.placement import local_replicas
-from triton_omni.runtime.settings import (
+from triton_omni.runtime.sigterm import ending_signals
+from triton_omni.serving.launcher import supervisor
+from triton_omni.serving.launcher.repository import render, resolve, triton_flags
+from triton_omni.settings import (
     API_KEY_VARIABLE,
     CLUSTER_KEY_VARIABLE,
     OPENAI,
@@ -23,9 +23,9 @@ from triton_omni.runtime.settings import (
     marked,
     parse_settings,
 )
-from triton_omni.runtime.sigterm import ending_signals
-from triton_omni.serving.launcher import supervisor
-from triton_omni.serving.launcher.repository import render, resolve, triton_flags
+from triton_omni.settings.addresses import is_loopback, triton_host
+from triton_omni.settings.config_file import read_config_file
+from triton_omni.settings.placement import local_replicas
 
 
 @click.command()

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from triton_omni.api.errors import Overloaded, SetupError, StageFailed, quote
+from triton_omni.api.images.sources import Source, read_sources
 from triton_omni.api.names import DEFAULT_NAME, checked_name
 from triton_omni.api.request import parse_request
 from triton_omni.api.result import Result, Update
-from triton_omni.api.sources import Source, read_sources
 from triton_omni.client.endpoint import read_endpoint
 from triton_omni.client.over_http import HttpTransport
 from triton_omni.client.responses import Outputs, ResponseReader

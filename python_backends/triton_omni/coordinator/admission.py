@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from triton_omni.api.errors import InvalidArgument, Overloaded, too_late
-from triton_omni.runtime.costs import Work
-from triton_omni.runtime.jobs import CallInfo, Failure
-from triton_omni.runtime.picture_queue import PictureQueue
-from triton_omni.runtime.ranking import Ranking
+from triton_omni.jobs.costs import Work
+from triton_omni.jobs.messages import CallInfo, Failure
+from triton_omni.jobs.picture_queue import PictureQueue
+from triton_omni.jobs.ranking import Ranking
 
 _MARGIN, _OWN_MARGIN = 1.03, 0.3  # one that would only just end in time would often waste all its work
 _RESERVED_S = 10  # from a call's first `queued` until its other requests come

@@ -11,8 +11,8 @@ from functools import partial
 
 from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, RequestError, StageFailed, blame
 from triton_omni.bagel import demo
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.generation import Generation, Stages
 from triton_omni.coordinator.image_decoder import ImageDecoder
@@ -22,12 +22,12 @@ from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle, SharedCache
 from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_keys import span_keys
+from triton_omni.jobs import intake
+from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, Picture, RequestJob
 from triton_omni.kv.store import ABANDONED
-from triton_omni.runtime import intake
-from triton_omni.runtime.jobs import Answer, Emit, Failed, Failure, Picture, RequestJob
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
-from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

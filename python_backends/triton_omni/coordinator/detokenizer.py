@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from triton_omni.bagel.tokenizer import THOUGHT_CLOSING, THOUGHT_OPENING, Tokenizer
+from triton_omni.bagel.files.tokenizer import THOUGHT_CLOSING, THOUGHT_OPENING, Tokenizer
 
 
 class Detokenizer:

@@ -19,8 +19,7 @@ from triton_omni.coordinator.progress import ProgressReporter
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle
 from triton_omni.coordinator.source_images import SourceImages
-from triton_omni.kv.store import Store
-from triton_omni.runtime.jobs import (
+from triton_omni.jobs.messages import (
     DenoiseJob,
     Event,
     Finished,
@@ -32,7 +31,8 @@ from triton_omni.runtime.jobs import (
     Tokens,
     Worker,
 )
-from triton_omni.runtime.ticket import Blob, Prefix, Ticket, next_position, slot_count
+from triton_omni.jobs.ticket import Blob, Prefix, Ticket, next_position, slot_count
+from triton_omni.kv.store import Store
 
 
 @dataclass(frozen=True)

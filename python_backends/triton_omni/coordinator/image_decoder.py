@@ -18,17 +18,17 @@ from PIL import Image
 
 from triton_omni.api.errors import InvalidArgument, StageFailed
 from triton_omni.api.images import LARGE_PIXELS, Size
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.geometry import fit_for_vae
+from triton_omni.bagel.spec.config import BagelConfig
+from triton_omni.bagel.spec.geometry import fit_for_vae
 from triton_omni.coordinator import image_worker
 from triton_omni.coordinator.freeze_watch import FROZEN_S, FreezeWatch
 from triton_omni.coordinator.image_worker import HEARTBEAT_S, MESSAGE_BYTES, Done, Fit, Forked, Header
 from triton_omni.coordinator.request_context import RequestContext
+from triton_omni.jobs.intake import ImageFile, check_limit
+from triton_omni.jobs.messages import Failure
 from triton_omni.runtime.files import memory_file
-from triton_omni.runtime.intake import ImageFile, check_limit
-from triton_omni.runtime.jobs import Failure
-from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

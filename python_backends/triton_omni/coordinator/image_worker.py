@@ -21,7 +21,7 @@ from PIL import AvifImagePlugin, Image
 from triton_omni.api import images
 from triton_omni.api.errors import InvalidArgument, RequestError
 from triton_omni.api.images import Size
-from triton_omni.runtime.jobs import Failure, Message
+from triton_omni.jobs.messages import Failure, Message
 
 MESSAGE_BYTES = 4096
 HEARTBEAT_S = 0.5

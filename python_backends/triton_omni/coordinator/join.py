@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from triton_omni.runtime.ticket import Prefix, Ticket
+from triton_omni.jobs.ticket import Prefix, Ticket
 
 
 class Join:

@@ -9,11 +9,11 @@ from dataclasses import field as dataclass_field
 from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.images import Size
 from triton_omni.api.request import Request
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.geometry import fit_for_vae, fit_for_vit
-from triton_omni.bagel.tokenizer import THINK_PROMPTS, Tokenizer
-from triton_omni.runtime.costs import Work, count_passes
-from triton_omni.runtime.jobs import Guidance, Lora, Noise
+from triton_omni.bagel.files.tokenizer import THINK_PROMPTS, Tokenizer
+from triton_omni.bagel.spec.config import BagelConfig
+from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit
+from triton_omni.jobs.costs import Work, count_passes
+from triton_omni.jobs.messages import Guidance, Lora, Noise
 
 _SPAN_GROWTH = 4  # a span of earlier turns is complete at a quarter of the tokens before it
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.coordinator.request_context import RequestContext
-from triton_omni.runtime.jobs import Picture
+from triton_omni.jobs.messages import Picture
 
 _DIVERGED = "coordinator: cached KV was lost, and computing it again changed text that had been sent"
 

@@ -12,9 +12,7 @@ from typing import Any, TypedDict
 from msgspec.structs import replace
 
 from triton_omni.api.errors import RequestError, Timeout
-from triton_omni.kv.store import Store
-from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.jobs import (
+from triton_omni.jobs.messages import (
     Displaced,
     Emit,
     Event,
@@ -26,6 +24,8 @@ from triton_omni.runtime.jobs import (
     Tokens,
     Worker,
 )
+from triton_omni.kv.store import Store
+from triton_omni.runtime.inbox import Inbox
 
 _log = logging.getLogger(__name__)
 

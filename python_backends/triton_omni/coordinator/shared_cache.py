@@ -9,9 +9,9 @@ from triton_omni.api.errors import Reason, SetupError, StageFailed
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_cache import SpanCache
 from triton_omni.coordinator.span_keys import SpanKeys
+from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.store import Store
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.ticket import Ticket
 
 _log = logging.getLogger(__name__)
 

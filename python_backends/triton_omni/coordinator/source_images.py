@@ -10,7 +10,7 @@ from triton_omni.api.images import Size
 from triton_omni.coordinator.image_decoder import ImageDecoder
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_keys import digest
-from triton_omni.runtime.intake import ImageFile, check_limit
+from triton_omni.jobs.intake import ImageFile, check_limit
 
 
 class SourceImages:

@@ -7,7 +7,7 @@ live in the room that no lease takes, and are evicted when one does. So admissio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from triton_omni.runtime.ticket import Ticket
+from triton_omni.jobs.ticket import Ticket
 
 MOST_ENTRIES = 16_384  # the budget alone would allow millions of a small model's spans
 

@@ -5,12 +5,12 @@ from itertools import chain, pairwise
 
 from torch import Tensor
 
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.device.copies import upload
 from triton_omni.dit.guidance import branches_at, combine, draw_noise, schedule
 from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass
 from triton_omni.dit.step_cache import Forecast, computed_steps
-from triton_omni.kv.copies import upload
-from triton_omni.runtime.jobs import DenoiseJob
+from triton_omni.jobs.messages import DenoiseJob
 
 
 class Denoiser:

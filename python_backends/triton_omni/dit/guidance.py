@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from triton_omni.runtime.jobs import Guidance, Noise
+from triton_omni.jobs.messages import Guidance, Noise
 
 
 def draw_noise(noise: Noise) -> Tensor:

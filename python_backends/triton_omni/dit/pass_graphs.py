@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.layers.streams import ONE_STREAM, SecondStream, stream_for
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.transformer import Expert
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.transformer import Expert
+from triton_omni.device.graphs import Capture, CudaCapture, NotCaptured, Work
+from triton_omni.device.streams import ONE_STREAM, SecondStream, stream_for
 from triton_omni.dit.span_pass import BranchKv, SpanPass, make_branch_kvs
-from triton_omni.kv.graphs import Capture, CudaCapture, NotCaptured, Work
-from triton_omni.runtime.jobs import Lora
+from triton_omni.jobs.messages import Lora
 
 _log = logging.getLogger(__name__)
 

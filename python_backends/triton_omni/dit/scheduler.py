@@ -5,8 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from triton_omni.api.errors import RequestError, Timeout, too_late
-from triton_omni.runtime.costs import Work
-from triton_omni.runtime.picture_queue import PictureQueue
+from triton_omni.jobs.costs import Work
+from triton_omni.jobs.picture_queue import PictureQueue
 
 # Loaded pictures hold KV on the device: together at most this many tokens, 7.5 GB for BAGEL-7B.
 HELD_TOKENS = 1 << 17

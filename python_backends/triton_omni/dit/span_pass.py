@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import StageFailed, quote
-from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
-from triton_omni.bagel.layers.streams import ONE_STREAM, SecondStream
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.transformer import Expert, TokenGroup, run_layers
-from triton_omni.kv.copies import upload
-from triton_omni.runtime.jobs import Lora
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.transformer import Expert, TokenGroup, run_layers
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
+from triton_omni.device.copies import upload
+from triton_omni.device.streams import ONE_STREAM, SecondStream
+from triton_omni.jobs.messages import Lora
 
 _ROUND_SLOTS = 1024  # a cache's size is in its strides, and cuDNN makes a plan for each new stride
 

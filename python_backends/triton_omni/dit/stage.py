@@ -16,7 +16,9 @@ import torch
 from triton_omni.api.errors import Cancelled, RequestError, SetupError, StageFailed, blame
 from triton_omni.api.images import Size
 from triton_omni.bagel.layers.kernels import on_device
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.device.copies import DeviceEvent, report_if_broken
+from triton_omni.device.stage_streams import StageStream
 from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.scheduler import DitScheduler, Fail, Phase, Start
@@ -24,16 +26,14 @@ from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.vae_memory import forbid_other_convolutions
 from triton_omni.dit.work import DenoiseWork, ImageSpanWork, Turn
-from triton_omni.kv.copies import DeviceEvent, report_if_broken
+from triton_omni.jobs.costs import Work, count_passes
+from triton_omni.jobs.messages import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Lora
+from triton_omni.jobs.ticket import slot_count
 from triton_omni.kv.store import ABANDONED
-from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.runtime.costs import Work, count_passes
 from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.jobs import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Lora
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import report_crash, spawn, spawn_copy
-from triton_omni.runtime.ticket import slot_count
 
 _LONGEST_WAIT_S = 60
 _start_copy = partial(spawn_copy, "dit-transfer")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triton_omni.runtime.costs import computed_gaps
+from triton_omni.jobs.costs import computed_gaps
 
 
 def computed_steps(

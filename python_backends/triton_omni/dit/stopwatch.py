@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from triton_omni.kv.copies import DeviceEvent
+from triton_omni.device.copies import DeviceEvent
 
 _OPEN_LAPS = 8  # more than two turns have, so the device has finished the older ones
 

@@ -13,18 +13,18 @@ from torch import Tensor
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.api.images import Size
-from triton_omni.bagel.config import LATENT_PATCH
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.patches import patchify, unpatchify
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.patches import patchify, unpatchify
+from triton_omni.bagel.spec.config import LATENT_PATCH
+from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.span_pass import MakePass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.vae_memory import VaeOutOfMemory, within_memory
-from triton_omni.kv.copies import DeviceEvent, Download, side_stream, upload
+from triton_omni.jobs.messages import DenoiseJob, Finished, ImageSpanJob, Stepped
+from triton_omni.jobs.ticket import Prefix, Ticket, next_position
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Stepped
-from triton_omni.runtime.ticket import Prefix, Ticket, next_position
 
 _log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import xxhash
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.fingerprint import sample_of
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import read_json
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.spec.config import read_json
 from triton_omni.export.staging import staged
 from triton_omni.export.text_model import MANIFEST, describe, write_text_model
 from triton_omni.runtime.files import cache_folder

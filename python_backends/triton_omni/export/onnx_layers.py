@@ -9,8 +9,8 @@ from functools import singledispatch
 import torch
 from torch import nn
 
-from triton_omni.bagel import vae, vit
-from triton_omni.bagel.patches import PositionTable
+from triton_omni.bagel.model import vae, vit
+from triton_omni.bagel.model.patches import PositionTable
 from triton_omni.export.onnx_writer import GraphWriter
 
 

@@ -10,11 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import TextModel
-from triton_omni.bagel.tensor_names import EMBEDDINGS, sources
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.loading.tensor_names import EMBEDDINGS, sources
+from triton_omni.bagel.model.models import TextModel
 
 FORMAT_VERSION = 2
 MANIFEST = "triton_omni.json"

@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from triton_omni.api.errors import Reason, StageFailed
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.kv.copies import DeviceEvent, side_stream
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.device.copies import DeviceEvent, side_stream
+from triton_omni.jobs.ticket import Blob, Layout, Prefix, Ticket
 from triton_omni.kv.store import ALREADY_FILLED, SharedMemoryStore, Store
 from triton_omni.kv.tensors import HOST, SpanStore
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn_copy
-from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from triton_omni.kv.racing import RacingStore
 from triton_omni.kv.store import SharedMemoryStore, Store
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 
 def open_store(settings: Settings, folder: Path, metrics: Metrics, budget: int | None = None) -> Store:

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.store import SharedMemoryStore, Store
-from triton_omni.runtime.ticket import Blob
 
 
 class WithPrivateKeys(SharedMemoryStore):

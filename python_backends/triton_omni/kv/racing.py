@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_omni.api.errors import StageFailed
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.store import SharedMemoryStore, Store
 from triton_omni.kv.transfers import Direction
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import in_thread
-from triton_omni.runtime.ticket import Blob
 
 _log = logging.getLogger(__name__)
 

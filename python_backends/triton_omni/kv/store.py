@@ -22,7 +22,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from triton_omni.api.errors import Reason, StageFailed
-from triton_omni.runtime.ticket import Blob
+from triton_omni.jobs.ticket import Blob
 
 ALREADY_FILLED = "the KV store's key is already filled"
 

@@ -8,12 +8,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.kv.copies import Download, in_chunks, upload_aside
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.device.copies import Download, in_chunks, upload_aside
+from triton_omni.jobs.ticket import Blob, Layout, Prefix, Ticket, check_prefix, layout_after
 from triton_omni.kv.store import ABANDONED, Store, is_abandoned
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.settings import Settings
-from triton_omni.runtime.ticket import Blob, Layout, Prefix, Ticket, check_prefix, layout_after
+from triton_omni.settings import Settings
 
 HOST = torch.device("cpu")
 _READERS = 4

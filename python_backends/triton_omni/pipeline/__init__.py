@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from triton_omni.api.errors import SetupError, StageFailed
+from triton_omni.api.images.sources import Source, read_sources
 from triton_omni.api.result import Result, Update, to_update
-from triton_omni.api.sources import Source, read_sources
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
+from triton_omni.jobs import intake
+from triton_omni.jobs.messages import Answer, Event, Failed, Progress, RequestJob
 from triton_omni.kv.opening import open_store, store_budget
 from triton_omni.pipeline.engine_choice import choose_engine, fall_back
 from triton_omni.pipeline.memory.fitting import fit_to_memory, precheck
 from triton_omni.pipeline.memory.plan import as_asked
-from triton_omni.runtime import intake
-from triton_omni.runtime.jobs import Answer, Event, Failed, Progress, RequestJob
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings, parse_settings
+from triton_omni.settings import Settings, parse_settings
 
 
 class Pipeline:

@@ -7,8 +7,8 @@ from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
 from triton_omni.pipeline.memory.fitting import fit, fits
 from triton_omni.pipeline.memory.plan import Plan
-from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
+from triton_omni.settings.planned import PlannedSettings
 
 _log = logging.getLogger(__name__)
 

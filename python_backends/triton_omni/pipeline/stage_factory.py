@@ -10,30 +10,30 @@ import torch
 from triton_omni.api.errors import SetupError
 from triton_omni.ar.pytorch.engine import PyTorchEngine
 from triton_omni.ar.trtllm.start import start_engine
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.kernels import Kernels
 from triton_omni.bagel.layers.selection import choose_kernels
-from triton_omni.bagel.loader import check_weights, choose_device, load
-from triton_omni.bagel.lora import attach_adapters
-from triton_omni.bagel.models import ImageModel, TextModel
-from triton_omni.bagel.transformer import Expert
+from triton_omni.bagel.loading.loader import check_weights, choose_device, load
+from triton_omni.bagel.loading.lora import attach_adapters
+from triton_omni.bagel.model.models import ImageModel, TextModel
+from triton_omni.bagel.model.transformer import Expert
 from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.stage import DitStage
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt.running import find_plans, use_plans
+from triton_omni.jobs.messages import TextJob, Worker
 from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.store import Store
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.pipeline.memory.allocator import configure_allocator
 from triton_omni.pipeline.memory.devices import refuse_faulty_gpus
 from triton_omni.pipeline.memory.needs import graph_tokens, resident_tokens
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.pipeline.self_check.split import check_split
-from triton_omni.runtime.jobs import TextJob, Worker
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.placement import shares_a_process
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
+from triton_omni.settings.placement import shares_a_process
+from triton_omni.settings.planned import PlannedSettings
 
 
 class StageFactory:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from triton_omni.runtime.jobs import Failure
+from triton_omni.jobs.messages import Failure
 from triton_omni.runtime.metrics import Count
 from triton_omni.runtime.threads import spawn
 

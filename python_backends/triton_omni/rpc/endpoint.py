@@ -12,9 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_omni.api.errors import Reason
+from triton_omni.jobs.messages import Answer, Ending, Event, Failed, Failure, Progress, Stepped, Worker
 from triton_omni.kv.store import store_full
 from triton_omni.rpc.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
-from triton_omni.runtime.jobs import Answer, Ending, Event, Failed, Failure, Progress, Stepped, Worker
 from triton_omni.runtime.threads import spawn
 
 _TICKS = 30

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 from triton_omni.api.errors import InvalidArgument, Reason, RequestError, StageFailed, blame
 from triton_omni.api.request import HEALTH
+from triton_omni.jobs.messages import Displaced, Emit, Ending, Failed, Job
 from triton_omni.rpc import wire
 from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.jobs import Displaced, Emit, Ending, Failed, Job
 from triton_omni.runtime.threads import spawn
 
 _log = logging.getLogger(__name__)

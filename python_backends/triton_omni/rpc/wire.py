@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from triton_omni.api.errors import InvalidArgument, quote
-from triton_omni.runtime.jobs import Event, Failure, Job, Message
+from triton_omni.jobs.messages import Event, Failure, Job, Message
+from triton_omni.jobs.ticket import Blob
 from triton_omni.runtime.metrics import Count
-from triton_omni.runtime.ticket import Blob
 
 PROTOCOL = 8  # raise it with every change to a message, as readers refuse fields that they do not know
 POLL_WAIT_S = 0.5  # well under the second in which a model must notice that Triton unloads it

@@ -11,9 +11,9 @@ from triton_omni.cli.options import read_settings, servers_defaults
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.plan import Plan
-from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.settings import parse_settings
 from triton_omni.serving.launcher.repository import resolve
+from triton_omni.settings import parse_settings
+from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 
 CLUSTER = {"mooncake_master": "127.0.0.1:1"}

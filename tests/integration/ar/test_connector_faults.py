@@ -13,7 +13,7 @@ from triton_omni.api.errors import StageFailed
 from triton_omni.ar.trtllm import handoff
 from triton_omni.ar.trtllm.job_runner import ExecutorHung
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool
-from triton_omni.runtime.jobs import Finished, SamplingParams
+from triton_omni.jobs.messages import Finished, SamplingParams
 
 pytestmark = stand_in_only
 

@@ -12,10 +12,10 @@ from tests.support.rig import Gate
 from tests.support.sampling import sample
 from tests.support.server import wait_until
 from tests.support.store_outage import take_down
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
-from triton_omni.runtime.jobs import Failed, Finished, SamplingParams
-from triton_omni.runtime.ticket import next_position
+from triton_omni.jobs.messages import Failed, Finished, SamplingParams
+from triton_omni.jobs.ticket import next_position
 
 EXACT = PLACEMENT["dtype"] == "float32"
 TOLERANCE = reference.TOLERANCES[PLACEMENT["dtype"]]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.server import wait_until
-from triton_omni.runtime.jobs import Finished, SamplingParams
+from triton_omni.jobs.messages import Finished, SamplingParams
 
 POOL, TOKENS = 128, 70
 PROMPT = range(10, 50)

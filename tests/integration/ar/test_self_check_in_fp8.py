@@ -7,9 +7,9 @@ from tests.support import reference
 from triton_omni import Pipeline, SetupError
 from triton_omni.ar.pytorch import sequence
 from triton_omni.ar.pytorch.pool import KvPool
-from triton_omni.bagel.layers import tuning
+from triton_omni.bagel.linear import tuning
+from triton_omni.jobs.ticket import next_position, slot_count
 from triton_omni.pipeline.self_check import check
-from triton_omni.runtime.ticket import next_position, slot_count
 
 KEYS, VALUES = 0, 1
 

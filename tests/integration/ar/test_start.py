@@ -13,12 +13,12 @@ from triton_omni.ar.pytorch import sequence
 from triton_omni.ar.trtllm import kv_pool
 from triton_omni.ar.trtllm.kv_pool import shift_keys
 from triton_omni.ar.trtllm.unsupported import refuse_unsupported
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
+from triton_omni.jobs.messages import SamplingParams
+from triton_omni.jobs.ticket import slot_count
 from triton_omni.pipeline.self_check.check import SelfCheck
-from triton_omni.runtime.jobs import SamplingParams
-from triton_omni.runtime.settings import parse_settings
-from triton_omni.runtime.ticket import slot_count
+from triton_omni.settings import parse_settings
 
 CHECKPOINT = Checkpoint(reference.CHECKPOINT)
 

@@ -13,7 +13,7 @@ from tests.support.rig import Gate
 from tests.support.server import wait_until
 from triton_omni.ar.trtllm import handoff, uploads
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool
-from triton_omni.runtime.jobs import Finished, SamplingParams
+from triton_omni.jobs.messages import Finished, SamplingParams
 
 pytestmark = stand_in_only
 

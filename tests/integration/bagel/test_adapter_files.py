@@ -10,8 +10,8 @@ from tests.integration.bagel.test_checkpoint import edit_json, rewrite
 from tests.integration.bagel.test_fine_tunes import LFS_POINTER
 from tests.support.adapters import Trained
 from triton_omni import Pipeline, SetupError
-from triton_omni.bagel.hub import open_checkpoint
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.settings import parse_settings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODULE = "base_model.model.language_model.model.layers.1.self_attn.q_proj_moe_gen"

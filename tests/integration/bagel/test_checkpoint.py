@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import reference
 from triton_omni import Pipeline, SetupError
-from triton_omni.bagel import loader
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading import loader
+from triton_omni.bagel.model.models import ImageModel, TextModel
 
 CASE = "text_to_image"
 LAYER = "language_model.model.layers.1"

@@ -12,9 +12,9 @@ from tests.integration.bagel.test_checkpoint import LAYER, edit_json, rewrite, s
 from tests.support import reference
 from tests.support.workload import EDIT
 from triton_omni import Pipeline, SetupError
-from triton_omni.bagel import hub
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.bagel.files import hub
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.settings import parse_settings
 from triton_omni.tools.doctor.examination import examine
 from triton_omni.tools.doctor.findings import Finding, Verdict
 

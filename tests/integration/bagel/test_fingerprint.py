@@ -10,8 +10,8 @@ import pytest
 from tests.support import reference
 from tests.support.edited_weights import negate_unsampled
 from triton_omni import Pipeline, SetupError
-from triton_omni.bagel import tensor_hashes
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files import tensor_hashes
+from triton_omni.bagel.files.checkpoint import Checkpoint
 
 ORIGINAL = "b9d544f9b80ac725838404c3c1e8415e"  # stored files name it, so it must never change
 

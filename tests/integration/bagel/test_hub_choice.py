@@ -15,14 +15,14 @@ from tests.integration.bagel.test_fine_tunes import VIT, WEIGHT, adding, step_fo
 from tests.support.adapters import Trained
 from tests.support.hub import stand_in_hub
 from tests.support.reference import CHECKPOINT
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 
 # The library reads its environment as it is imported.
 _OPEN = """
 import json, pickle, sys
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel import hub
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.bagel.files import hub
+from triton_omni.settings import parse_settings
 
 settings = parse_settings(json.loads(sys.argv[2]))
 def end_with(found):

@@ -14,12 +14,12 @@ from tests.support.server import wait_until
 from tests.support.workload import CHAT, EDIT, PICTURE, RED, THINKING_EDIT
 from triton_omni import Pipeline, SetupError
 from triton_omni.api.errors import InvalidArgument
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.pipeline.memory.needs import adapter_bytes
 from triton_omni.rpc.cluster.handshake import identity, mismatch
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 DRAW = {**PICTURE, "width": 64, "height": 32}
 REQUESTS = {"draw": DRAW, "edit": EDIT}

@@ -10,10 +10,11 @@ import torch
 from tests.support import reference, small, workload
 from tests.support.calls import Bytes
 from triton_omni import Pipeline, SetupError
-from triton_omni.bagel import loader, offload
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.random_weights import write_random_checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.linear import Linear
+from triton_omni.bagel.loading import loader
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.model import offload
 
 REQUESTS = (workload.PICTURE, workload.THINKING_EDIT, {**workload.CHAT, "images": [workload.RED]})
 

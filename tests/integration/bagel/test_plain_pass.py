@@ -8,7 +8,7 @@ import torch
 
 from tests.support import small
 from triton_omni import InvalidArgument
-from triton_omni.bagel.tokenizer import THINK_PROMPTS
+from triton_omni.bagel.files.tokenizer import THINK_PROMPTS
 
 FIRST, SECOND, THIRD = (
     small.noise_image(1, (64, 48)),

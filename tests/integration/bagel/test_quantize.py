@@ -6,13 +6,13 @@ import torch
 from tests.support import reference
 from triton_omni import Pipeline
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.quantised import Int7Linear, Int8Linear
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import TextModel
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.linear import Linear
+from triton_omni.bagel.linear.quantised import Int7Linear, Int8Linear
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import TextModel
 from triton_omni.pipeline.memory.needs import ar_need
-from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 
 

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from triton_omni.cli.server import repository, serve
-from triton_omni.runtime.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE, parse_settings
 from triton_omni.serving.launcher.ports import announce_ports, on_loopback
 from triton_omni.serving.launcher.repository import triton_flags
+from triton_omni.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE, parse_settings
 
 NAMES = {"localhost": ["127.0.0.1", "::1"], "gpu-host": ["192.0.2.7"], "both": ["127.0.1.1", "192.0.2.7"]}
 STAGE = "--stages=dit --mooncake-master=master:1"

@@ -12,8 +12,8 @@ from PIL import Image
 from tests.support import reference, small
 from tests.support.batches import STORED, URL, made, outputs, results, run, run_with
 from triton_omni import Pipeline
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.runtime.config_file import read_config_file
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.settings.config_file import read_config_file
 
 OUT = Path("out")
 FLAGS = ["--out", OUT, "--seed=1", "--width=16", "--height=16", "--num-inference-steps=2"]
@@ -106,7 +106,7 @@ def test_an_adapter_with_other_contents_makes_only_its_own_pictures_again(batch)
 
 
 def test_other_paths_another_version_and_an_unused_adapter_make_nothing_again(batch, monkeypatch):
-    monkeypatch.setattr("triton_omni.bagel.checkpoint.__version__", "99")
+    monkeypatch.setattr("triton_omni.bagel.files.checkpoint.__version__", "99")
     Path("checkpoint").rename("moved")
     Path("ink").rename("pen")
     assert batch(model="moved/", dtype="FP32", lora="ink=pen,other=pen") == 0

@@ -11,9 +11,9 @@ from click.testing import CliRunner
 from tests.support.server import free_ports, run_command
 from triton_omni.api.errors import SetupError
 from triton_omni.cli.server import serve
-from triton_omni.runtime.config_file import read_config_file
-from triton_omni.runtime.settings import parse_settings
 from triton_omni.serving.launcher.supervisor import prepare
+from triton_omni.settings import parse_settings
+from triton_omni.settings.config_file import read_config_file
 
 
 def test_a_busy_port_is_one_line_before_the_model_is_looked_for():

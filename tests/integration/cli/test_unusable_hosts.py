@@ -13,10 +13,10 @@ from tests.support.hub import stand_in_hub
 from tests.support.reference import CHECKPOINT
 from tests.support.server import free_port_flags, run_command
 from triton_omni import SetupError
-from triton_omni.bagel.loader import choose_device
+from triton_omni.bagel.loading.loader import choose_device
+from triton_omni.device import driver
 from triton_omni.pipeline.memory.devices import Devices
-from triton_omni.runtime import gpu_driver
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 from triton_omni.tools.doctor.examination import examine
 from triton_omni.tools.doctor.findings import Verdict
 
@@ -26,7 +26,7 @@ MODEL = "someone/bagel"
 OLD_DRIVER = f"this host has a GPU, with a driver for CUDA 12.8, but PyTorch {torch.__version__} "
 RESOLVE = """
 import sys
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 from triton_omni.serving.launcher.repository import resolve
 resolve(parse_settings(dict(pair.split("=") for pair in sys.argv[1:])))
 """
@@ -98,7 +98,7 @@ def test_only_a_gpu_that_is_absent_or_unwanted_leads_to_the_cpu(tmp_path, status
     ],
 )
 def test_a_stage_that_no_launcher_planned_names_both_versions_too(monkeypatch, build, advice):
-    monkeypatch.setattr(gpu_driver, "_ask_driver", lambda: gpu_driver._Driver(1, (12, 8)))
+    monkeypatch.setattr(driver, "_ask_driver", lambda: driver._Driver(1, (12, 8)))
     monkeypatch.setattr(torch.version, "cuda", build)
     with pytest.raises(SetupError) as refusal:
         choose_device(None)
@@ -124,7 +124,7 @@ def test_a_card_that_no_driver_offers_stops_any_model_but_the_demo(
     (device := tmp_path / "0000:01:00.0").mkdir()
     for name, value in zip(("vendor", "class"), card, strict=True):
         (device / name).write_text(f"{value}\n")
-    monkeypatch.setattr(gpu_driver, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(driver, "_PCI_DEVICES", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -133,7 +133,7 @@ def test_a_card_that_no_driver_offers_stops_any_model_but_the_demo(
 
 
 def test_a_plan_for_another_machine_needs_no_gpu_here(monkeypatch):
-    monkeypatch.setattr(gpu_driver, "_ask_driver", lambda: gpu_driver._Driver(fault="it is broken"))
+    monkeypatch.setattr(driver, "_ask_driver", lambda: driver._Driver(fault="it is broken"))
     found = {
         each.subject: each.verdict
         for each in examine(parse_settings({"device_memory": "24GB"}), requests=False)

@@ -6,7 +6,7 @@ from tests.support.rig import join_transfers
 from tests.support.server import wait_until
 from tests.support.workload import CHAT, EDIT, ENDLESS_PICTURE, ROOM_FOR_ONE_EDIT, THINKING_EDIT
 from triton_omni.api.errors import Cancelled, Overloaded, Timeout
-from triton_omni.runtime.jobs import DenoiseJob, ImageSpanJob
+from triton_omni.jobs.messages import DenoiseJob, ImageSpanJob
 
 
 def test_the_servers_deadline_holds_for_a_request_without_one(make_rig):

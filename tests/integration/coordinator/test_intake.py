@@ -18,7 +18,7 @@ from tests.support.workload import CHAT, EDIT, RED, WIDE
 from triton_omni import InvalidArgument, StageFailed, Timeout
 from triton_omni.api.errors import Cancelled
 from triton_omni.coordinator import image_decoder
-from triton_omni.runtime.jobs import Failed, RequestJob, RequestPayload
+from triton_omni.jobs.messages import Failed, RequestJob, RequestPayload
 
 QUESTION = {**CHAT, "images": [RED]}
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.support.rig import Started
 from triton_omni.api.errors import StageFailed
-from triton_omni.runtime.jobs import (
+from triton_omni.jobs.messages import (
     DenoiseJob,
     Failed,
     Finished,

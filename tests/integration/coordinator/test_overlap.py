@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.server import wait_until
 from tests.support.workload import transfer_modes
-from triton_omni.runtime.jobs import Progress
+from triton_omni.jobs.messages import Progress
 
 CRITERIA = ["prefill_finished", "special_token"]
 

@@ -10,7 +10,7 @@ from tests.support.rig import Started
 from tests.support.server import wait_until
 from tests.support.workload import CHAT, EDIT, ENDLESS_PICTURE, PICTURE
 from triton_omni import Overloaded, RequestError
-from triton_omni.runtime.jobs import CallInfo, Progress, RequestJob, RequestPayload
+from triton_omni.jobs.messages import CallInfo, Progress, RequestJob, RequestPayload
 
 
 def positions(request):
@@ -65,7 +65,7 @@ def test_a_picture_that_cannot_make_its_deadline_is_refused_before_it_costs_anyt
 
 
 def test_a_wrong_estimate_refuses_no_picture_of_a_call_to_an_idle_server(rig, monkeypatch):
-    monkeypatch.setattr("triton_omni.runtime.costs.StepCosts.seconds", lambda *_: 1e9)
+    monkeypatch.setattr("triton_omni.jobs.costs.StepCosts.seconds", lambda *_: 1e9)
     gate, started = rig.gate(rig.dit, "_step"), []
     for name, followers in ("first", 1), ("second", 0):
         payload = RequestPayload(PICTURE, (), call=CallInfo("call", followers))

@@ -24,10 +24,10 @@ from tests.support.image_forms import GREY, GREY_16, PALETTE, RGB, oriented, whi
 from tests.support.server import wait_until
 from triton_omni import InvalidArgument
 from triton_omni.api import images
-from triton_omni.api.sources import read_sources
+from triton_omni.api.images.sources import read_sources
 from triton_omni.coordinator.image_decoder import ImageDecoder
-from triton_omni.runtime.intake import ImageFile
-from triton_omni.runtime.settings import Settings
+from triton_omni.jobs.intake import ImageFile
+from triton_omni.settings import Settings
 
 pillow_heif.register_heif_opener()
 

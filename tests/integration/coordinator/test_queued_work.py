@@ -10,14 +10,14 @@ from tests.support.server import wait_until
 from tests.support.workload import PICTURE
 from triton_omni.api.errors import StageFailed
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.device import copies
 from triton_omni.dit import stage
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.span_pass import make_branch_kvs
-from triton_omni.kv import copies
-from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise
+from triton_omni.jobs.messages import DenoiseJob, Guidance, Noise
 
 
 def test_rule_1_a_save_waits_for_the_device_though_the_next_step_does_not(rig):

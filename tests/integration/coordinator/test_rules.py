@@ -11,7 +11,7 @@ from tests.support.server import wait_until
 from tests.support.workload import EDIT, RED, WIDE, transfer_modes
 from triton_omni.api.errors import StageFailed
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
-from triton_omni.runtime.jobs import DenoiseJob, Failed, Finished, SamplingParams
+from triton_omni.jobs.messages import DenoiseJob, Failed, Finished, SamplingParams
 
 PROMPT = range(10, 30)
 TWO_CHUNKS = range(CHUNK_TOKENS + 40)

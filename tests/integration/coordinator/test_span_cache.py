@@ -15,8 +15,8 @@ from tests.support.workload import RED, ROOM_FOR_ONE_EDIT, WIDE, mixed
 from triton_omni import Pipeline, SetupError
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.coordinator.image_decoder import ImageDecoder
+from triton_omni.jobs.messages import DenoiseJob, Finished, ImageSpanJob, Progress
 from triton_omni.kv.store import store_full
-from triton_omni.runtime.jobs import DenoiseJob, Finished, ImageSpanJob, Progress
 
 # In a scope, as only there are texts cached too.
 CHAT, EDIT, PICTURE = (

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.workload import CHAT
-from triton_omni.runtime.jobs import Progress
+from triton_omni.jobs.messages import Progress
 
 LONGER_CHAT = {**CHAT, "max_tokens": 60}
 

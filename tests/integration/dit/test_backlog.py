@@ -7,12 +7,12 @@ from tests.support.rig import Readings, Started
 from tests.support.server import wait_until
 from tests.support.workload import ENDLESS_PICTURE
 from tests.unit.deployment.test_split_files import AUTOSCALED
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
+from triton_omni.jobs import intake
+from triton_omni.jobs.messages import RequestJob
 from triton_omni.rpc.cluster.replica_pool import ReplicaPool
-from triton_omni.runtime import intake
-from triton_omni.runtime.jobs import RequestJob
 
 
 def test_the_autoscaler_sees_the_job_that_waits_behind_another_fronts(rig, small_checkpoint):

@@ -12,9 +12,9 @@ from tests.support import adapters
 from tests.support.taping import Taping
 from tests.support.workload import EDIT, PICTURE, THINKING_EDIT
 from triton_omni import SetupError
-from triton_omni.bagel.layers.streams import SecondStream
+from triton_omni.device.graphs import CudaCapture, NotCaptured
+from triton_omni.device.streams import SecondStream
 from triton_omni.dit.pass_graphs import PassGraphs
-from triton_omni.kv.graphs import CudaCapture, NotCaptured
 from triton_omni.pipeline import stage_factory
 
 LARGEST = 3 * 16  # patches

@@ -6,8 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.small import noise_image
-from triton_omni.bagel.config import LATENT_PATCH
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.spec.config import LATENT_PATCH
 from triton_omni.tools.bench.models import BAGEL_7B
 
 

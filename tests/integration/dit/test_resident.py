@@ -14,9 +14,9 @@ from tests.support.server import wait_until
 from tests.support.small import TOKEN_BYTES
 from tests.support.workload import CHAT, EDIT, RED, WIDE
 from triton_omni.dit import scheduler, stage, stopwatch, work
+from triton_omni.jobs.messages import DenoiseJob, Finished, Guidance, ImageSpanJob, Noise
 from triton_omni.kv.mooncake.client import Unavailable
 from triton_omni.kv.mooncake.retrier import Retrier
-from triton_omni.runtime.jobs import DenoiseJob, Finished, Guidance, ImageSpanJob, Noise
 
 SPAN_TOKENS = 4 + 2  # a ViT span of 28x28 pixels
 _ids = itertools.count()

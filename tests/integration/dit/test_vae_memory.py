@@ -11,8 +11,8 @@ from tests.support.calls import Bytes
 from tests.support.rig import join_transfers
 from tests.support.workload import EDIT, PICTURE
 from triton_omni import StageFailed
-from triton_omni.bagel.random_weights import write_random_checkpoint
-from triton_omni.runtime.jobs import Progress
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.jobs.messages import Progress
 
 # Large enough that a part of it could be computed alone.
 SIZE = {"width": 160, "height": 32, "num_inference_steps": 2}

@@ -13,16 +13,16 @@ from build_scripts import build_plans as script
 from tests.support import reference, small, tensorrt_stand_in
 from triton_omni import Pipeline, SetupError
 from triton_omni.api.errors import StageFailed
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.parts import parts
-from triton_omni.bagel.random_weights import write_random_checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.spec.parts import parts
 from triton_omni.export.graphs import write_graphs
 from triton_omni.export.tensorrt import gpu, library, plan_files
 from triton_omni.export.tensorrt.profiles import Profile, read_profiles
 from triton_omni.export.tensorrt.running import find_plans, use_plans
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 
 CPU = torch.device("cpu")
 

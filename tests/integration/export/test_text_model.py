@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import reference
 from tests.support.server import run_command
 from triton_omni import SetupError
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.tensor_names import EMBEDDINGS
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
 from triton_omni.cli.export import export
 from triton_omni.export import cache, graphs, text_model
 from triton_omni.export.cache import cached_text_model
@@ -102,7 +102,7 @@ def test_someone_elses_folder_is_not_replaced(tmp_path):
 
 _KILLED = """
 import os, pathlib, sys
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export import cache, text_model
 text_model.shutil.copyfile = lambda *_: os._exit(9)  # once the weights are written
 cache.cached_text_model(Checkpoint(pathlib.Path(sys.argv[1])), "float32")

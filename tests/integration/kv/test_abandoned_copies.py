@@ -4,7 +4,7 @@ from tests.support.rig import Started
 from tests.support.server import wait_until
 from tests.support.store_outage import take_down
 from tests.support.workload import EDIT
-from triton_omni.runtime.jobs import DenoiseJob, Guidance, Noise
+from triton_omni.jobs.messages import DenoiseJob, Guidance, Noise
 
 
 def test_an_aborted_picture_stops_loading_and_gives_up_its_room(rig):

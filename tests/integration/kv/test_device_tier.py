@@ -14,11 +14,11 @@ from tests.support import reference, small, workload
 from tests.support.held_store import Hold, failure
 from tests.support.rig import Readings, join_transfers
 from tests.support.server import wait_until
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.kv import device_tier
 from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.store import SharedMemoryStore, store_full
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 TOKENS = 30  # in a span; the tier has room for four, and writes back all but two
 

@@ -11,8 +11,8 @@ import openai
 from tests.support import small
 from tests.support.server import Server, free_ports, wait_until
 from triton_omni.runtime.metrics import BufferedMetrics
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.openai.server import serve_routes
+from triton_omni.settings import Settings
 
 KEY = "sk-7f3a'\"<b>$x"
 HUB_ID, ORIGIN = "ByteDance-Seed/BAGEL-7B-MoT", "https://chat.example"

@@ -124,9 +124,9 @@ def test_served_names_are_listed_and_echoed(keyless_server):
 
 
 _FIND_A_DOWNLOADED_MODEL = """
-from triton_omni.bagel.hub import with_local_paths
-from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai.models import find_model
+from triton_omni.bagel.files.hub import with_local_paths
+from triton_omni.settings import Settings
+from triton_omni.serving.openai.wire.models import find_model
 
 print(find_model("my-lab/tuned", with_local_paths(Settings(model="my-lab/tuned"))).id)
 """

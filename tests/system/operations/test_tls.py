@@ -13,8 +13,8 @@ from tests.support.certificates import grpc_flags
 from tests.support.server import START_S, wait_until
 from tests.system.openai.support import FLAGS, QUICK, OpenAIServer, files_in, routes_alone
 from triton_omni.api.errors import Overloaded
+from triton_omni.jobs.messages import Failure
 from triton_omni.rpc.control import Instruction, instruct
-from triton_omni.runtime.jobs import Failure
 
 
 def draw(server):

@@ -7,8 +7,8 @@ from tests.support import reference
 from tests.support.image_forms import FORMS, RGB
 from triton_omni.api import images
 from triton_omni.api.images import Size
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.geometry import fit_for_vae, fit_for_vit
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -13,8 +13,8 @@ from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS, PaddedRunner, choos
 from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.ar.sampling import sample_rows
 from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.kv.graphs import eagerly
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.device.graphs import eagerly
+from triton_omni.jobs.messages import SamplingParams
 
 # A stand-in for the fused kernel, which a tape cannot record.
 PAGED = replace(PLAIN, paged_attention=partial(PLAIN.paged_attention))

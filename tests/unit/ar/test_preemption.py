@@ -10,9 +10,9 @@ from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import Step, SwapOut
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import TURN_STEPS
-from triton_omni.bagel.config import blocks_for
+from triton_omni.bagel.spec.config import blocks_for
+from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
 from triton_omni.kv.transfers import TransferTracker
-from triton_omni.runtime.jobs import Failed, Finished, SamplingParams, TextJob, Tokens
 
 CONTEXT = 512
 pytestmark = pytest.mark.parametrize("in_flight", [1, 2])

@@ -22,9 +22,9 @@ from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.join import Join
+from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.jobs.ticket import Blob, Ticket, check_prefix, layout_after
 from triton_omni.kv.transfers import TransferTracker
-from triton_omni.runtime.jobs import Failed, Finished, SamplingParams, TextJob, Tokens
-from triton_omni.runtime.ticket import Blob, Ticket, check_prefix, layout_after
 
 POOL_BLOCKS, STORE_BYTES, MAX_REQUESTS = 24, 10, 4
 TRANSFER_S, DEADLINE_S = 10, 100

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.sampling import sample
 from triton_omni.ar.sampling import sample_rows
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.jobs.messages import SamplingParams
 
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
 

@@ -6,13 +6,12 @@ import torch
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.layers import tuning
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.kernels import swiglu
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import TextModel
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.bagel.linear import Linear, tuning
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import TextModel
+from triton_omni.jobs.messages import SamplingParams
 
 CPU = torch.device("cpu")
 SEATS = [(2, 1), (3, 0), (7, 4), (16, 15), (17, 16), (33, 20)]  # how many rows there are, and which is ours

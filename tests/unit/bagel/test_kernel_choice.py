@@ -13,12 +13,11 @@ import torch
 
 from tests.support.server import wait_until
 from triton_omni.bagel import demo
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.layers import choices, timing, tuning
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.packed import PlainLinear
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.linear import Linear, choices, timing, tuning
+from triton_omni.bagel.linear.packed import PlainLinear
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import ImageModel, TextModel
 
 CPU = torch.device("cpu")
 

@@ -8,13 +8,13 @@ import torch
 from torch.nn import functional
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel import transformer
-from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.layers import attention, tuning, widened
-from triton_omni.bagel.layers.linear import Linear, scaled
-from triton_omni.bagel.layers.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
-from triton_omni.bagel.layers.quantised import Fp8Linear, Int7Linear, Int8Linear
-from triton_omni.bagel.layers.widened import WidenedLinear, WidenedOneDnnLinear
+from triton_omni.bagel.layers import attention
+from triton_omni.bagel.linear import Linear, scaled, tuning, widened
+from triton_omni.bagel.linear.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
+from triton_omni.bagel.linear.quantised import Fp8Linear, Int7Linear, Int8Linear
+from triton_omni.bagel.linear.widened import WidenedLinear, WidenedOneDnnLinear
+from triton_omni.bagel.model import transformer
+from triton_omni.bagel.spec.config import TransformerConfig
 
 CPU = torch.device("cpu")
 F32, BF16 = torch.float32, torch.bfloat16

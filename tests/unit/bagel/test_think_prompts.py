@@ -1,7 +1,7 @@
 import json
 
 from tests.support import reference
-from triton_omni.bagel.tokenizer import THINK_PROMPTS
+from triton_omni.bagel.files.tokenizer import THINK_PROMPTS
 
 
 def test_the_think_prompts_are_bagels_own():

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from triton_omni import Overloaded
 from triton_omni.coordinator.admission import Admission
-from triton_omni.runtime.costs import Work
-from triton_omni.runtime.jobs import CallInfo
+from triton_omni.jobs.costs import Work
+from triton_omni.jobs.messages import CallInfo
 
 
 def test_a_small_reservation_does_not_overtake_a_large_one():

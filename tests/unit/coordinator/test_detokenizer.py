@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tests.support import reference
 from tests.support.sampling import sample
 from triton_omni.ar.sampling import sample_rows
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.detokenizer import Detokenizer
-from triton_omni.runtime.jobs import SamplingParams
+from triton_omni.jobs.messages import SamplingParams
 
 TOKENIZER = Tokenizer(Checkpoint(reference.CHECKPOINT))
 LIBRARY = tokenizers.Tokenizer.from_file(str(reference.CHECKPOINT / "tokenizer.json"))

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from triton_omni.coordinator.span_cache import SpanCache
-from triton_omni.runtime.ticket import Blob, Ticket, check_prefix, layout_after
+from triton_omni.jobs.ticket import Blob, Ticket, check_prefix, layout_after
 
 STORE_BYTES = 20
 SIZES = {ord("a"): 1, ord("b"): 3}

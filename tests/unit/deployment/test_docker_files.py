@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from tests.support.install import ROOT
 from triton_omni import Client
 from triton_omni.cli import _commands
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 DOCKER = ROOT / "docker"
 LISTS = runpy.run_path(str(DOCKER / "requirements.py"))

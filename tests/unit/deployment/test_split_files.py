@@ -16,8 +16,8 @@ import yaml
 from tests.support.install import ROOT
 from triton_omni.cli import _commands
 from triton_omni.cli.options import read_settings
-from triton_omni.runtime.addresses import launched_args
-from triton_omni.runtime.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE
+from triton_omni.settings import API_KEY_VARIABLE, CLUSTER_KEY_VARIABLE
+from triton_omni.settings.addresses import launched_args
 
 DOCKER = ROOT / "docker"
 OLDEST_KUBERNETES = "1.30"

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from tests.support import small
 from tests.support.install import ROOT
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.loader import load
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.model.models import ImageModel
 from triton_omni.dit.parallel.collectives import Collectives
 from triton_omni.dit.parallel.share_pass import SharePass, exchanged_bytes, share_length
 from triton_omni.dit.span_pass import SpanPass, make_branch_kvs

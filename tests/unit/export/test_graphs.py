@@ -7,10 +7,10 @@ import torch
 from tests.support import reference
 from tests.support.widening import session, widened
 from triton_omni import SetupError
-from triton_omni.bagel import loader
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.parts import parts
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.loading import loader
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.spec.parts import parts
 from triton_omni.export.graphs import read_metadata, write_graphs
 
 CHECKPOINT = Checkpoint(reference.CHECKPOINT)

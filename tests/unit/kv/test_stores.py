@@ -19,7 +19,7 @@ from triton_omni.kv.mooncake.client import Unavailable
 from triton_omni.kv.mooncake.retrier import Retrier
 from triton_omni.kv.racing import RacingStore
 from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 
 BOTH = {"kv_store": ["shm", "mooncake"], "mooncake_master": "127.0.0.1:1"}  # which nothing contacts
 

@@ -8,7 +8,7 @@ import torch
 
 from triton_omni import SetupError
 from triton_omni.pipeline.memory.allocator import configure_allocator
-from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.settings.planned import PlannedSettings
 
 CAPS = PlannedSettings.parse({"memory_caps": "ar@cuda:0=20,dit@cuda:0=50"})
 GROWING = "expandable_segments:True"

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from tests.support import small
 from tests.support.install import ROOT
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.models import ImageModel, TextModel
+from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.pipeline.memory import devices, needs
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit, fits
 from triton_omni.pipeline.memory.plan import Plan
-from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 
 TWO_CARDS = {"ar_device": "cuda:0", "dit_device": "cuda:1"}
@@ -267,7 +267,7 @@ def test_the_budgets_reach_a_model_as_parameters():
 
 def test_the_launcher_plans_without_torch():
     code = (
-        "import sys; from triton_omni.runtime.settings import Settings;"
+        "import sys; from triton_omni.settings import Settings;"
         "from triton_omni.serving.launcher.repository import resolve;"
         "print(resolve(Settings(offload=True)).offload, 'torch' in sys.modules)"
     )

@@ -8,11 +8,11 @@ import pytest
 from tests.support.rig import Started
 from tests.support.server import wait_until
 from triton_omni.api.errors import Overloaded, StageFailed
+from triton_omni.jobs.messages import Answer, Displaced, Failure, Finished, Stepped, TextJob, Tokens
 from triton_omni.kv.store import store_full
 from triton_omni.rpc import wire
 from triton_omni.rpc.endpoint import Endpoint
 from triton_omni.rpc.remote import RemoteWorker
-from triton_omni.runtime.jobs import Answer, Displaced, Failure, Finished, Stepped, TextJob, Tokens
 
 
 def text_job(name):

@@ -9,13 +9,7 @@ import pytest
 from tests.support.rig import Started
 from triton_omni.api.errors import Overloaded, Reason, StageFailed, too_late
 from triton_omni.coordinator.request_context import RequestContext
-from triton_omni.kv.store import SharedMemoryStore
-from triton_omni.rpc import wire
-from triton_omni.rpc.cluster import discovery, routing
-from triton_omni.rpc.cluster.replica_pool import ReplicaPool
-from triton_omni.rpc.cluster.routing import Router
-from triton_omni.rpc.endpoint import Endpoint
-from triton_omni.runtime.jobs import (
+from triton_omni.jobs.messages import (
     Displaced,
     Failed,
     Failure,
@@ -25,6 +19,12 @@ from triton_omni.runtime.jobs import (
     TextJob,
     Tokens,
 )
+from triton_omni.kv.store import SharedMemoryStore
+from triton_omni.rpc import wire
+from triton_omni.rpc.cluster import discovery, routing
+from triton_omni.rpc.cluster.replica_pool import ReplicaPool
+from triton_omni.rpc.cluster.routing import Router
+from triton_omni.rpc.endpoint import Endpoint
 from triton_omni.runtime.metrics import Metrics
 
 

@@ -15,7 +15,8 @@ from starlette.responses import Response, StreamingResponse
 from tests.support.certificates import Authority
 from tests.support.server import wait_until
 from tests.system.openai.support import routes_alone
-from triton_omni.serving.openai import app, connection
+from triton_omni.serving.openai import app
+from triton_omni.serving.openai.http import connection
 
 DESCRIPTORS, LIMIT = 16, 4
 GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"

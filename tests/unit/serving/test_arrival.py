@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from triton_omni.serving.openai.arrival import noting_arrivals
+from triton_omni.serving.openai.http.arrival import noting_arrivals
 
 
 def test_a_route_is_told_the_time_the_id_and_the_trace_headers_as_one_value_each():

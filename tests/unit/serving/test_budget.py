@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from triton_omni.serving.openai.budget import BodyBudget
+from triton_omni.serving.openai.http.budget import BodyBudget
 
 CAPACITY, LARGE_CAPACITY, SMALL = 2560, 2240, 10
 

@@ -7,9 +7,9 @@ from functools import partial
 import uvicorn
 from starlette.requests import Request
 
-from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai.connection import Connection
-from triton_omni.serving.openai.uploads import Uploads
+from triton_omni.serving.openai.http.connection import Connection
+from triton_omni.serving.openai.http.uploads import Uploads
+from triton_omni.settings import Settings
 
 REQUEST = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n" + bytes(1000)
 

@@ -3,9 +3,9 @@
 import pytest
 
 from triton_omni import InvalidArgument
-from triton_omni.runtime import intake
-from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai.errors import translate
+from triton_omni.jobs import intake
+from triton_omni.serving.openai.wire.errors import translate
+from triton_omni.settings import Settings
 
 
 @pytest.mark.parametrize(

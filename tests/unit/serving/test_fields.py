@@ -7,11 +7,11 @@ import pytest
 from starlette.requests import Request
 
 from triton_omni.api.errors import SetupError
-from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai import chat, pictures
-from triton_omni.serving.openai.body import read_fields
-from triton_omni.serving.openai.errors import ApiError
-from triton_omni.serving.openai.models import find_model, listed_models
+from triton_omni.serving.openai.http.body import read_fields
+from triton_omni.serving.openai.routes import chat, pictures
+from triton_omni.serving.openai.wire.errors import ApiError
+from triton_omni.serving.openai.wire.models import find_model, listed_models
+from triton_omni.settings import Settings
 
 SETTINGS = Settings(lora=("ink=/adapters/a=b", "Bagel-Anime=owner/name", "7=seven"), served_model_name="ours")
 USER = [{"role": "user", "content": "a cat"}]

@@ -1,6 +1,6 @@
 import pytest
 
-from triton_omni.serving.openai.pace import Pace
+from triton_omni.serving.openai.http.pace import Pace
 
 
 def seconds_survived(rate, head_start=0, most=1500):

@@ -11,10 +11,10 @@ import pytest
 
 from tests.support.install import ROOT
 from triton_omni.api.errors import Overloaded, Reason, RequestError
+from triton_omni.jobs.messages import Failure
 from triton_omni.rpc.control import Instruction, Status
-from triton_omni.runtime.call_gate import CallGate
-from triton_omni.runtime.jobs import Failure
-from triton_omni.serving.triton.drain_mark import DrainMark
+from triton_omni.serving.triton.backend.call_gate import CallGate
+from triton_omni.serving.triton.backend.drain_mark import DrainMark
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 
 from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.jobs.messages import Failure
 from triton_omni.rpc.control import Instruction, Status
-from triton_omni.runtime.jobs import Failure
 from triton_omni.serving.triton.relay import RelayedStage, RelayServer
 
 

@@ -10,9 +10,9 @@ import pytest
 from tests.support.footprint import entries
 from tests.support.server import free_ports
 from triton_omni.api.errors import SetupError
-from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher import supervisor
+from triton_omni.settings import Settings
+from triton_omni.settings.planned import PlannedSettings
 
 FAULTS = [SetupError("/dev/shm is full"), OSError(24, "Too many open files"), RuntimeError(), MemoryError()]
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triton_omni.api.request import Request
-from triton_omni.serving.openai.thoughts import ThoughtSplitter
+from triton_omni.serving.openai.wire.thoughts import ThoughtSplitter
 
 
 def split(pieces, **inputs):

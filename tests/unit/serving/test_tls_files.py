@@ -3,9 +3,9 @@ from cryptography.hazmat.primitives import serialization
 
 from tests.support.certificates import Authority, grpc_flags
 from triton_omni.api.errors import SetupError
-from triton_omni.runtime.settings import parse_settings
-from triton_omni.runtime.triton_args import read_triton_args
 from triton_omni.serving.launcher.tls_files import check_tls_files
+from triton_omni.settings import parse_settings
+from triton_omni.settings.triton_args import read_triton_args
 
 
 @pytest.fixture(scope="module")

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from starlette.requests import ClientDisconnect, Request
 
-from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai.body import largest_body, read_fields
-from triton_omni.serving.openai.errors import ApiError
-from triton_omni.serving.openai.uploads import Uploads
+from triton_omni.serving.openai.http.body import largest_body, read_fields
+from triton_omni.serving.openai.http.uploads import Uploads
+from triton_omni.serving.openai.wire.errors import ApiError
+from triton_omni.settings import Settings
 
 FORM = (b"content-type", b"multipart/form-data; boundary=x")
 FILE = b'--x\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'

@@ -10,9 +10,9 @@ import pytest
 from triton_omni.api.names import PARTS
 from triton_omni.rpc.control import ControlServer, Status
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher import watchdog
 from triton_omni.serving.launcher.watchdog import Watchdog
+from triton_omni.settings import Settings
 
 EVERYBODY = ("tritonserver", *PARTS)
 

@@ -11,11 +11,11 @@ from click.testing import CliRunner
 
 from tests.support import small
 from triton_omni import Overloaded
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.packed import OneDnnLinear, PlainLinear
+from triton_omni.bagel.linear import Linear
+from triton_omni.bagel.linear.packed import OneDnnLinear, PlainLinear
 from triton_omni.cli.bench import bench
-from triton_omni.kv import copies
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.device import copies
+from triton_omni.settings import parse_settings
 from triton_omni.tools.bench import limits, measures, overload
 from triton_omni.tools.bench.measures import MEASURES
 from triton_omni.tools.bench.memory import MemoryWatch

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from tests.support import reference, small
 from triton_omni import SetupError
 from triton_omni.cli.bench import bench
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 from triton_omni.tools.bench.engines import engines
 from triton_omni.tools.bench.target import BenchTarget
 

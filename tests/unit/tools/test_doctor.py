@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from tests.support import small
-from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
+from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 from triton_omni.pipeline.memory import devices
 from triton_omni.pipeline.memory.needs import ar_need, dit_need
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime import address_space
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
+from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.doctor import memory, trial
 from triton_omni.tools.doctor.examination import examine
 from triton_omni.tools.doctor.findings import Verdict

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from triton_omni import SetupError
-from triton_omni.runtime.settings import parse_settings
+from triton_omni.settings import parse_settings
 from triton_omni.tools.doctor import ranks
 from triton_omni.tools.doctor.findings import Verdict
 

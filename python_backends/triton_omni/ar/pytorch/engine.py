@@ -34,20 +34,20 @@ from triton_omni.ar.pytorch.pool import KvPool, Swapped
 from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
-from triton_omni.bagel.config import blocks_for
-from triton_omni.bagel.models import TextModel
-from triton_omni.kv.copies import Download, report_if_broken, side_stream
-from triton_omni.kv.graphs import CudaCapture, eagerly
+from triton_omni.bagel.model.models import TextModel
+from triton_omni.bagel.spec.config import blocks_for
+from triton_omni.device.copies import Download, report_if_broken, side_stream
+from triton_omni.device.graphs import CudaCapture, eagerly
+from triton_omni.device.stage_streams import StageStream
+from triton_omni.jobs.messages import Emit, Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.store import ABANDONED
-from triton_omni.kv.streams import StageStream
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.transfers import TransferTracker
 from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.jobs import Emit, Failed, Finished, SamplingParams, TextJob, Tokens
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn, spawn_copy
-from triton_omni.runtime.ticket import Ticket
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")

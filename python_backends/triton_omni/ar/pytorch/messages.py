@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from triton_omni.api.errors import RequestError
+from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.jobs.ticket import Prefix
 from triton_omni.kv.transfers import Direction
-from triton_omni.runtime.jobs import Failed, Finished, SamplingParams, TextJob, Tokens
-from triton_omni.runtime.ticket import Prefix
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner, run_rows, token_facts
 from triton_omni.ar.sampling import SAMPLED_ROWS, Draw, sample_rows
-from triton_omni.bagel.config import BLOCK_TOKENS, blocks_for
 from triton_omni.bagel.layers.cache import PagedRows, PageTable
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.models import TextModel
-from triton_omni.kv.copies import upload
-from triton_omni.kv.graphs import Capture, Work
+from triton_omni.bagel.linear import Linear
+from triton_omni.bagel.model.models import TextModel
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
+from triton_omni.device.copies import upload
+from triton_omni.device.graphs import Capture, Work
 
 _log = logging.getLogger(__name__)
 

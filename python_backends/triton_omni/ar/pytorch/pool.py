@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import BLOCK_TOKENS, TransformerConfig, blocks_for
-from triton_omni.kv.copies import upload
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, TransformerConfig, blocks_for
+from triton_omni.device.copies import upload
 
 Rows = slice | Tensor
 

@@ -11,9 +11,9 @@ from triton_omni.ar.pytorch.pool import KvPool, row_of
 from triton_omni.ar.sampling import Draw, sample_rows
 from triton_omni.bagel.layers.cache import PagedRows
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
-from triton_omni.bagel.models import TextModel
-from triton_omni.bagel.transformer import TokenGroup, run_layers
-from triton_omni.kv.copies import Download, upload
+from triton_omni.bagel.model.models import TextModel
+from triton_omni.bagel.model.transformer import TokenGroup, run_layers
+from triton_omni.device.copies import Download, upload
 
 _PENDING = -1  # in place of an id: the token that the job sampled last
 

@@ -30,9 +30,9 @@ from triton_omni.ar.pytorch.messages import (
 )
 from triton_omni.ar.pytorch.preemption import Overcommit, choose_victims, pause_steps
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS, Phase, Sequence
+from triton_omni.jobs.messages import Failed, Finished, TextJob, Tokens
+from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.transfers import Direction, Transfer, TransferTracker
-from triton_omni.runtime.jobs import Failed, Finished, TextJob, Tokens
-from triton_omni.runtime.ticket import Ticket
 
 _LOAD_ATTEMPTS = 3
 

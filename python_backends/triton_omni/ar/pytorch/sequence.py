@@ -5,9 +5,9 @@ from functools import cached_property
 
 from triton_omni.ar.contract import PhaseTimer
 from triton_omni.ar.pytorch.messages import ScheduledChunk
-from triton_omni.bagel.config import blocks_for
-from triton_omni.runtime.jobs import TextJob
-from triton_omni.runtime.ticket import next_position, slot_count
+from triton_omni.bagel.spec.config import blocks_for
+from triton_omni.jobs.messages import TextJob
+from triton_omni.jobs.ticket import next_position, slot_count
 
 # Rounding depends on where a prefill is cut, so the cuts may depend on nothing but the span and the settings.
 CHUNK_TOKENS = 256

@@ -17,8 +17,8 @@ from triton_omni.ar.trtllm.handoff import Handoff, HandoffRegistry
 from triton_omni.ar.trtllm.job_runner import ExecutorHung
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool
 from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK, Limits
-from triton_omni.bagel.config import TransformerConfig
-from triton_omni.runtime.settings import Settings
+from triton_omni.bagel.spec.config import TransformerConfig
+from triton_omni.settings import Settings
 
 _MEMORY_FRACTION = 0.99  # of what its trial run leaves, for the pool; `max_tokens` is the cap that counts
 _MOST_GRAPHS = 128  # each takes memory, and time at every start

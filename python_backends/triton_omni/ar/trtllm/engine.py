@@ -11,11 +11,11 @@ from triton_omni.ar.contract import why_unrunnable
 from triton_omni.ar.trtllm.admission import BlockAdmission
 from triton_omni.ar.trtllm.job_runner import EngineParts, ExecutorHung, JobRunner
 from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK, Limits
-from triton_omni.bagel.config import blocks_for
-from triton_omni.runtime.jobs import Emit, Failed, Finished, TextJob
+from triton_omni.bagel.spec.config import blocks_for
+from triton_omni.jobs.messages import Emit, Failed, Finished, TextJob
+from triton_omni.jobs.ticket import slot_count
 from triton_omni.runtime.metrics import Metric
 from triton_omni.runtime.threads import spawn
-from triton_omni.runtime.ticket import slot_count
 
 _log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.ar.sampling import SAMPLED_ROWS, Draw, sample_rows
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool, key_shift
-from triton_omni.kv.copies import Download
-from triton_omni.runtime.jobs import SamplingParams, TextJob
-from triton_omni.runtime.ticket import slot_count
+from triton_omni.device.copies import Download
+from triton_omni.jobs.messages import SamplingParams, TextJob
+from triton_omni.jobs.ticket import slot_count
 
 _PLACEHOLDER = 0  # stands for a slot of the prefix; it is never embedded
 

@@ -14,10 +14,10 @@ from triton_omni.api.errors import StageFailed
 from triton_omni.ar.contract import PhaseTimer
 from triton_omni.ar.trtllm.handoff import Handoff
 from triton_omni.ar.trtllm.uploads import Uploader
+from triton_omni.jobs.messages import Emit, Finished, TextJob, Tokens
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.transfers import Direction
-from triton_omni.runtime.jobs import Emit, Finished, TextJob, Tokens
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import in_thread
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from triton_omni.api.errors import Reason, SetupError, StageFailed
 from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK
-from triton_omni.bagel.config import TransformerConfig, blocks_for
-from triton_omni.kv.copies import upload
-from triton_omni.runtime.ticket import Prefix, next_position, slot_count
+from triton_omni.bagel.spec.config import TransformerConfig, blocks_for
+from triton_omni.device.copies import upload
+from triton_omni.jobs.ticket import Prefix, next_position, slot_count
 
 
 class TrtllmKvPool:

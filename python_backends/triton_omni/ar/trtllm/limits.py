@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from triton_omni.bagel.config import TransformerConfig, blocks_for
-from triton_omni.runtime.settings import Settings
+from triton_omni.bagel.spec.config import TransformerConfig, blocks_for
+from triton_omni.settings import Settings
 
 TOKENS_PER_BLOCK = 32  # TensorRT-LLM's; the PyTorch engine's blocks are smaller
 

@@ -13,10 +13,10 @@ from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool
 from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK, Limits
 from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
 from triton_omni.ar.trtllm.uploads import Uploader
-from triton_omni.bagel.config import TransformerConfig
+from triton_omni.bagel.spec.config import TransformerConfig
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 
 def start_engine(

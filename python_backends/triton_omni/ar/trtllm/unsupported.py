@@ -1,8 +1,8 @@
 """The settings that TensorRT-LLM cannot honour. The launcher asks too, so this does without torch."""
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.config import TransformerConfig
-from triton_omni.runtime.settings import Settings
+from triton_omni.bagel.spec.config import TransformerConfig
+from triton_omni.settings import Settings
 
 OTHER_ENGINE = "use --ar-engine pytorch"
 

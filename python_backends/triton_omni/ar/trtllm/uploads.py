@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from triton_omni.kv.copies import upload_aside
+from triton_omni.device.copies import upload_aside
 
 
 class Uploader:

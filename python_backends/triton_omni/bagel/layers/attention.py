@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.bagel.layers.linear import cpu_has
+from triton_omni.bagel.linear import cpu_has
 
 _MANY_QUERIES, _QUERY_BLOCK = 64, 1024
 

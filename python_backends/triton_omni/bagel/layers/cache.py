@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import BLOCK_TOKENS
+from triton_omni.bagel.spec.config import BLOCK_TOKENS
 
 
 class Attention(Protocol):

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from triton_omni.bagel.layers.attention import KeysAndValues, attend
 from triton_omni.bagel.layers.cache import Attention, PageTable
-from triton_omni.bagel.layers.linear import Product, Rows, scaled
 from triton_omni.bagel.layers.norm import RMSNorm
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.linear import Product, Rows, scaled
 
 Format = torch.dtype | None
 

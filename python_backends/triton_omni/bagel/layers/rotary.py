@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import TransformerConfig
+from triton_omni.bagel.spec.config import TransformerConfig
 
 
 class RotaryEmbedding:

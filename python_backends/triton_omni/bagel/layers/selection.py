@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.config import TransformerConfig
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
-from triton_omni.bagel.layers.linear import Linear, Unscaled
-from triton_omni.bagel.layers.tuning import tune
 from triton_omni.bagel.layers.twins import Trial
+from triton_omni.bagel.linear import Linear, Unscaled
+from triton_omni.bagel.linear.tuning import tune
+from triton_omni.bagel.spec.config import TransformerConfig
 
 _log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 from triton_omni.bagel.layers.attention import gives_weights
 from triton_omni.bagel.layers.cache import CachedAttention, PageTable
 from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN, Format, Kernels, on_device
-from triton_omni.bagel.layers.linear import Product, Quantised, Rows, Unscaled
 from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.quantised import quantise
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.linear import Product, Quantised, Rows, Unscaled
+from triton_omni.bagel.linear.quantised import quantise
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 
 # Relative errors, by the dtype of a result. In 8 bits, twins round a few values to different neighbours.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.01, torch.int8: 0.015, torch.float8_e4m3fn: 0.025}

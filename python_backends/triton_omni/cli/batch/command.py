@@ -21,7 +21,7 @@ from triton_omni.cli.connection import connect, connection_flags, take_settings
 from triton_omni.cli.generate import input_flags, printable, read_image_flags
 from triton_omni.cli.options import given, read_settings
 from triton_omni.cli.remote import Remote
-from triton_omni.runtime.config_file import read_config_file
+from triton_omni.settings.config_file import read_config_file
 
 _PATIENCE_S = 3600  # with a server that is full, and answers no line
 _MODEL_CHANGED = "the server's model changed during the run"

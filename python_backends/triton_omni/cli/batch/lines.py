@@ -11,8 +11,8 @@ from typing import Any
 
 from triton_omni.api import images
 from triton_omni.api.errors import InvalidArgument, SetupError, quote
+from triton_omni.api.images.sources import is_path, read_sources
 from triton_omni.api.request import Request, parse_request
-from triton_omni.api.sources import is_path, read_sources
 from triton_omni.cli.metadata import WITHOUT_EFFECT
 
 _OBJECT = re.compile(r"""\{\s*(["'\u201c]|\w+\s*:.*\}$)""")  # a prompt may begin with {red|blue}

@@ -11,11 +11,11 @@ from typing import Any
 from triton_omni.api.errors import InvalidArgument, SetupError
 from triton_omni.api.fingerprint import same_weights
 from triton_omni.api.request import Request
-from triton_omni.bagel.hub import open_checkpoint
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.client import Client
 from triton_omni.pipeline.memory.fitting import precheck
-from triton_omni.runtime.settings import Settings, parse_settings
+from triton_omni.settings import Settings, parse_settings
 
 _log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.device.stage_streams import StageStream
 from triton_omni.dit.parallel import messages
 from triton_omni.dit.parallel.collectives import CollectiveError, Collectives
 from triton_omni.dit.parallel.share_pass import SharePass
 from triton_omni.dit.span_pass import BranchKv
-from triton_omni.kv.streams import StageStream
 from triton_omni.runtime.threads import spawn
 
 

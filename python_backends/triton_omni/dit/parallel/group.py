@@ -14,15 +14,15 @@ from torch import Tensor
 
 from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.bagel.layers.kernels import on_device
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.transformer import Expert
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.transformer import Expert
+from triton_omni.device.copies import report_if_broken
 from triton_omni.dit.parallel import messages
 from triton_omni.dit.parallel.collectives import require_backend
 from triton_omni.dit.parallel.ranks import RankLost, Ranks
 from triton_omni.dit.parallel.share_pass import SharePass
 from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass, require_adapter
-from triton_omni.kv.copies import report_if_broken
-from triton_omni.runtime.jobs import Lora
+from triton_omni.jobs.messages import Lora
 from triton_omni.runtime.threads import in_thread, spawn
 
 _log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from triton_omni.bagel.models import ImageModel
-from triton_omni.runtime.jobs import Lora
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.jobs.messages import Lora
 
 HEARTBEAT_S = 0.5
 ECHO_S = 2.0  # a failed collective is reported only after this, so that its cause is heard first

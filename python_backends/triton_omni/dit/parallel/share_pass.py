@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triton_omni.bagel.config import BagelConfig
 from triton_omni.bagel.layers.cache import CachedAttention
 from triton_omni.bagel.layers.kernels import Kernels
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.transformer import Expert
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.transformer import Expert
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.dit.parallel.collectives import Collectives
 from triton_omni.dit.span_pass import BranchKv, PatchAttention, SpanPass
-from triton_omni.runtime.jobs import Lora
+from triton_omni.jobs.messages import Lora
 
 
 def share_length(patches: int, ranks: int) -> int:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.layers.streams import stream_for
+from triton_omni.device.streams import stream_for
 
 
 def describe(device: torch.device) -> str:

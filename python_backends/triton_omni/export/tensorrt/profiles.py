@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.parts import Part
+from triton_omni.bagel.spec.parts import Part
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

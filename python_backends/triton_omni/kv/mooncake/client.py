@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.kv.mooncake.listeners import confined_to
-from triton_omni.runtime.settings import Settings, split_address
+from triton_omni.settings import Settings, split_address
 
 Buffer = NDArray[np.uint8]
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from triton_omni.runtime.addresses import is_loopback
+from triton_omni.settings.addresses import is_loopback
 
 _log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.mooncake import names
 from triton_omni.kv.mooncake.client import Absent, Buffer, Client, Unavailable
 from triton_omni.kv.mooncake.open_keys import OpenKeys
 from triton_omni.kv.mooncake.retrier import Retrier
 from triton_omni.kv.store import ALREADY_FILLED, SharedMemoryStore, check_bytes, check_size, describe
-from triton_omni.runtime.settings import Settings
-from triton_omni.runtime.ticket import Blob
+from triton_omni.settings import Settings
 
 _OUTAGE_S = 5.0
 # Mooncake reports success for a put that it ignored. An entry's last bytes tell whose put it is.

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime import address_space
+from triton_omni.settings.planned import PlannedSettings
 
 _VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 

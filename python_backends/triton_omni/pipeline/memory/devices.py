@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from triton_omni.api.errors import SetupError
+from triton_omni.device.driver import gpu_count, refuse_card_without_driver, refuse_faulty_driver
 from triton_omni.pipeline.memory.host import free_on_host
 from triton_omni.pipeline.memory.needs import amount
-from triton_omni.runtime.gpu_driver import gpu_count, refuse_card_without_driver, refuse_faulty_driver
 from triton_omni.runtime.run_folder import default_store_bytes
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def free_on_gpus(names: Sequence[str]) -> dict[str, int]:
     """What this process's context and torch's cache hold counts as free."""
     import torch
 
-    from triton_omni.bagel.loader import choose_device
+    from triton_omni.bagel.loading.loader import choose_device
 
     free = {}
     for name in names:

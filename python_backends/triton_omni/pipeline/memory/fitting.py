@@ -8,12 +8,12 @@ from itertools import combinations
 from pydantic import ByteSize
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import Precheck
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.hub import Precheck
 from triton_omni.pipeline.memory import needs
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.plan import Plan, as_asked
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from triton_omni.ar.trtllm.limits import Limits
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import BagelConfig
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.dit.scheduler import HELD_TOKENS, started_spans
 from triton_omni.pipeline.memory import weights
-from triton_omni.pipeline.memory.planned import PlannedSettings
+from triton_omni.settings.planned import PlannedSettings
 
 _RESIDENT_TOKENS = 1 << 15  # that stay on the device: 1.9 GB, which is three 1024² sources
 _BRANCHES = 3

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import BagelConfig
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.pipeline.memory import needs
 from triton_omni.pipeline.memory.devices import CONTEXT_BYTES, Devices
 from triton_omni.pipeline.memory.needs import StageMemory, amount
-from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.placement import inner_stages
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
+from triton_omni.settings.placement import inner_stages
+from triton_omni.settings.planned import PlannedSettings
 
 _ALLOCATOR_SHARE = 1 / 50  # of a GPU, for the gaps between tensors and the libraries' workspaces
 _PROCESS_BYTES = 4 * 10**9  # of the host, for our processes, CUDA's libraries and the copies' buffers

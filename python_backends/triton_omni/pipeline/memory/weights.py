@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig
+from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig
 
 
 def projections(config: TransformerConfig) -> int:

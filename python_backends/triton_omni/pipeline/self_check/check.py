@@ -8,11 +8,11 @@ from typing import Literal
 from safetensors.torch import load, save
 
 from triton_omni.api.errors import RequestError
+from triton_omni.jobs.messages import TextJob, Worker
 from triton_omni.pipeline.self_check import verdict
 from triton_omni.pipeline.self_check.probe import Findings, Probe, ask_engine, ask_expert
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.runtime.files import write_atomically
-from triton_omni.runtime.jobs import TextJob, Worker
 
 _log = logging.getLogger(__name__)
 

@@ -15,20 +15,20 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import StageFailed
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.config import TransformerConfig
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.layers.attention import Causal
 from triton_omni.bagel.layers.cache import CachedAttention
 from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
-from triton_omni.bagel.models import ImageModel
-from triton_omni.bagel.tensor_names import EMBEDDINGS
-from triton_omni.bagel.tokenizer import Tokenizer
-from triton_omni.bagel.transformer import TokenGroup, run_layers
+from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
+from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.model.transformer import TokenGroup, run_layers
+from triton_omni.bagel.spec.config import TransformerConfig
+from triton_omni.jobs.messages import Event, Failed, Finished, SamplingParams, TextJob, Tokens, Worker
+from triton_omni.jobs.ticket import Prefix, Ticket
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.runtime.jobs import Event, Failed, Finished, SamplingParams, TextJob, Tokens, Worker
-from triton_omni.runtime.settings import Settings
-from triton_omni.runtime.ticket import Prefix, Ticket
+from triton_omni.settings import Settings
 
 Findings = dict[str, Tensor]
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.models import ImageModel
+from triton_omni.bagel.model.models import ImageModel
 from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
+from triton_omni.jobs.messages import Lora
 from triton_omni.pipeline.self_check import verdict
-from triton_omni.runtime.jobs import Lora
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

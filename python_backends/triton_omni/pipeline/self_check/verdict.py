@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_omni.api.errors import SetupError
 from triton_omni.pipeline.self_check.probe import Findings
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 # Relative errors. bfloat16's rounding reaches 0.03 in 28 layers; keys that are one position off, 0.2.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}

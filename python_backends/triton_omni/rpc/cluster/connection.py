@@ -8,10 +8,10 @@ from functools import partial
 from triton_omni.api.errors import Overloaded, RequestError, StageFailed
 from triton_omni.client.endpoint import Endpoint
 from triton_omni.client.over_grpc import GrpcTransport
+from triton_omni.jobs.messages import Displaced, Emit, Job
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import Handshake, StageCaller
 from triton_omni.rpc.remote import RemoteWorker
-from triton_omni.runtime.jobs import Displaced, Emit, Job
 from triton_omni.runtime.metrics import Metrics, record_counts
 from triton_omni.runtime.threads import spawn
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from triton_omni.rpc.cluster.connection import ReplicaConnection
 from triton_omni.rpc.cluster.handshake import StageCaller
-from triton_omni.runtime.settings import split_address
 from triton_omni.runtime.threads import spawn
+from triton_omni.settings import split_address
 
 _RESOLVE_S = 2
 

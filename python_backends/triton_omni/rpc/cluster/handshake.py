@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from triton_omni.api.errors import Reason, StageFailed, quote
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.store import Store
 from triton_omni.rpc import wire
-from triton_omni.runtime.settings import Settings
-from triton_omni.runtime.ticket import Blob
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from triton_omni.bagel.checkpoint import Checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.kv.store import Store
 from triton_omni.rpc.cluster.connection import ReplicaConnection
 from triton_omni.rpc.cluster.discovery import ReplicaDiscovery
 from triton_omni.rpc.cluster.handshake import Handshake, StageCaller
 from triton_omni.rpc.cluster.replica_pool import ReplicaPool
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.placement import ReplicaPlace, cluster_secret, local_replicas
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
+from triton_omni.settings.placement import ReplicaPlace, cluster_secret, local_replicas
 
 _FIRST_CONTACT_S = 3
 

@@ -9,9 +9,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from triton_omni.api.errors import Cancelled, Reason, RequestError, StageFailed
-from triton_omni.rpc.cluster.routing import Router
-from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.jobs import (
+from triton_omni.jobs.messages import (
     DenoiseJob,
     Displaced,
     Emit,
@@ -23,6 +21,8 @@ from triton_omni.runtime.jobs import (
     StageJob,
     Worker,
 )
+from triton_omni.rpc.cluster.routing import Router
+from triton_omni.runtime.inbox import Inbox
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import spawn
 

@@ -5,12 +5,12 @@ import time
 from contextlib import suppress
 
 from triton_omni.api.errors import Overloaded, StageFailed, Timeout
+from triton_omni.jobs.messages import Failure
 from triton_omni.rpc.control import Instruction
 from triton_omni.runtime.address_space import with_limit
-from triton_omni.runtime.jobs import Failure
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher.process import TICK_S, TritonProcess
 from triton_omni.serving.launcher.watchdog import TRITON, Watchdog
+from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from triton_omni.api.errors import SetupError
-from triton_omni.runtime.numpy_check import check_numpy
+from triton_omni.serving.common.numpy_check import check_numpy
 
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Paths are bytes, as Triton's Python takes file names to be ASCII.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from triton_omni.runtime.address_space import with_limit
-from triton_omni.runtime.placement import local_replicas
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher import backoff
 from triton_omni.serving.launcher.process import TritonProcess
+from triton_omni.settings import Settings
+from triton_omni.settings.placement import local_replicas
 
 _log = logging.getLogger(__name__)
 

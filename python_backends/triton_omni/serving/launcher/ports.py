@@ -6,8 +6,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from triton_omni.api.errors import SetupError
-from triton_omni.runtime.addresses import LOOPBACK, launched_args, refuse_open_ports, triton_host, with_port
-from triton_omni.runtime.settings import API_KEY_VARIABLE, Settings
+from triton_omni.settings import API_KEY_VARIABLE, Settings
+from triton_omni.settings.addresses import (
+    LOOPBACK,
+    launched_args,
+    refuse_open_ports,
+    triton_host,
+    with_port,
+)
 
 _log = logging.getLogger(__name__)
 

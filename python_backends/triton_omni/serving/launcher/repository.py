@@ -7,15 +7,15 @@ from pathlib import Path
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.names import DEFAULT_NAME
-from triton_omni.bagel.hub import open_checkpoint, with_local_paths
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.hub import open_checkpoint, with_local_paths
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit_to_memory, precheck
 from triton_omni.pipeline.memory.plan import as_asked
-from triton_omni.runtime.addresses import address_flags
-from triton_omni.runtime.placement import inner_stages
-from triton_omni.runtime.settings import LAUNCHER, OPENAI, Settings, marked
+from triton_omni.settings import LAUNCHER, OPENAI, Settings, marked
+from triton_omni.settings.addresses import address_flags
+from triton_omni.settings.placement import inner_stages
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _CONFIG, _SCRIPT = "config.pbtxt", "1/model.py"

@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel import demo
 from triton_omni.pipeline.engine_choice import fall_back
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.runtime.address_space import require_room_for_a_server
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings, split_address
 from triton_omni.serving.launcher import backoff
 from triton_omni.serving.launcher.endings import abandon, drain, outage
 from triton_omni.serving.launcher.local_replicas import keep_replicas
@@ -33,9 +31,11 @@ from triton_omni.serving.launcher.process import TritonProcess, raise_descriptor
 from triton_omni.serving.launcher.repository import resolve
 from triton_omni.serving.launcher.tls_files import check_tls_files
 from triton_omni.serving.launcher.watchdog import TRITON
+from triton_omni.settings import Settings, split_address
+from triton_omni.settings.planned import PlannedSettings
 
 if TYPE_CHECKING:
-    from triton_omni.serving.openai.channel import TritonChannel
+    from triton_omni.serving.openai.backend.channel import TritonChannel
 
 _log = logging.getLogger(__name__)
 

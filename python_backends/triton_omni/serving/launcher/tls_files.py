@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from triton_omni.api.errors import SetupError
-from triton_omni.runtime.settings import Settings
-from triton_omni.runtime.triton_args import read_triton_args
+from triton_omni.settings import Settings
+from triton_omni.settings.triton_args import read_triton_args
 
 
 def check_tls_files(settings: Settings, triton_args: Sequence[str]) -> None:

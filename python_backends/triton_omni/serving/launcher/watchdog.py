@@ -10,13 +10,13 @@ import psutil
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.names import PARTS
-from triton_omni.pipeline.memory.planned import PlannedSettings
 from triton_omni.rpc.control import Instruction, Status, instruct
-from triton_omni.runtime.loaded_models import LoadedModels
 from triton_omni.runtime.metrics import BufferedMetrics
-from triton_omni.runtime.placement import ReplicaPlace, inner_stages, shares_a_process
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
+from triton_omni.serving.common.loaded_models import LoadedModels
+from triton_omni.settings import Settings
+from triton_omni.settings.placement import ReplicaPlace, inner_stages, shares_a_process
+from triton_omni.settings.planned import PlannedSettings
 
 _log = logging.getLogger(__name__)
 

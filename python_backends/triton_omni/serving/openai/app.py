@@ -16,17 +16,18 @@ from starlette.staticfiles import StaticFiles
 
 from triton_omni.api.errors import quote
 from triton_omni.bagel import demo
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.runtime.settings import Settings
-from triton_omni.serving.openai import backend, chat, pictures
-from triton_omni.serving.openai.body import read_fields
-from triton_omni.serving.openai.channel import TritonChannel
-from triton_omni.serving.openai.errors import ApiError, invalid, unavailable
-from triton_omni.serving.openai.health import Health
-from triton_omni.serving.openai.models import find_model, listed_models
-from triton_omni.serving.openai.replies import StreamedReply, WholeReply
+from triton_omni.serving.openai import backend
+from triton_omni.serving.openai.backend.channel import TritonChannel
+from triton_omni.serving.openai.backend.health import Health
+from triton_omni.serving.openai.http.body import read_fields
+from triton_omni.serving.openai.routes import chat, pictures
+from triton_omni.serving.openai.routes.replies import StreamedReply, WholeReply
+from triton_omni.serving.openai.wire.errors import ApiError, invalid, unavailable
+from triton_omni.serving.openai.wire.models import find_model, listed_models
+from triton_omni.settings import Settings
 
 _PLAYGROUND = Path(__file__).resolve().parent / "playground"
 

@@ -12,19 +12,19 @@ from functools import partial
 import uvicorn
 from starlette.formparsers import MultiPartParser
 
-from triton_omni.runtime.addresses import grpc_target, with_port
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.settings import Settings
 from triton_omni.runtime.threads import spawn
-from triton_omni.runtime.triton_args import read_triton_args
-from triton_omni.serving.openai.acceptor import Acceptor
-from triton_omni.serving.openai.access import AccessControl
 from triton_omni.serving.openai.app import create_app
-from triton_omni.serving.openai.arrival import noting_arrivals
-from triton_omni.serving.openai.channel import TritonChannel
-from triton_omni.serving.openai.connection import Connection
-from triton_omni.serving.openai.errors import STATUSES
-from triton_omni.serving.openai.uploads import Uploads
+from triton_omni.serving.openai.backend.channel import TritonChannel
+from triton_omni.serving.openai.http.acceptor import Acceptor
+from triton_omni.serving.openai.http.access import AccessControl
+from triton_omni.serving.openai.http.arrival import noting_arrivals
+from triton_omni.serving.openai.http.connection import Connection
+from triton_omni.serving.openai.http.uploads import Uploads
+from triton_omni.serving.openai.wire.errors import STATUSES
+from triton_omni.settings import Settings
+from triton_omni.settings.addresses import grpc_target, with_port
+from triton_omni.settings.triton_args import read_triton_args
 
 _FLUSH_S = 10  # Triton has been drained by then; this is for slow readers of the last answers
 

@@ -13,21 +13,21 @@ from triton_omni.api.request import HEALTH
 from triton_omni.bagel import demo
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
+from triton_omni.jobs.messages import Answer, Event, Failed, RequestPayload, Worker
 from triton_omni.kv.opening import open_store, store_budget
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import StageCaller, identity, sample
 from triton_omni.rpc.control import ControlServer, Instruction, Status, instruct
 from triton_omni.rpc.remote import RemoteWorker
-from triton_omni.runtime.jobs import Answer, Event, Failed, RequestPayload, Worker
 from triton_omni.runtime.metrics import Metric, record_counts
-from triton_omni.runtime.placement import ReplicaPlace, inner_stages, local_replicas, shares_a_process
-from triton_omni.serving.triton import calls, tensors
-from triton_omni.serving.triton.load_order import require_loaded, servers_args
-from triton_omni.serving.triton.worker import Service, WorkerModel, reply_later
+from triton_omni.serving.triton.backend import calls, tensors
+from triton_omni.serving.triton.backend.load_order import require_loaded, servers_args
+from triton_omni.serving.triton.backend.worker import Service, WorkerModel, reply_later
+from triton_omni.settings.placement import ReplicaPlace, inner_stages, local_replicas, shares_a_process
 
 if TYPE_CHECKING:
     from triton_omni.rpc.cluster.remote_stages import RemoteStages
-    from triton_omni.serving.triton.tracing import Tracing
+    from triton_omni.serving.triton.backend.tracing import Tracing
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class CoordinatorModel(WorkerModel):
         options = servers_args().opentelemetry
         if options is None:
             return None
-        from triton_omni.serving.triton.tracing import Tracing  # slow to import
+        from triton_omni.serving.triton.backend.tracing import Tracing  # slow to import
 
         return self.cleanup.enter_context(closing(Tracing(options)))
 

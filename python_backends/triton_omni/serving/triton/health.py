@@ -7,10 +7,10 @@ from triton_omni.api.errors import InvalidArgument, StageFailed
 from triton_omni.api.request import HEALTH
 from triton_omni.rpc.control import Instruction, instruct
 from triton_omni.runtime.metrics import Metric
-from triton_omni.runtime.placement import inner_stages
-from triton_omni.serving.triton import tensors
-from triton_omni.serving.triton.base import Model
-from triton_omni.serving.triton.worker import reply_later
+from triton_omni.serving.triton.backend import tensors
+from triton_omni.serving.triton.backend.base import Model
+from triton_omni.serving.triton.backend.worker import reply_later
+from triton_omni.settings.placement import inner_stages
 
 
 class HealthModel(Model):

@@ -6,11 +6,11 @@ import triton_python_backend_utils as pb_utils
 
 from triton_omni.api.errors import blame
 from triton_omni.api.request import HEALTH
+from triton_omni.jobs.messages import Answer
 from triton_omni.rpc import wire
 from triton_omni.rpc.control import ControlServer, Status
-from triton_omni.runtime.jobs import Answer
-from triton_omni.serving.triton import tensors
-from triton_omni.serving.triton.base import Model
+from triton_omni.serving.triton.backend import tensors
+from triton_omni.serving.triton.backend.base import Model
 
 
 class _Watched(Model):

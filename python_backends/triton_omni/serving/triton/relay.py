@@ -13,9 +13,9 @@ from typing import Protocol
 import msgspec
 
 from triton_omni.api.errors import Reason, RequestError, StageFailed, blame
+from triton_omni.jobs.messages import Failure
 from triton_omni.rpc import wire
 from triton_omni.rpc.control import Instruction, Status
-from triton_omni.runtime.jobs import Failure
 from triton_omni.runtime.threads import spawn
 
 _TIMEOUT_S = 15  # longer than the silence after which a coordinator gives a stage up

@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 
 from triton_omni.api.errors import Reason, RequestError, SetupError, StageFailed, blame
+from triton_omni.jobs.messages import Worker
+from triton_omni.jobs.ticket import Blob
 from triton_omni.pipeline.self_check.check import SelfCheck
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import identity, mismatch
 from triton_omni.rpc.control import Instruction, Status
-from triton_omni.runtime.jobs import Worker
 from triton_omni.runtime.metrics import Metrics, record_counts
-from triton_omni.runtime.ticket import Blob
-from triton_omni.serving.triton.worker import Service
+from triton_omni.serving.triton.backend.worker import Service
 
 _log = logging.getLogger(__name__)
 

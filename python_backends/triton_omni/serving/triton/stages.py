@@ -10,17 +10,17 @@ from typing import Any
 
 from triton_omni.api.errors import InvalidArgument
 from triton_omni.api.request import HEALTH
+from triton_omni.jobs.messages import Worker
 from triton_omni.kv.opening import open_store
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import identity
 from triton_omni.rpc.control import ControlServer, Instruction, Status
-from triton_omni.runtime.addresses import refuse_open_ports
-from triton_omni.runtime.jobs import Worker
-from triton_omni.runtime.placement import cluster_secret, shares_a_process
-from triton_omni.serving.triton import tensors
-from triton_omni.serving.triton.load_order import servers_args
+from triton_omni.serving.triton.backend import tensors
+from triton_omni.serving.triton.backend.load_order import servers_args
+from triton_omni.serving.triton.backend.worker import WorkerModel, reply_later
 from triton_omni.serving.triton.relay import RelayedStage, RelayServer, Stage
-from triton_omni.serving.triton.worker import WorkerModel, reply_later
+from triton_omni.settings.addresses import refuse_open_ports
+from triton_omni.settings.placement import cluster_secret, shares_a_process
 
 
 class _Stage(WorkerModel):

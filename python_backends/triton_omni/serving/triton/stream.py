@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from triton_omni.api.errors import RequestError, blame
+from triton_omni.jobs.messages import Answer, Event, Failed, Progress
 from triton_omni.rpc.control import ControlServer, Instruction, Status
 from triton_omni.rpc.remote import RemoteWorker
-from triton_omni.runtime.jobs import Answer, Event, Failed, Progress
 from triton_omni.runtime.threads import spawn
-from triton_omni.serving.triton import calls, tensors
-from triton_omni.serving.triton.base import Model
-from triton_omni.serving.triton.load_order import require_loaded
+from triton_omni.serving.triton.backend import calls, tensors
+from triton_omni.serving.triton.backend.base import Model
+from triton_omni.serving.triton.backend.load_order import require_loaded
 
 _CANCELLATION_CHECK_S = 0.05
 _NO_LATENT = np.zeros((0, 0), np.float32)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from triton_omni.api.result import Result
-from triton_omni.bagel.hub import open_checkpoint
-from triton_omni.bagel.tokenizer import Tokenizer
+from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.client import Client
 from triton_omni.tools.bench.report import Figure
 from triton_omni.tools.bench.target import BenchTarget, at_once, seconds

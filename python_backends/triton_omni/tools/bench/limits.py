@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from triton_omni.bagel.config import TransformerConfig
-from triton_omni.bagel.layers.linear import Linear
-from triton_omni.bagel.layers.tuning import native_kernels, tune
-from triton_omni.bagel.transformer import Layer
-from triton_omni.kv.copies import DeviceEvent
+from triton_omni.bagel.linear import Linear
+from triton_omni.bagel.linear.tuning import native_kernels, tune
+from triton_omni.bagel.model.transformer import Layer
+from triton_omni.bagel.spec.config import TransformerConfig
+from triton_omni.device.copies import DeviceEvent
 
 _SUSTAINED_S, _MOST_READINGS, _QUEUED_CALLS = 2, 200, 20
 _CPU_CHUNKS = (1, 3)  # a third of a picture's rows suits a CPU's caches and malloc better than all

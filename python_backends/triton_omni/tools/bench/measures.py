@@ -9,13 +9,13 @@ from functools import partial
 
 import torch
 
-from triton_omni.bagel.hub import open_checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.client import Client
 from triton_omni.dit.guidance import branches_at, schedule
+from triton_omni.jobs.messages import Guidance
 from triton_omni.pipeline import Pipeline
 from triton_omni.pipeline.memory.needs import ar_need, dit_need
-from triton_omni.pipeline.memory.planned import PlannedSettings
-from triton_omni.runtime.jobs import Guidance
+from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.limits import Projections, linear_rate, projection_flops
 from triton_omni.tools.bench.memory import MemoryWatch, servers_host_bytes
 from triton_omni.tools.bench.models import BAGEL_7B

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_omni.bagel import demo
-from triton_omni.bagel.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
-from triton_omni.bagel.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 
 BAGEL_7B = BagelConfig(
     transformer=TransformerConfig(

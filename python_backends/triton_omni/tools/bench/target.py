@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 from triton_omni.api.result import Result
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.loader import choose_device
+from triton_omni.bagel.loading.loader import choose_device
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.client import Client
 from triton_omni.pipeline import Pipeline
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 
 PROMPT = "a red circle on a blue square"
 

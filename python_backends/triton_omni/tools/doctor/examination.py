@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 
 from triton_omni.api.errors import RequestError, SetupError
-from triton_omni.bagel.checkpoint import Checkpoint
-from triton_omni.bagel.hub import open_checkpoint
-from triton_omni.bagel.loader import check_weights, choose_device
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.bagel.loading.loader import check_weights, choose_device
 from triton_omni.export.tensorrt.running import find_plans
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fits, precheck
 from triton_omni.pipeline.memory.needs import source_tokens
 from triton_omni.pipeline.memory.plan import as_asked
-from triton_omni.runtime.settings import Settings
+from triton_omni.settings import Settings
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.doctor import memory, system, trial
 from triton_omni.tools.doctor.findings import Finding, Verdict

@@ -6,8 +6,8 @@ import torch
 
 from triton_omni.api.errors import RequestError, SetupError
 from triton_omni.client import Client
-from triton_omni.runtime.settings import Settings, parse_settings
 from triton_omni.serving.launcher.supervisor import private_server
+from triton_omni.settings import Settings, parse_settings
 from triton_omni.tools.doctor.findings import Finding, Verdict
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 
 from triton_omni.api.version import __version__
-from triton_omni.bagel.loader import choose_device
+from triton_omni.bagel.loading.loader import choose_device
 from triton_omni.kv.opening import store_budget
 from triton_omni.pipeline.memory.devices import refuse_faulty_gpus, wanted_gpus
 from triton_omni.pipeline.memory.needs import amount
 from triton_omni.runtime.address_space import require_room_for_a_server
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher.installation import find_tritonserver
+from triton_omni.settings import Settings
 from triton_omni.tools.doctor.findings import Finding, Verdict
 
 

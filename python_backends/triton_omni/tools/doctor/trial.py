@@ -9,11 +9,11 @@ from PIL import Image
 
 from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.ar.trtllm.unsupported import refuse_unsupported
-from triton_omni.bagel.config import BagelConfig
-from triton_omni.bagel.loader import choose_device
+from triton_omni.bagel.loading.loader import choose_device
+from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.client import Client
-from triton_omni.runtime.settings import Settings
 from triton_omni.serving.launcher.supervisor import private_server
+from triton_omni.settings import Settings
 from triton_omni.tools.doctor.findings import Finding, Verdict
 
 ENGINES = ("pytorch", "trtllm")

@@ -15,8 +15,8 @@ from triton_omni.bagel.layers.fused.rows import (
     tile_shape,
 )
 from triton_omni.bagel.layers.kernels import Format
-from triton_omni.bagel.layers.linear import Product, Rows
 from triton_omni.bagel.layers.norm import RMSNorm
+from triton_omni.bagel.linear import Product, Rows
 
 
 @triton.jit(do_not_specialize=["count"])

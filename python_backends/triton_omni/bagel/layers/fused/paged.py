@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.bagel.config import BLOCK_TOKENS
 from triton_omni.bagel.layers.cache import PageTable
 from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, narrow
 from triton_omni.bagel.layers.fused.rows import power_of_two
 from triton_omni.bagel.layers.fused.softmax import LEAST_SIDE, attend_tile
+from triton_omni.bagel.spec.config import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _SPLITS = 2 if INTERPRETED else 32  # enough for one row to fill a GPU

@@ -5,10 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.bagel.layers import quantised
 from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, narrow
 from triton_omni.bagel.layers.kernels import Format
-from triton_omni.bagel.layers.linear import Product, Quantised, Rows, Unscaled
+from triton_omni.bagel.linear import Product, Quantised, Rows, Unscaled, quantised
 
 # Numbers that a program takes at once. The interpreter spends its time on programs, not on numbers.
 TILE = 1 << 16 if INTERPRETED else 1 << 12

@@ -14,7 +14,7 @@ from triton_omni.bagel.layers.fused.rows import (
     values_of,
 )
 from triton_omni.bagel.layers.kernels import Format
-from triton_omni.bagel.layers.linear import Product, Rows
+from triton_omni.bagel.linear import Product, Rows
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,0 +1,1 @@
+"""Finds and checks checkpoints, adapters and tokenizers without loading a weight."""

@@ -1,0 +1,169 @@
+"""Hugging Face repositories as folders in the usual cache, whose weights arrive once they are chosen."""
+
+import glob
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.files.weight_files import NOT_DOWNLOADED, Files, StoredTensor
+from triton_omni.runtime.files import write_atomically
+from triton_omni.runtime.sigterm import exiting_at_once_on_sigterm
+
+# Newer versions of the library never come back to such a file. Older ones resume `ETAG.incomplete`.
+_UNIQUE_PARTIAL = re.compile(r"\w+\.\w+\.incomplete")
+
+
+@dataclass
+class _Snapshot:
+    """One commit of a repository. Its `folder` in the cache has the commit's name."""
+
+    repository: str
+    revision: str  # as it was asked for
+    folder: Path
+    listed: set[Path]  # its files and folders
+    why_unlisted: str | None
+    wanted: set[str] = field(default_factory=set)
+
+
+class HubFiles(Files):
+    """Also those that a repository lists. Only a file whose header was asked for is ever downloaded."""
+
+    def __init__(self) -> None:
+        self.snapshots: list[_Snapshot] = []
+
+    def add(self, setting: str, text: str, revision: str | None) -> Path:
+        """Where `owner/name`, or a folder or file in it, will be. The JSON files there are fetched now."""
+        import huggingface_hub  # slow to import, and most starts have a folder
+
+        owner, name, *parts = text.split("/")
+        repository, inside = f"{owner}/{name}", Path(*parts)
+        is_file = inside.suffix in (".safetensors", ".gguf")
+        folder = inside.parent if is_file else inside
+        names, commit, why_unlisted = _list(repository, revision)
+        small = [each for each in names if Path(each).parent == folder and each.endswith(".json")]
+        failure = f"{setting} {text} is not a {'file' if is_file else 'folder'}, and cannot be had"
+        with _calling_the_hub(failure, why_unlisted):
+            root = Path(
+                huggingface_hub.snapshot_download(
+                    repository,
+                    revision=commit or revision,
+                    allow_patterns=[glob.escape(each) for each in small],
+                    local_files_only=why_unlisted is not None,
+                )
+            )
+            names = _recall(root) if why_unlisted else _remember(root, names)
+            listed = {root / part for each in map(Path, names) for part in (each, *each.parents)}
+            if (path := root / inside) not in listed and not path.exists():
+                raise FileNotFoundError(f"{repository} has no {inside}")
+            (root / folder).mkdir(parents=True, exist_ok=True)  # there may be no JSON file to make it
+        self.snapshots.append(_Snapshot(repository, revision or "main", root, listed, why_unlisted))
+        return path
+
+    def glob(self, folder: Path, pattern: str) -> set[Path]:
+        depth = pattern.count("/")
+        listed = (path for each in self.snapshots for path in each.listed if folder in path.parents)
+        matching = {path for path in listed if path.parents[depth] == folder and path.match(pattern)}
+        return super().glob(folder, pattern) | matching
+
+    def header(self, file: Path) -> dict[str, StoredTensor]:
+        snapshot = next((each for each in self.snapshots if file in each.listed), None)
+        if snapshot is None or file.exists():
+            return super().header(file)
+        import huggingface_hub
+
+        name = str(file.relative_to(snapshot.folder))
+        with _calling_the_hub(f"{snapshot.repository}/{name} cannot be had", snapshot.why_unlisted):
+            found = huggingface_hub.HfApi().parse_safetensors_file_metadata(
+                snapshot.repository, name, revision=snapshot.folder.name
+            )
+        snapshot.wanted.add(name)
+        return {
+            key: StoredTensor(file, NOT_DOWNLOADED, tensor.dtype, tuple(tensor.shape), range(0))
+            for key, tensor in found.tensors.items()
+        }
+
+    def download(self) -> None:
+        for snapshot in (each for each in self.snapshots if each.wanted):
+            import huggingface_hub
+
+            patterns = [glob.escape(name) for name in sorted(snapshot.wanted)]
+            with _calling_the_hub(f"the weights of {snapshot.repository} cannot be had"):
+                huggingface_hub.snapshot_download(
+                    snapshot.repository, revision=snapshot.folder.name, allow_patterns=patterns
+                )
+        for snapshot in self.snapshots:
+            _move_ref(snapshot)
+
+    def with_ids(self, message: str) -> str:
+        """A path in the cache is no use as advice while its file is not there."""
+        for snapshot in (each for each in self.snapshots if each.listed):
+            message = message.replace(str(snapshot.folder), snapshot.repository)
+        return message
+
+
+def _list(repository: str, revision: str | None) -> tuple[list[str], str | None, str | None]:
+    """The files and their commit, or why they are unknown. The cache may then still serve a start."""
+    from huggingface_hub import constants, model_info
+
+    if constants.HF_HUB_OFFLINE:
+        return [], None, "it is not in the cache, and HF_HUB_OFFLINE is set"
+    try:
+        info = model_info(repository, revision=revision)  # `list_repo_files` may retry an outage for 20 s
+    except Exception as error:
+        return [], None, _first_line(error)
+    return [file.rfilename for file in info.siblings or ()], info.sha, None
+
+
+def _move_ref(snapshot: _Snapshot) -> None:
+    """Offline starts follow it, so it names a commit only once that one's weights are here."""
+    ref, commit = snapshot.folder.parents[1] / "refs" / snapshot.revision, snapshot.folder.name
+    if snapshot.revision != commit and not (ref.is_file() and ref.read_text() == commit):
+        with suppress(OSError, SetupError):  # a complete cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(ref, commit.encode())
+
+
+def _listing_of(folder: Path) -> Path:
+    return folder.parents[1] / "triton-omni-listings" / folder.name
+
+
+def _remember(folder: Path, names: list[str]) -> list[str]:
+    """Or a start without the Hub would take whichever weights happen to be cached for the only ones."""
+    if names != _recall(folder):
+        with suppress(OSError):  # a complete cache may be read-only
+            _listing_of(folder).parent.mkdir(parents=True, exist_ok=True)
+            _listing_of(folder).write_text(json.dumps(names))
+    return names
+
+
+def _recall(folder: Path) -> list[str]:
+    """Nothing, if another program filled the cache."""
+    with suppress(OSError, ValueError):
+        return list(json.loads(_listing_of(folder).read_text()))
+    return []
+
+
+@contextmanager
+def _calling_the_hub(failure: str, reason: str | None = None) -> Iterator[None]:
+    try:
+        with exiting_at_once_on_sigterm(_remove_partial_files):
+            yield
+    except Exception as error:  # the hub's errors, and its HTTP client's, share no base class
+        raise SetupError(f"{failure} from Hugging Face: {reason or _first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _remove_partial_files() -> None:
+    """The library does so only as it unwinds."""
+    for path in (Path(file.path) for file in psutil.Process().open_files()):
+        if _UNIQUE_PARTIAL.fullmatch(path.name):
+            path.unlink(missing_ok=True)

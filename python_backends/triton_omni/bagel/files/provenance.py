@@ -1,0 +1,66 @@
+"""What the log says of a checkpoint: what came from where, and what was passed over."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from triton_omni.api.errors import quote
+from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint, lacking_components
+from triton_omni.bagel.files.components import COMPONENTS, component_of
+from triton_omni.bagel.files.weight_files import EMA_FILE, LOCAL_FILES, VAE_FILE
+
+Note = tuple[int, str]  # a level and a line
+
+
+def notes(checkpoint: Checkpoint) -> Iterator[Note]:
+    if checkpoint.base or checkpoint.path != checkpoint.folder:
+        yield logging.INFO, _origins(checkpoint)
+    for part in lacking_components(checkpoint.tensors):
+        yield logging.WARNING, f"{checkpoint.path} has no {part}, so it cannot draw; give --base-model"
+    yield from ((logging.WARNING, line) for line in _passed_over(checkpoint))
+    uses = [("merging an adapter", adapter) for adapter in checkpoint.merged]
+    for use, adapter in uses + [(f"adapter {name}", each) for name, each in checkpoint.adapters.items()]:
+        yield logging.INFO, f"{use} from {adapter.file}, which changes {len(adapter.factors)} weights"
+        if count := len(adapter.base_tensors):
+            unread = f"{adapter.file} also holds {count} tensors of the model that it was trained on"
+            yield logging.WARNING, f"{unread}; they are not read, and those of {checkpoint.path} are"
+
+
+def _origins(checkpoint: Checkpoint) -> str:
+    files: dict[str | None, set[Path]] = {}
+    for name, tensor in checkpoint.tensors.items():
+        files.setdefault(component_of(name), set()).add(tensor.file)
+    origins: dict[Path, list[str]] = {}
+    for part in filter(files.__contains__, COMPONENTS):
+        first, *others = sorted(files[part])
+        origins.setdefault(first.parent if others else first, []).append(part)
+    for name in *CONFIG_FILES, "tokenizer.json":
+        origins.setdefault(checkpoint.file(name).parent, []).append(name)
+    return "; ".join(f"{', '.join(parts)} from {origin}" for origin, parts in origins.items())
+
+
+def _is_used(tensor: str, checkpoint: Checkpoint) -> bool:
+    vit_layer = re.search(r"\.encoder\.layers\.(\d+)\.", tensor)
+    return bool(component_of(tensor)) and not (
+        vit_layer and int(vit_layer[1]) >= checkpoint.config.vit.layers
+    )
+
+
+def _passed_over(checkpoint: Checkpoint) -> Iterator[str]:
+    path, tensors = checkpoint.path, checkpoint.tensors
+    if unused := sorted(name for name in tensors if not _is_used(name, checkpoint)):
+        yield f"nothing uses {len(unused)} of the tensors of {path}, such as {quote(unused[0], 160)}"
+    if path.is_dir():
+        read = {tensor.file.name for tensor in tensors.values() if tensor.file.parent == path}
+        yield from files_passed_over(path, LOCAL_FILES.safetensors_in(path) - read)
+
+
+def files_passed_over(path: Path, unread: set[str]) -> Iterator[str]:
+    others = unread - {VAE_FILE}
+    served = EMA_FILE if (path / EMA_FILE).exists() else "the indexed weights"
+    if shards := {name for name in others if "-of-" in name}:
+        yield f"serving {served}, not shards such as {min(shards)}; to choose those, give them a folder"
+    for name in sorted(others - shards):
+        flag = "--merge-lora" if "adapter" in name or "lora" in name.lower() else "--model"
+        yield f"serving {served}, not {name}; to choose that, give {flag} {path / name}"

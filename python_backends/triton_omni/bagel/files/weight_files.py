@@ -1,0 +1,167 @@
+"""Which files of a folder hold its weights, and what their headers say."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from triton_omni.api.errors import SetupError
+from triton_omni.bagel.spec.config import read_json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VAE_FILE = "ae.safetensors"
+EMA_FILE = "ema.safetensors"
+FLOAT_TYPES = ("F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
+
+_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_LFS_POINTER = b"version https://git-lfs."
+_CHUNK_BYTES = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """Any write to a file changes this."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @contextmanager
+    def held_by(self, file: Path) -> Iterator[None]:
+        """Raise unless the block has read the very `file` that was stamped, or a model could mix two."""
+        try:
+            yield
+            if self == Stamp.of(file.stat()):
+                return
+        except (OSError, SafetensorError) as error:
+            raise SetupError(f"cannot read {file} any more: {error}") from None
+        raise SetupError(
+            f"{file} changed while it was being read, if only in its owner or mode; "
+            "start again once it is complete"
+        )
+
+
+NOT_DOWNLOADED = Stamp(-1, 0, 0)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    stamp: Stamp  # of the file, when its header was read
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: range  # of its bytes in the file
+
+    @property
+    def is_here(self) -> bool:
+        return self.stamp != NOT_DOWNLOADED
+
+
+class Files:
+    """Those on this machine. All choices among files look through one, so they hold for the Hub's too."""
+
+    def glob(self, folder: Path, pattern: str) -> set[Path]:
+        return set(folder.glob(pattern))
+
+    def header(self, file: Path) -> dict[str, StoredTensor]:
+        return read_header(file)
+
+    def safetensors_in(self, folder: Path) -> set[str]:
+        return {file.name for file in self.glob(folder, "[!.]*.safetensors")}
+
+
+LOCAL_FILES = Files()
+
+
+def transformer_files(model: Path, files: Files) -> list[Path]:
+    """Those of a folder, or the one file that `model` is."""
+    if not model.is_dir():
+        if _SHARD.fullmatch(model.name) and not re.search(r"-of-0*1\.", model.name):
+            raise SetupError(f"{model} is one shard of several; give the folder that holds them")
+        return [model]
+    present = files.safetensors_in(model) - {VAE_FILE}
+    if not present:
+        steps = sorted(files.glob(model, f"*/{EMA_FILE}"))
+        advice = f"; give a folder inside it, such as {steps[-1].parent}" if steps else ""
+        raise SetupError(f"{model} has no {EMA_FILE}, nor any other transformer weights{advice}")
+    return [model / name for name in sorted({EMA_FILE} & present or _indexed(model, present) or present)]
+
+
+def _indexed(folder: Path, present: set[str]) -> set[str]:
+    for index in sorted(folder.glob("[!.]*.safetensors.index.json")):
+        weight_map = read_json(downloaded(index)).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise SetupError(f"{index} has no weight_map")
+        shards = {str(name) for name in weight_map.values()} - {VAE_FILE}
+        if not shards & present:
+            continue  # fine-tunes often keep the index of the checkpoint that they came from
+        if missing := shards - present:
+            raise SetupError(f"{index} lists files that are missing: {', '.join(sorted(missing))}")
+        return shards
+    return set()
+
+
+def downloaded(path: Path) -> Path:
+    """Refuse what only stands in for a file. Other faults are left to its reader."""
+    if path.is_symlink() and not path.exists():
+        raise SetupError(
+            f"{path} is a dangling link to {path.readlink()}; a Hugging Face snapshot needs the blobs "
+            "folder of its cache, so mount the whole cache or copy with cp -L"
+        )
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError:
+        return path
+    if start == _LFS_POINTER:
+        raise SetupError(f"{path} is a Git LFS pointer, not the file; run git lfs install and git lfs pull")
+    return path
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header against the file's length, but does not tell the offsets.
+        with downloaded(path).open("rb") as file, safe_open(path, framework="numpy"):
+            stamp = Stamp.of(os.fstat(file.fileno()))
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise SetupError(f"cannot read {path} ({error}); is it only partly downloaded?") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(
+            path,
+            stamp,
+            entry["dtype"],
+            tuple(entry["shape"]),
+            range(*(start + at for at in entry["data_offsets"])),
+        )
+        for name, entry in header.items()
+    }
+
+
+def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:
+    with tensor.stamp.held_by(tensor.file), tensor.file.open("rb") as file:
+        file.seek(tensor.offsets.start)
+        for offset in tensor.offsets[::_CHUNK_BYTES]:
+            yield file.read(min(_CHUNK_BYTES, tensor.offsets.stop - offset))
+
+
+def read_tensor(stored: StoredTensor, name: str, rows: slice | None = None) -> "Tensor":
+    """FP8 comes as bfloat16, which holds it exactly: PyTorch can do little else with it."""
+    with stored.stamp.held_by(stored.file), safe_open(stored.file, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

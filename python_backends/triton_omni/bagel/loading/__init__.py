@@ -1,0 +1,1 @@
+"""Moves weights between a checkpoint's files and the modules."""

@@ -1,0 +1,1 @@
+"""BAGEL as PyTorch modules."""

@@ -1,0 +1,137 @@
+"""The mixture of transformers: two experts with their own weights, which share attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from triton_omni.bagel.layers.cache import Attention
+from triton_omni.bagel.layers.kernels import PLAIN
+from triton_omni.bagel.layers.norm import RMSNorm
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.linear import Linear, Product, Rows, scaled
+from triton_omni.bagel.linear.low_rank import Adapter
+from triton_omni.bagel.spec.config import TransformerConfig
+from triton_omni.device.streams import ONE_STREAM, SecondStream
+
+# The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
+Stream = tuple[Tensor, Product | None]
+
+
+@dataclass(frozen=True)
+class TokenGroup:
+    """Tokens that go through one expert together."""
+
+    expert: "Expert"
+    embeddings: Tensor  # [tokens, width]
+    rotation: RotaryEmbedding
+    attention: Attention
+    kv_only: bool = False  # nothing reads the output, so most of the last layer is skipped
+    separate_rows: bool = False  # the rows belong to different requests
+    adapter: Adapter | None = None
+    adapter_scale: float = 1.0
+
+    def multiply(self, rows: Rows, projection: Linear, place: tuple[int, str]) -> Product:
+        """`place` is the projection's layer and name."""
+        if self.adapter and (update := self.adapter.get(place)):
+            return update.product(projection, rows, self.adapter_scale)
+        return projection.product(rows, self.separate_rows)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.kv_heads = config.kv_heads
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.qkv_proj = Linear(config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
+        self.q_norm = RMSNorm(config.head_size, config.norm_eps)
+        self.k_norm = RMSNorm(config.head_size, config.norm_eps)
+        self.o_proj = Linear(config.heads * config.head_size, config.width, bias=False)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.gate_up_proj = Linear(config.width, 2 * config.mlp_width, bias=False)
+        self.down_proj = Linear(config.mlp_width, config.width, bias=False)
+
+    def project(self, stream: Stream, group: TokenGroup, index: int) -> tuple[Tensor, Tensor]:
+        """Everything before attention: write the keys and values. Return the hidden states and queries."""
+        kernels, qkv_proj = group.expert.kernels, self.qkv_proj
+        hidden, normed = kernels.add_norm(*stream, self.input_layernorm, qkv_proj.input_format)
+        qkv, norms = group.multiply(normed, qkv_proj, (index, "qkv_proj")), (self.q_norm, self.k_norm)
+        return hidden, kernels.rope_write(qkv, self.kv_heads, norms, group.rotation, group.attention, index)
+
+    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int) -> Stream:
+        """Everything after attention."""
+        most = self.gate_up_proj.most_rows(hidden.device)
+        if most is None or len(hidden) <= most:
+            return self._finish_rows(hidden, attended, group, index)
+        chunks = -(-len(hidden) // most)
+        pairs = zip(hidden.chunk(chunks), attended.chunk(chunks), strict=True)
+        streams = (self._finish_rows(*pair, group, index) for pair in pairs)
+        return torch.cat([states + scaled(update) for states, update in streams]), None
+
+    def _finish_rows(
+        self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int
+    ) -> tuple[Tensor, Product]:
+        kernels, separate, into = group.expert.kernels, group.separate_rows, self.o_proj.input_format
+        update = group.multiply(kernels.quantise(attended, into), self.o_proj, (index, "o_proj"))
+        hidden, normed = kernels.add_norm(hidden, update, self.post_attention_layernorm, into)
+        del update  # a pass peaks in the MLP, where nothing stays longer than it must
+        gate_up = group.multiply(normed, self.gate_up_proj, (index, "gate_up_proj"))
+        del normed
+        gated = kernels.swiglu(gate_up, into, separate)
+        del gate_up
+        return hidden, group.multiply(gated, self.down_proj, (index, "down_proj"))
+
+
+class Expert(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.kernels = PLAIN
+        self.adapters: dict[str, Adapter] = {}  # by digest; they act only on a group that names one
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.norm = RMSNorm(config.width, config.norm_eps)
+
+    def layer(self, index: int) -> Layer:
+        layer = self.layers[index]
+        assert isinstance(layer, Layer)
+        return layer
+
+    def make_room(self) -> None:
+        """Free the device of what the next pass will bring back. This class keeps all its weights there."""
+
+    def output(self, stream: Stream) -> Tensor:
+        _, normed = self.kernels.add_norm(*stream, self.norm, None)
+        assert isinstance(normed, Tensor)
+        return normed
+
+
+def run_layers(groups: Sequence[TokenGroup], for_first: SecondStream = ONE_STREAM) -> list[Tensor | None]:
+    """Return each group's final, normed hidden states, or None for a `kv_only` group.
+
+    In each layer all groups write before any attends, so groups can see each other. A first group that is
+    `kv_only` can have a CUDA stream of its own.
+    """
+    streams: list[Stream] = [(group.embeddings, None) for group in groups]
+    with for_first.forked():
+        for index in range(len(groups[0].expert.layers)):
+            _run_layer(index, groups, streams, for_first)
+    return [None if g.kv_only else g.expert.output(stream) for g, stream in zip(groups, streams, strict=True)]
+
+
+def _run_layer(
+    index: int, groups: Sequence[TokenGroup], streams: list[Stream], for_first: SecondStream
+) -> None:
+    """It updates `streams` in place, so that the last layer's are freed before the MLP's peak."""
+    layers, projected = [group.expert.layer(index) for group in groups], []
+    queues = [for_first, *[ONE_STREAM] * len(groups[1:])]
+    for n, group in enumerate(groups):
+        with queues[n].use():
+            projected.append(layers[n].project(streams[n], group, index))
+    for_first.meet()
+    for group in groups:
+        group.attention.flush(index)
+    streams[:] = [(hidden, None) for hidden, _ in projected]
+    for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
+        if index < len(group.expert.layers) - 1 or not group.kv_only:
+            with queues[n].use():
+                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group, index)

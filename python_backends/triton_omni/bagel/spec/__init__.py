@@ -1,0 +1,1 @@
+"""A model's sizes, and what follows from them. It imports no torch."""

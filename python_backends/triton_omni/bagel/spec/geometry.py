@@ -1,0 +1,27 @@
+"""The sizes at which BAGEL sees a source image."""
+
+from triton_omni.api.images import Size
+from triton_omni.bagel.spec.config import BagelConfig
+
+_LARGEST_AREA = 1_806_336
+
+
+def fit_for_vae(size: Size, config: BagelConfig) -> Size:
+    return _fit(size, config.largest_side, config.largest_side / 2, config.latent_stride)
+
+
+def fit_for_vit(size: Size, config: BagelConfig) -> Size:
+    largest = config.vit.grid * config.vit.patch
+    return _fit(size, largest, largest * 16 / 70, config.vit.patch)
+
+
+def _fit(size: Size, largest: int, smallest: float, stride: int) -> Size:
+    def apply(size: Size, scale: float) -> Size:
+        return Size(*(max(stride, round(round(side * scale) / stride) * stride) for side in size))
+
+    size = apply(size, max(min(largest / max(size), 1.0), smallest / min(size)))
+    if (area := size.width * size.height) > _LARGEST_AREA:
+        size = apply(size, _LARGEST_AREA / area)  # no square root, to match the authors
+    if max(size) > largest:
+        size = apply(size, largest / max(size))
+    return size

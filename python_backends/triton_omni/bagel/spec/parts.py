@@ -1,0 +1,27 @@
+"""The three parts of the image model that can also run outside PyTorch, and the inputs that they get."""
+
+from dataclasses import dataclass
+
+from triton_omni.bagel.spec.config import LATENT_PATCH, BagelConfig
+
+
+@dataclass(frozen=True)
+class Part:
+    """A function of one tensor, `[1, channels, height, width]`."""
+
+    name: str  # of its files
+    module: str  # its place in `ImageModel`
+    channels: int
+    step: int  # height and width are multiples of this
+    largest: int  # and at most this
+    pixels: int  # in the picture, to one unit of height or width
+
+
+def parts(config: BagelConfig) -> tuple[Part, Part, Part]:
+    stride, side, vit = config.latent_stride, config.largest_side, config.vit
+    shrink = stride // LATENT_PATCH
+    return (
+        Part("vae_encoder", "vae.encoder", 3, stride, side, 1),
+        Part("vae_decoder", "vae.decoder", config.vae.channels, LATENT_PATCH, side // shrink, shrink),
+        Part("vit", "vit", 3, vit.patch, vit.grid * vit.patch, 1),
+    )

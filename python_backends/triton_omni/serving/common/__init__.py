@@ -1,0 +1,1 @@
+"""What the launcher and Triton's models both need to know about one server."""

@@ -1,0 +1,1 @@
+"""What happens to a connection and a request's body before a route sees them."""

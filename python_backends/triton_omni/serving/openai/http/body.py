@@ -1,0 +1,73 @@
+"""A request's fields, from JSON or a multipart form."""
+
+import asyncio
+import codecs
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
+
+from triton_omni.api.errors import quote
+from triton_omni.serving.openai.wire.errors import ApiError, invalid
+from triton_omni.serving.openai.wire.fields import HARMLESS
+from triton_omni.settings import Settings
+
+_SPARE_BYTES = 1 << 16  # for keys, numbers and the form's boundaries
+_TEXT_COPIES = 16  # a few text inputs, in which JSON may spend six bytes on one
+_FORM_FIELDS = 256
+_JSON_IN_A_FORM = ("cfg_interval", "extra_params", "extra_body", "chat_template_kwargs", "lora")
+
+
+async def read_fields(request: Request, settings: Settings) -> dict[str, Any]:
+    """A field that is null counts as not given. A file's value is its bytes."""
+    if request.headers.get("content-type", "").startswith("multipart/form-data"):
+        return await _read_form(request, settings)
+    body = bytearray()  # `request.body()` would hold it twice, in pieces and joined
+    async for chunk in request.stream():
+        body += chunk
+    return await asyncio.to_thread(_parse_json, body, settings)
+
+
+def largest_body(settings: Settings) -> int:
+    in_base64 = settings.max_images * settings.max_image_bytes * 4 // 3
+    return in_base64 + _TEXT_COPIES * settings.max_text_bytes + _SPARE_BYTES
+
+
+def _parse_json(body: bytearray, settings: Settings) -> dict[str, Any]:
+    try:
+        fields = _decode(body, settings)
+    except (ValueError, RecursionError) as error:
+        raise invalid(None, f"the body is not valid JSON: {quote(str(error), 200)}") from None
+    if not isinstance(fields, dict):
+        raise invalid(None, "the body must be a JSON object")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _decode(data: bytes | bytearray, settings: Settings) -> Any:
+    # The room that is meant for base64 would take gigabytes if it were filled with `[],`.
+    if sum(map(data.count, (b",", b"[", b"{"))) > 4 * settings.max_text_bytes + _SPARE_BYTES:
+        raise ApiError(413, "request_too_large", "the body has more JSON values than max_text_bytes allows")
+    start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+    return msgspec.json.decode(memoryview(data)[start:])
+
+
+async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
+    values: dict[str, list[str | bytes]] = {}
+    most = _FORM_FIELDS + settings.max_images  # generous, so that the limit on images is refused by its name
+    async with request.form(max_files=most, max_fields=most, max_part_size=largest_body(settings)) as form:
+        for key, value in form.multi_items():
+            name = key.removesuffix("[]")  # how the SDKs write a list
+            if (outer := name.partition("[")[0]) in HARMLESS:
+                continue
+            if outer != name:
+                raise invalid(outer, f"{quote(outer)} is nested: in a form, send it as one JSON string")
+            values.setdefault(name, []).append(await value.read() if isinstance(value, UploadFile) else value)
+
+    fields: dict[str, Any] = {name: items[0] if len(items) == 1 else items for name, items in values.items()}
+    for name in _JSON_IN_A_FORM:
+        if isinstance(text := fields.get(name), str) and text.lstrip().startswith(("{", "[")):
+            with suppress(ValueError, RecursionError):  # left as text, it is refused by name
+                fields[name] = _decode(text.encode(), settings)
+    return fields

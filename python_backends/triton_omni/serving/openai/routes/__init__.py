@@ -1,0 +1,1 @@
+"""Each route reads its request and renders its reply."""

@@ -1,0 +1,101 @@
+"""Responses whose work lasts only as long as the client listens."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from triton_omni.api.result import Result
+from triton_omni.runtime.metrics import Metrics
+from triton_omni.serving.openai.backend import Events, results
+from triton_omni.serving.openai.wire.errors import ApiError
+from triton_omni.serving.openai.wire.fields import Call
+
+
+def extras(call: Call, result: Result) -> dict[str, Any]:
+    """The outputs of Triton's models for which OpenAI has no field."""
+    return {"info": result.info} | ({"latent": result.latent.tolist()} if call.request.return_latent else {})
+
+
+class _WhileConnected(Response):
+    """Starlette lets a handler run on after a disconnect, and may notice one in a stream only by writing."""
+
+    def __init__(self, events: Events) -> None:
+        super().__init__()
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            async with aclosing(self._events):
+                await self._send(scope, receive, send)
+
+        async def listen() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = answering, _ = asyncio.create_task(answer()), asyncio.create_task(listen())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if not answering.cancelled():
+            answering.result()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+
+class WholeReply(_WhileConnected):
+    def __init__(self, events: Events, render: Callable[[list[Result]], dict[str, Any]]) -> None:
+        super().__init__(events)
+        self._render = render
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = msgspec.json.encode(self._render(await results(self._events)))
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+
+class StreamedReply(_WhileConnected):
+    """Server-sent events. A chunk's `type` names its event, and an empty chunk only keeps the line open."""
+
+    def __init__(
+        self,
+        events: Events,
+        render: Callable[[Events], AsyncIterator[dict[str, Any]]],
+        metrics: Metrics,
+        ending: bytes = b"",
+    ) -> None:
+        super().__init__(events)
+        self._render, self._metrics, self._ending = render, metrics, ending
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_event(chunk: dict[str, Any]) -> None:
+            await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+
+        chunks = self._render(self._events)
+        first = await anext(chunks)  # until here, an error has a status of its own
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send_event(first)
+        try:
+            async for chunk in chunks:
+                await send_event(chunk)
+        except ApiError as error:
+            error.record(scope, self._metrics)
+            await send_event(error.body)
+        await send({"type": "http.response.body", "body": self._ending})
+
+
+def _event(chunk: dict[str, Any]) -> bytes:
+    """In ASCII, as some clients would break the line at U+2028 in the model's text."""
+    if not chunk:
+        return b":\n\n"
+    name = f"event: {chunk['type']}\n" if "type" in chunk else ""
+    return f"{name}data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()

@@ -1,0 +1,1 @@
+"""OpenAI's fields and errors, and what they mean in our terms."""

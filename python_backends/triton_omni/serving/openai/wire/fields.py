@@ -1,0 +1,217 @@
+"""The fields that OpenAI's routes have in common, turned into Triton's inputs."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from triton_omni.api.errors import RequestError, quote
+from triton_omni.api.request import CACHE_SCOPE, Request
+from triton_omni.api.tensors import INPUTS
+from triton_omni.jobs import intake
+from triton_omni.serving.openai.wire.errors import invalid, translate, unknown, unsupported
+from triton_omni.serving.openai.wire.models import Model, find_model
+from triton_omni.settings import Settings
+
+_MOST_RESULTS = 10
+HARMLESS = (
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "service_tier",
+    "store",
+)
+PICTURE_HINTS = ("complexity", "input_fidelity", "output_compression", "quality", "style")
+
+# For each field that cannot be honoured: the values that ask for nothing, and what to do about the others.
+Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
+PLAIN_SAMPLING = "sampling has temperature, top_k and top_p only"
+
+
+@dataclass(frozen=True)
+class Call:
+    """`count` requests to `bagel_stream`, which differ only in their seeds."""
+
+    id: str
+    request: Request
+    sources: list[bytes]
+    first_seed: int
+    count: int
+    names: Mapping[str, str]  # what the client called Triton's inputs
+    model: Model
+    ignored: list[str]
+    streams: bool
+
+
+class Fields:
+    """A route takes the fields that are its own, and `finish` deals with all that are left."""
+
+    def __init__(self, given: dict[str, Any], settings: Settings) -> None:
+        self._given = {name: value for name, value in flattened(given).items() if name not in HARMLESS}
+        self._settings = settings
+        self._known = [*INPUTS]
+        self._inputs: dict[str, Any] = {}
+        self._names: dict[str, str] = {}
+        self.sources: list[bytes] = []
+        self.ignored: list[str] = []
+        self.model = find_model(self.take("model", "bagel"), settings)
+        self.set("lora", self.model.lora, "model")
+
+    def take(self, name: str, default: Any = None) -> Any:
+        self._known.append(name)
+        return self._given.pop(name, default)
+
+    def refuse(self, fields: Unsupported) -> None:
+        for name, (neutral, advice) in fields.items():
+            if name in self._given:
+                value = self._given.pop(name)
+                if not any(_same(value, allowed) for allowed in neutral):
+                    raise unsupported(name, advice)
+
+    def ignore(self, *names: str) -> None:
+        """For hints that BAGEL has no use for. The answer lists those that were given."""
+        self.ignored += [name for name in names if self._given.pop(name, []) != []]
+
+    def rename(self, field: str, name: str) -> None:
+        self.set(name, self.take(field), field)
+
+    def is_set(self, name: str) -> bool:
+        return name in self._inputs
+
+    def set(self, name: str, value: object, field: str) -> None:
+        """Give Triton's input `name` the value that follows from the client's `field`."""
+        if value is None:
+            return
+        if name in self._inputs and not _same(self._inputs[name], value):
+            other = f"{self._names[name]}, which gives {quote(self._inputs[name])}"
+            raise invalid(field, f"{field} is {quote(value)}: it contradicts {other}")
+        self._inputs[name] = value
+        self._names.setdefault(name, field)
+
+    def add_source(self, source: object, field: str) -> None:
+        if not isinstance(source, str | bytes):
+            raise invalid(field, f"{field} is {quote(source)}: must be a file, base64 or a data: URL")
+        self._names[f"images[{len(self.sources)}]"] = field
+        self.sources.append(source.encode() if isinstance(source, str) else source)
+
+    def take_sources(self, name: str) -> None:
+        given = self.take(name, [])
+        for index, source in enumerate(given if isinstance(given, list) else [given]):
+            field = f"{name}[{index}]" if isinstance(given, list) else name
+            if isinstance(source, dict) and source.get("file_id"):
+                raise unsupported(f"{field}.file_id", "this server stores no files; send the picture itself")
+            self.add_source(source.get("image_url") if isinstance(source, dict) else source, field)
+
+    def finish(self) -> Call:
+        self.take_sources("images")
+        self._take_size()
+        self._take_seed()
+        self._take_cache_scope()
+        streams = self._take_stream()
+        self.rename("n", "n")
+        count = self._inputs.pop("n", 1)
+        for name, value in self._given.items():
+            if name not in Request.model_fields:
+                free = [known for known in self._known if self._names.get(known, known) == known]
+                raise unknown(name, free, "field", name[:100])
+            self.set(
+                name, as_json(value, name) if name == "messages" and isinstance(value, list) else value, name
+            )
+        self._names.setdefault("text_input", "prompt")
+        try:
+            request = intake.check(self._inputs, self.sources, self._settings).request
+        except RequestError as error:
+            raise translate(error, self._names) from None
+        if request.previews and not streams:
+            request = request.model_copy(update={"previews": 0})
+
+        count = _count(count, self._names.get("n", "n"), request, self._settings)
+        seed = secrets.randbits(32) if request.seed is None else request.seed
+        if seed + count > 2**63:
+            raise invalid("seed", f"seed is {seed}: with n, the last seed must be below 2**63")
+        return Call(
+            secrets.token_hex(8),
+            request,
+            self.sources,
+            seed,
+            count,
+            self._names,
+            self.model,
+            sorted(self.ignored),
+            streams,
+        )
+
+    def _take_stream(self) -> bool:
+        stream = self.take("stream", False)
+        if not isinstance(stream, bool | str) or not (_same(stream, True) or _same(stream, False)):
+            raise invalid("stream", f"stream is {quote(stream)}: must be true or false")
+        return _same(stream, True)
+
+    def _take_seed(self) -> None:
+        """OpenAI's seeds are signed. `Request` reads -1 as random."""
+        seed = self.take("seed")
+        if isinstance(seed, int | str) and re.fullmatch(r"-[0-9]{1,19}", str(seed)) and int(seed) < -1:
+            seed = int(seed) % 2**63
+        self.set("seed", seed, "seed")
+
+    def _take_cache_scope(self) -> None:
+        """Clients also name a user by a number or a whole record, and nobody by an empty one."""
+        for name in CACHE_SCOPE:
+            if value := self.take(name):
+                self.set(name, value if isinstance(value, str) else as_json(value, name), name)
+
+    def _take_size(self) -> None:
+        if (size := self.take("size", "auto")) == "auto":
+            return
+        if not isinstance(size, str) or not (sides := re.fullmatch(r"([0-9]{1,9})[xX]([0-9]{1,9})", size)):
+            raise invalid("size", f"size is {quote(size)}: must be auto or WIDTHxHEIGHT, such as 512x512")
+        self.set("width", int(sides[1]), "size.width")
+        self.set("height", int(sides[2]), "size.height")
+
+
+def as_json(value: object, field: str) -> str:
+    try:
+        return msgspec.json.encode(value).decode()
+    except RecursionError:
+        raise invalid(field, f"{field} is nested too deeply") from None
+
+
+def _same(one: object, other: object) -> bool:
+    """A form's values are text, in which clients write 1 as `1.0` and false as `False` too."""
+    text, value = (one, other) if isinstance(one, str) else (other, one)
+    if not isinstance(text, str) or not isinstance(value, int | float):
+        return one == other
+    if isinstance(value, bool):
+        return text.lower() == str(value).lower()
+    try:
+        return float(text) == value
+    except ValueError:
+        return False
+
+
+def flattened(given: dict[str, Any]) -> dict[str, Any]:
+    """vLLM-Omni's clients may put the model's settings one level down."""
+    flat = dict(given)
+    for holder in ("extra_body", "extra_params"):
+        if not isinstance(inner := flat.pop(holder, {}), dict):
+            raise invalid(holder, f"{holder} is {quote(inner)}: must be a JSON object")
+        for name, value in inner.items():
+            if value is not None and flat.setdefault(name, value) != value:
+                raise invalid(holder, f"{quote(name)} has one value inside {holder} and another outside it")
+    return flat
+
+
+def _count(given: object, field: str, request: Request, settings: Settings) -> int:
+    """They are admitted together, so more than the server admits at once could never succeed."""
+    limits = {"the limit": _MOST_RESULTS, "max_requests": settings.max_requests}
+    if request.modality == "image":
+        limits["max_image_requests"] = settings.max_image_requests
+    name, most = min(limits.items(), key=lambda limit: limit[1])
+    if str(given) not in map(str, range(1, most + 1)):
+        raise invalid(field, f"{field} is {quote(given)}: must be a whole number from 1 to {name}, {most}")
+    return int(str(given))

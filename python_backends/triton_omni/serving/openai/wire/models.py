@@ -1,0 +1,61 @@
+"""The ids that a client may give as `model`."""
+
+import re
+from dataclasses import dataclass
+
+from triton_omni.api.errors import SetupError, quote
+from triton_omni.serving.openai.wire.errors import ApiError
+from triton_omni.settings import Settings
+
+_BAGEL, _BAGEL_IMAGE = "bagel", "bagel-image"
+_HUB_ID = "ByteDance-Seed/BAGEL-7B-MoT"
+_LITELLM_PREFIX = "openai/"
+_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+(.*)$")
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    draws: bool = False  # in chat too, for clients that can choose a model but not send `modalities`
+    lora: str | None = None
+
+    @property
+    def parent(self) -> str | None:
+        """As vLLM marks an adapter."""
+        return _BAGEL if self.lora else None
+
+
+def listed_models(settings: Settings) -> dict[str, Model]:
+    ids = (_BAGEL, _BAGEL_IMAGE, *settings.served_model_name)
+    if "" in ids:
+        raise SetupError("served_model_name must not be empty")
+    models = {name: Model(name, draws=name == _BAGEL_IMAGE) for name in ids}
+    for name in (item.partition("=")[0].strip() for item in settings.lora):
+        if name in ids:
+            raise SetupError(f"lora is named {quote(name)}, which is an id of the model itself; rename it")
+        models[name] = Model(name, draws=True, lora=name)  # an adapter changes only pictures
+    return models
+
+
+def find_model(name: object, settings: Settings) -> Model:
+    """Match exactly, as a name that is merely alike may be a mistyped adapter's."""
+    models = listed_models(settings)
+    if isinstance(name, str):
+        spellings = (name, name.removeprefix(_LITELLM_PREFIX))
+        for spelling in spellings:
+            if spelling in models:
+                return models[spelling]
+        if any(each == _HUB_ID or _names_checkpoint(each, settings.model) for each in spellings):
+            return models[_BAGEL]
+    raise ApiError(
+        404, "model_not_found", f"model is {quote(name)}: this server has {', '.join(models)}", "model"
+    )
+
+
+def _names_checkpoint(name: str, path: str | None) -> bool:
+    """vLLM-Omni's clients send what `--model` was, which the launcher has since made an absolute path."""
+    if path is None:
+        return False
+    if (snapshot := _HUB_SNAPSHOT.search(path)) and name == "{}/{}{}".format(*snapshot.groups()):
+        return True
+    return f"/{path}".endswith("/" + name.removeprefix("./").removesuffix("/"))

@@ -1,0 +1,76 @@
+"""A Triton model around a worker: it takes commands at once, and answers polls after returning early."""
+
+import hmac
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from msgspec.structs import replace
+
+from triton_omni.api.errors import InvalidArgument, RequestError
+from triton_omni.jobs.messages import Worker
+from triton_omni.rpc import wire
+from triton_omni.rpc.endpoint import Endpoint
+from triton_omni.runtime.metrics import BufferedMetrics, Metrics
+from triton_omni.serving.triton.backend import tensors
+from triton_omni.serving.triton.backend.base import Model
+
+_CALLERS = 256  # each front's poll holds a thread, and threads are made only as they are needed
+
+
+class Service:
+    """A worker behind its endpoint. It takes calls that have been authorised."""
+
+    def __init__(self, worker: Worker[Any], metrics: Metrics) -> None:
+        self.endpoint, self._worker, self._metrics = Endpoint(worker), worker, metrics
+
+    def carry_out(self, call: wire.Command) -> bytes:
+        if not isinstance(call, wire.Poll):
+            return self.endpoint.command(call).encode()
+        events = self.endpoint.poll(call)
+        if isinstance(self._metrics, BufferedMetrics):
+            events = replace(events, counts=self._metrics.take())
+        return wire.encode(events)
+
+    def close(self) -> None:
+        self._worker.close()
+        self.endpoint.close()
+
+
+class WorkerModel(Model):
+    def accept_calls(self) -> None:
+        """Before the worker starts, so that these threads outlast it."""
+        self._secret = self.folder.secret()
+        self.threads = self.cleanup.enter_context(ThreadPoolExecutor(_CALLERS, "reply"))
+
+    def knows_the_secret(self, call: wire.Command | wire.Inquiry) -> bool:
+        return hmac.compare_digest(call.secret.encode(), self._secret.encode())
+
+    def authorise(self, call: wire.Command | wire.Inquiry) -> None:
+        if not self.knows_the_secret(call):
+            raise InvalidArgument("message is not from this server; clients call bagel or bagel_stream")
+
+    def handle(self, request: Any, call: wire.Command, carry_out: Callable[[wire.Command], bytes]) -> Any:
+        self.authorise(call)
+        if isinstance(call, wire.Poll):
+            reply_later(request, self.threads, lambda: carry_out(call), tensors.failure_reply)
+            return None
+        return tensors.reply(carry_out(call))
+
+
+def reply_later(
+    request: Any,
+    threads: ThreadPoolExecutor,
+    make_reply: Callable[[], bytes],
+    fail: Callable[[RequestError], Any] = tensors.failure,
+) -> None:
+    sender = tensors.sender_of(request)
+
+    def send() -> None:
+        try:
+            response = tensors.reply(make_reply())
+        except RequestError as error:
+            response = fail(error)
+        tensors.finish(sender, response, fail)
+
+    threads.submit(send)
