@@ -11,7 +11,7 @@ from tests.support.footprint import entries
 from tests.support.server import Server, wait_until
 from tests.support.workload import CHAT, EDIT, ENDLESS_FLAGS, ENDLESS_PICTURE, ROOM_FOR_ONE_EDIT
 from triton_omni.api.errors import Overloaded, Timeout
-from triton_omni.serving.triton.backend.drain_mark import DrainMark
+from triton_omni.serving.common.loaded_models import DrainMark
 
 
 def start(checkpoint, *flags, wrapper=()):

@@ -34,7 +34,7 @@ from triton_omni.rpc import wire
 
 wire.PROTOCOL += 1
 wire.Submit = msgspec.defstruct("Submit", [("new", int)], bases=(wire.Message,), frozen=True)
-wire.Command = wire.Submit | wire.Abort | wire.Poll
+wire.WorkerCall = wire.Submit | wire.Abort | wire.Poll
 """
 
 

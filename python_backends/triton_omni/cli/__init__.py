@@ -15,7 +15,7 @@ from triton_omni.cli.export import export
 from triton_omni.cli.generate import generate
 from triton_omni.cli.server import health, repository, serve
 from triton_omni.runtime import address_space
-from triton_omni.serving.launcher.log import unblock_stderr
+from triton_omni.serving.common.log import unblock_stderr
 
 
 @click.group(

@@ -25,7 +25,7 @@ from triton_omni.jobs.messages import (
     Worker,
 )
 from triton_omni.kv.store import Store
-from triton_omni.runtime.inbox import Inbox
+from triton_omni.runtime.threads import Inbox
 
 _log = logging.getLogger(__name__)
 

@@ -31,9 +31,8 @@ from triton_omni.jobs.messages import DenoiseJob, Emit, Failed, Finished, ImageS
 from triton_omni.jobs.ticket import slot_count
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.runtime.inbox import Inbox
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.threads import report_crash, spawn, spawn_copy
+from triton_omni.runtime.threads import Inbox, report_crash, spawn, spawn_copy
 
 _LONGEST_WAIT_S = 60
 _start_copy = partial(spawn_copy, "dit-transfer")

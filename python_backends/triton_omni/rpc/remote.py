@@ -17,8 +17,7 @@ from triton_omni.api.errors import InvalidArgument, Reason, RequestError, StageF
 from triton_omni.api.request import HEALTH
 from triton_omni.jobs.messages import Displaced, Emit, Ending, Failed, Job
 from triton_omni.rpc import wire
-from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.threads import spawn
+from triton_omni.runtime.threads import Inbox, spawn
 
 _log = logging.getLogger(__name__)
 

@@ -85,7 +85,7 @@ class Compare(Message, frozen=True):
     ar_engine: str
 
 
-Command = Submit | Abort | Poll
+WorkerCall = Submit | Abort | Poll
 Inquiry = Hello | Read | ShowFindings | Compare
 
 

@@ -1,11 +1,13 @@
 """Threads that never keep a process alive, so that a call that is stuck cannot either."""
 
 import atexit
+import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -13,6 +15,7 @@ _Result = TypeVar("_Result")
 
 _EXIT_WAIT_S = 1.0
 _copies: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_Item = TypeVar("_Item")
 
 
 def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -51,3 +54,14 @@ def in_thread(name: str, work: Callable[[], _Result]) -> Future[_Result]:
 
     spawn_copy(name, run)
     return outcome
+
+
+class Inbox(queue.SimpleQueue[_Item]):
+    def take_all(self, wait_s: float) -> list[_Item]:
+        """Wait at most `wait_s` for one item, and return all that are there."""
+        items = []
+        with suppress(queue.Empty):
+            items.append(self.get(timeout=max(wait_s, 0)))
+            while True:
+                items.append(self.get_nowait())
+        return items

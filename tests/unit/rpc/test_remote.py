@@ -36,7 +36,7 @@ class Link:
         self.submitted[event.job_id](event)
 
     def call(self, message):
-        call = wire.decode(message, wire.Command)
+        call = wire.decode(message, wire.WorkerCall)
         if not isinstance(call, wire.Poll):
             return self.endpoint.command(call).encode()
         reply = wire.encode(self.endpoint.poll(call))

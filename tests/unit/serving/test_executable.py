@@ -7,16 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from triton_omni.serving.launcher import executable, installation
-from triton_omni.serving.launcher.executable import safe_from_forms
-from triton_omni.serving.launcher.installation import Installation, find_tritonserver
+from triton_omni.serving.launcher import installation
+from triton_omni.serving.launcher.installation import Installation, find_tritonserver, safe_from_forms
 
 BODY_BYTES = 100 << 20
 
 
 @pytest.mark.parametrize("limit", [32 << 30, None])
 def test_the_copy_has_small_stacks_where_addresses_are_limited(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(executable.address_space, "limit", lambda: limit)
+    monkeypatch.setattr(installation.address_space, "limit", lambda: limit)
     with safe_from_forms(find_tritonserver(tmp_path), tmp_path, BODY_BYTES) as started:
         assert b"application/x-www-form-urlencoded\0" not in started.path.read_bytes()
         assert (started.stack_bytes < BODY_BYTES) == bool(limit)
@@ -31,7 +30,7 @@ def test_a_wrapper_script_gets_stacks_that_hold_a_body_twice(tmp_path):
 
 
 def test_so_does_a_server_whose_copy_does_not_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(executable, "_with_libraries", lambda *_: {})
+    monkeypatch.setattr(installation, "_with_libraries", lambda *_: {})
     found = find_tritonserver(tmp_path)
     with safe_from_forms(found, tmp_path, BODY_BYTES) as started:
         assert (started.path, started.environment) == (Path(found.command[0]), found.environment)

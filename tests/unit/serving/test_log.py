@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.server import COMMAND
 from triton_omni.runtime.metrics import BufferedMetrics
-from triton_omni.serving.launcher.log import DroppingWriter
+from triton_omni.serving.common.log import DroppingWriter
 
 LINES = [b"line %07d %b\n" % (number, b"x" * 200) for number in range(100_000)]  # 21 MB
 
@@ -86,7 +86,7 @@ def test_serve_exits_though_nobody_takes_its_last_line(full_pipe, tmp_path):
 
 def test_native_code_does_not_block_either_and_the_parents_pipe_is_left_alone(full_pipe):
     program = (
-        "import ctypes; from triton_omni.serving.launcher.log import unblock_stderr\n"
+        "import ctypes; from triton_omni.serving.common.log import unblock_stderr\n"
         "unblock_stderr(); ctypes.CDLL(None).perror(b'native')"
     )
     subprocess.run([sys.executable, "-c", program], stderr=full_pipe, timeout=60, check=True)

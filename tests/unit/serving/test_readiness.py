@@ -13,16 +13,16 @@ from tests.support.install import ROOT
 from triton_omni.api.errors import Overloaded, Reason, RequestError
 from triton_omni.jobs.messages import Failure
 from triton_omni.rpc.control import Instruction, Status
+from triton_omni.serving.common.loaded_models import DrainMark
 from triton_omni.serving.triton.backend.call_gate import CallGate
-from triton_omni.serving.triton.backend.drain_mark import DrainMark
 
 
 @pytest.fixture
 def stand_in(monkeypatch: pytest.MonkeyPatch) -> SimpleNamespace:
     pb_utils = SimpleNamespace(TritonModelException=type("TritonModelException", (Exception,), {}))
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", pb_utils)
-    monkeypatch.setattr(ours("calls"), "pb_utils", pb_utils)  # it may have been imported with another
-    monkeypatch.setattr(ours("calls"), "gate", CallGate())
+    monkeypatch.setattr(ours("backend.calls"), "pb_utils", pb_utils)  # it may have been imported with another
+    monkeypatch.setattr(ours("backend.calls"), "gate", CallGate())
     return pb_utils
 
 
@@ -51,7 +51,7 @@ def test_both_wordings_of_not_ready_mean_not_loaded(
         raise stand_in.TritonModelException(f"Model v1.0_dit - Error when running inference: {words}")
 
     stand_in.InferenceRequest = lambda **fields: SimpleNamespace(exec=refuse)
-    calls = ours("calls")
+    calls = ours("backend.calls")
     assert calls.is_ready("v1.0_dit") is is_loaded
     calls.gate.note_request(owed=1)
     with pytest.raises(RequestError) as refusal:

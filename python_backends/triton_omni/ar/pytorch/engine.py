@@ -44,9 +44,8 @@ from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.kv.transfers import TransferTracker
-from triton_omni.runtime.inbox import Inbox
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.threads import spawn, spawn_copy
+from triton_omni.runtime.threads import Inbox, spawn, spawn_copy
 from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)

@@ -21,8 +21,7 @@ from torch import Tensor
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.dit.parallel import messages
 from triton_omni.dit.parallel.collectives import CollectiveError, Collectives
-from triton_omni.runtime.inbox import Inbox
-from triton_omni.runtime.threads import spawn
+from triton_omni.runtime.threads import Inbox, spawn
 
 _TICK_S = 0.1
 _SILENT_S = 8.0

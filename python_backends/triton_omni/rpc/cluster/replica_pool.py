@@ -22,9 +22,8 @@ from triton_omni.jobs.messages import (
     Worker,
 )
 from triton_omni.rpc.cluster.routing import Router
-from triton_omni.runtime.inbox import Inbox
 from triton_omni.runtime.metrics import Metric, Metrics
-from triton_omni.runtime.threads import spawn
+from triton_omni.runtime.threads import Inbox, spawn
 
 _TICK_S = 0.1
 _REASONS_SHOWN = 3

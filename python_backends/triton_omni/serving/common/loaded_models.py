@@ -5,10 +5,15 @@ The launcher tells a death from an unload by the first, and the coordinator a st
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
+from triton_omni.api.errors import SetupError
 from triton_omni.runtime.files import write_atomically
+from triton_omni.settings.triton_args import TritonArgs, read_triton_args
 
 
 class LoadedModels:
@@ -42,3 +47,36 @@ class LoadedModels:
 
     def _identity_file(self, stage: str) -> Path:
         return self._folder / f"model-{stage}.json"
+
+
+class DrainMark:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "draining"
+
+    def set(self) -> None:
+        with suppress(OSError):  # a full /dev/shm must not stop the drain
+            self._path.touch()
+
+    def is_set(self) -> bool:
+        return self._path.exists()
+
+
+def servers_args() -> TritonArgs:
+    return read_triton_args(psutil.Process(os.getppid()).cmdline()[1:])
+
+
+def require_loaded(deployment: str, parts: Sequence[str], loaded: LoadedModels) -> None:
+    """Where models are loaded one by one, none may be ready while all its requests would fail."""
+    args = servers_args()
+    if args.model_control_mode.lower() != "explicit":
+        return
+    missing, how = [f"{deployment}_{part}" for part in parts if not loaded.pid(part)], "first"
+    if not _server_listens():  # it is starting, and loads those that it was told to side by side
+        asked = {f"{name}_coordinator" if name == deployment else name for name in args.load_model}
+        missing, how = [model for model in missing if not asked & {model, "*"}], "too, with --load-model"
+    if missing:
+        raise SetupError(f"it calls other models; load {' and '.join(missing)} {how}")
+
+
+def _server_listens() -> bool:
+    return any(each.status == psutil.CONN_LISTEN for each in psutil.Process(os.getppid()).net_connections())

@@ -19,10 +19,9 @@ from triton_omni.device.driver import gpu_count
 from triton_omni.kv.opening import store_budget
 from triton_omni.runtime.address_space import with_limit
 from triton_omni.runtime.run_folder import ENVIRONMENT_VARIABLE, RunFolder
+from triton_omni.serving.common.log import Output
 from triton_omni.serving.launcher import repository
-from triton_omni.serving.launcher.executable import safe_from_forms
-from triton_omni.serving.launcher.installation import find_tritonserver
-from triton_omni.serving.launcher.output import Output
+from triton_omni.serving.launcher.installation import find_tritonserver, safe_from_forms
 from triton_omni.serving.launcher.watchdog import TRITON, Watchdog, is_dead
 from triton_omni.settings import CLUSTER_KEY_VARIABLE, Settings
 from triton_omni.settings.placement import REPLICA_VARIABLE, ReplicaPlace

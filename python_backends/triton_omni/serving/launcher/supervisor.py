@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from triton_omni.api.errors import SetupError
+from triton_omni.api.errors import Overloaded, SetupError, StageFailed, Timeout
 from triton_omni.bagel import demo
+from triton_omni.jobs.messages import Failure
 from triton_omni.pipeline.engine_choice import fall_back
-from triton_omni.runtime.address_space import require_room_for_a_server
+from triton_omni.rpc.control import Instruction
+from triton_omni.runtime.address_space import require_room_for_a_server, with_limit
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
-from triton_omni.serving.launcher import backoff
-from triton_omni.serving.launcher.endings import abandon, drain, outage
-from triton_omni.serving.launcher.local_replicas import keep_replicas
-from triton_omni.serving.launcher.log import count_dropped_lines
+from triton_omni.serving.common.log import count_dropped_lines
+from triton_omni.serving.launcher import restarts
 from triton_omni.serving.launcher.ports import (
     announce_ports,
     check_ports,
@@ -27,10 +27,11 @@ from triton_omni.serving.launcher.ports import (
     listen,
     on_loopback,
 )
-from triton_omni.serving.launcher.process import TritonProcess, raise_descriptor_limit
+from triton_omni.serving.launcher.process import TICK_S, TritonProcess, raise_descriptor_limit
 from triton_omni.serving.launcher.repository import resolve
+from triton_omni.serving.launcher.restarts import keep_replicas
 from triton_omni.serving.launcher.tls_files import check_tls_files
-from triton_omni.serving.launcher.watchdog import TRITON
+from triton_omni.serving.launcher.watchdog import TRITON, Watchdog
 from triton_omni.settings import Settings, split_address
 from triton_omni.settings.planned import PlannedSettings
 
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _MASTER_S = 10  # for a master that was started at the same moment
+_SURVIVORS_S = 5  # for requests that do not need the part that died
+_EXIT_S = 15
 
 
 def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> None:
@@ -76,7 +79,7 @@ class _Supervisor:
     ) -> None:
         self._settings, self._flags, self._channel, self._metrics = settings, flags, channel, metrics
         self._ready, self._stop = ready, stop
-        self._has_served, self._needs_plan, self._delays = False, False, backoff.delays()
+        self._has_served, self._needs_plan, self._delays = False, False, restarts.delays()
 
     def run(self) -> None:
         """Only the first start can fail for good. What has worked once is tried until it works again."""
@@ -120,7 +123,7 @@ class _Supervisor:
             self._channel.connect()
             self._channel.outage = None
         server.watchdog.report(self._metrics)  # so that every counter exists from the start
-        self._has_served, self._delays = True, backoff.delays()
+        self._has_served, self._delays = True, restarts.delays()
         self._ready.set()
         announce_ports(self._settings, self._flags)
         if self._settings.model is None:
@@ -145,10 +148,10 @@ class _Supervisor:
 
     def _wait_after(self, error: Exception) -> None:
         if self._stop.is_set():
-            _log.error("while stopping: %s", backoff.describe(error))
+            _log.error("while stopping: %s", restarts.describe(error))
             return
         delay_s = next(self._delays)
-        _log.error("the server did not restart; trying again in %d s: %s", delay_s, backoff.describe(error))
+        _log.error("the server did not restart; trying again in %d s: %s", delay_s, restarts.describe(error))
         self._stop.wait(delay_s)
 
 
@@ -225,3 +228,48 @@ def private_server(settings: Settings) -> Iterator[str]:
             finished.set()
             if watcher.is_alive():
                 watcher.join()
+
+
+def drain(server: TritonProcess, settings: Settings) -> None:
+    """Triton refuses calls once it is stopping, so requests and jobs must end before it hears the signal."""
+    timeout_s = settings.drain_timeout_s
+    _log.info("draining for up to %g s", timeout_s)
+    refusal = Instruction(refuse_new=Failure.of(Overloaded("the server is shutting down")))
+    # A stage server's fronts run its unfinished jobs again.
+    if not _until_idle(server.watchdog, refusal, timeout_s) and settings.runs("coordinator"):
+        late = Timeout(f"coordinator: the server stopped, and drain_timeout_s, {timeout_s:g}, ran out")
+        _until_idle(server.watchdog, Instruction(fail_admitted=Failure.of(late)), 2)
+    server.close(_EXIT_S)
+
+
+def abandon(server: TritonProcess, part: str, settings: Settings) -> None:
+    """Triton cannot free the calls that wait on a dead model, so only a new server holds nothing."""
+    _log.error(with_limit(f"{part} has died or stopped answering; ending this server"))
+    # Without Triton no answer gets out. And the sooner a stage's fronts lose it, the sooner its jobs move.
+    if part == TRITON or not settings.runs("coordinator"):
+        server.close()
+        return
+    error = Failure.of(StageFailed(outage(part)))
+    news = Instruction(refuse_new=error, dead_stage=part)
+    with suppress(OSError):
+        if part == "coordinator":  # no request survives it, and only streams can still be told
+            server.watchdog.instruct(news, "stream")
+        else:
+            server.watchdog.instruct(news)
+            if not _until_idle(server.watchdog, Instruction(), _SURVIVORS_S):
+                _until_idle(server.watchdog, Instruction(fail_admitted=error), 1)
+    time.sleep(0.3)  # for the last errors to reach their clients
+    server.close(grace_s=1)
+
+
+def outage(part: str) -> str:
+    return f"{part}: it died or stopped answering, and the server is restarting"
+
+
+def _until_idle(watchdog: Watchdog, instruction: Instruction, timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while (status := watchdog.instruct(instruction)) is None or status.busy:
+        if time.monotonic() >= deadline or (status is None and watchdog.dead_part()):
+            return False
+        time.sleep(TICK_S)
+    return True

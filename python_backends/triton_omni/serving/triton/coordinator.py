@@ -20,8 +20,8 @@ from triton_omni.rpc.cluster.handshake import StageCaller, identity, sample
 from triton_omni.rpc.control import ControlServer, Instruction, Status, instruct
 from triton_omni.rpc.remote import RemoteWorker
 from triton_omni.runtime.metrics import Metric, record_counts
+from triton_omni.serving.common.loaded_models import require_loaded, servers_args
 from triton_omni.serving.triton.backend import calls, tensors
-from triton_omni.serving.triton.backend.load_order import require_loaded, servers_args
 from triton_omni.serving.triton.backend.worker import Service, WorkerModel, reply_later
 from triton_omni.settings.placement import ReplicaPlace, inner_stages, local_replicas, shares_a_process
 
@@ -101,7 +101,7 @@ class CoordinatorModel(WorkerModel):
         if (message := tensors.read_message(request)) == HEALTH:
             reply_later(request, self._probes, self._check_health)
             return None
-        call = wire.decode(message, RequestPayload | wire.Command)
+        call = wire.decode(message, RequestPayload | wire.WorkerCall)
         if not isinstance(call, RequestPayload):
             return self.handle(request, call, self._service.carry_out)
 

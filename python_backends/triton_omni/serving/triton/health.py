@@ -8,12 +8,12 @@ from triton_omni.api.request import HEALTH
 from triton_omni.rpc.control import Instruction, instruct
 from triton_omni.runtime.metrics import Metric
 from triton_omni.serving.triton.backend import tensors
-from triton_omni.serving.triton.backend.base import Model
+from triton_omni.serving.triton.backend.base import BackendModel
 from triton_omni.serving.triton.backend.worker import reply_later
 from triton_omni.settings.placement import inner_stages
 
 
-class HealthModel(Model):
+class HealthModel(BackendModel):
     name = "coordinator"
 
     def start(self) -> None:

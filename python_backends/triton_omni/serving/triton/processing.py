@@ -10,10 +10,10 @@ from triton_omni.jobs.messages import Answer
 from triton_omni.rpc import wire
 from triton_omni.rpc.control import ControlServer, Status
 from triton_omni.serving.triton.backend import tensors
-from triton_omni.serving.triton.backend.base import Model
+from triton_omni.serving.triton.backend.base import BackendModel
 
 
-class _Watched(Model):
+class _Watched(BackendModel):
     """Its control socket only tells the launcher that it is not frozen."""
 
     def start(self) -> None:

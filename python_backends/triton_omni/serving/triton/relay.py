@@ -20,7 +20,7 @@ from triton_omni.runtime.threads import spawn
 
 _TIMEOUT_S = 15  # longer than the silence after which a coordinator gives a stage up
 
-Call = wire.Command | wire.Inquiry | None  # None asks for the stage's health
+Call = wire.WorkerCall | wire.Inquiry | None  # None asks for the stage's health
 
 
 class Stage(Protocol):

@@ -28,13 +28,13 @@ class StageService(Service):
         self._identity = identity(name, factory.checkpoint, factory.settings)
         self._last_mismatch: str | None = None
 
-    def answer(self, call: wire.Command | wire.Inquiry | None) -> bytes:
+    def answer(self, call: wire.WorkerCall | wire.Inquiry | None) -> bytes:
         """None asks for its health."""
         if call is None:
             return self._check_health()
         if isinstance(call, wire.Submit) and call.identity:
             self._refuse_another(call.identity)
-        return self.carry_out(call) if isinstance(call, wire.Command) else self._inquire(call)
+        return self.carry_out(call) if isinstance(call, wire.WorkerCall) else self._inquire(call)
 
     def _inquire(self, call: wire.Inquiry) -> bytes:
         try:

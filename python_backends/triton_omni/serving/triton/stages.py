@@ -15,8 +15,8 @@ from triton_omni.kv.opening import open_store
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import identity
 from triton_omni.rpc.control import ControlServer, Instruction, Status
+from triton_omni.serving.common.loaded_models import servers_args
 from triton_omni.serving.triton.backend import tensors
-from triton_omni.serving.triton.backend.load_order import servers_args
 from triton_omni.serving.triton.backend.worker import WorkerModel, reply_later
 from triton_omni.serving.triton.relay import RelayedStage, RelayServer, Stage
 from triton_omni.settings.addresses import refuse_open_ports
@@ -74,15 +74,15 @@ class _Stage(WorkerModel):
                 return tensors.reply(self._stage.answer(None))
             reply_later(request, self.threads, lambda: self._stage.answer(None))
             return None
-        call = wire.decode(message, wire.Command | wire.Inquiry)
-        if isinstance(call, wire.Command):
+        call = wire.decode(message, wire.WorkerCall | wire.Inquiry)
+        if isinstance(call, wire.WorkerCall):
             return self.handle(request, call, self._stage.answer)
         self.authorise(call)
         fail = tensors.failure if isinstance(call, wire.Hello) else tensors.failure_reply  # for any version
         reply_later(request, self.threads, lambda: self._stage.answer(call), fail)
         return None
 
-    def authorise(self, call: wire.Command | wire.Inquiry) -> None:
+    def authorise(self, call: wire.WorkerCall | wire.Inquiry) -> None:
         if self._serves_fronts:
             if not hmac.compare_digest(call.secret.encode(), cluster_secret(self.settings).encode()):
                 raise InvalidArgument("cluster_key is not the same on both hosts")

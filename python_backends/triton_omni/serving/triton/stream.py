@@ -11,15 +11,15 @@ from triton_omni.jobs.messages import Answer, Event, Failed, Progress
 from triton_omni.rpc.control import ControlServer, Instruction, Status
 from triton_omni.rpc.remote import RemoteWorker
 from triton_omni.runtime.threads import spawn
+from triton_omni.serving.common.loaded_models import require_loaded
 from triton_omni.serving.triton.backend import calls, tensors
-from triton_omni.serving.triton.backend.base import Model
-from triton_omni.serving.triton.backend.load_order import require_loaded
+from triton_omni.serving.triton.backend.base import BackendModel
 
 _CANCELLATION_CHECK_S = 0.05
 _NO_LATENT = np.zeros((0, 0), np.float32)
 
 
-class Stream(Model):
+class Stream(BackendModel):
     name = "stream"
 
     def start(self) -> None:

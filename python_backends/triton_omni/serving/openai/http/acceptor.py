@@ -12,7 +12,7 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
-from triton_omni.runtime.repeated_warning import RepeatedWarning
+from triton_omni.serving.common.log import RepeatedWarning
 from triton_omni.serving.openai.http.connection import Connection
 from triton_omni.settings import Settings
 

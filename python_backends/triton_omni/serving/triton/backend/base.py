@@ -18,16 +18,15 @@ from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.threads import spawn
-from triton_omni.serving.common.loaded_models import LoadedModels
+from triton_omni.serving.common.loaded_models import DrainMark, LoadedModels
 from triton_omni.serving.common.numpy_check import check_numpy
 from triton_omni.serving.triton.backend import calls, tensors
-from triton_omni.serving.triton.backend.drain_mark import DrainMark
 from triton_omni.serving.triton.backend.metrics import TritonMetrics
 from triton_omni.settings.placement import ReplicaPlace
 from triton_omni.settings.planned import PlannedSettings
 
 
-class Model:
+class BackendModel:
     name: ClassVar[str]  # its part of the deployment
 
     def initialize(self, args: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from triton_omni.rpc import wire
 from triton_omni.rpc.endpoint import Endpoint
 from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.serving.triton.backend import tensors
-from triton_omni.serving.triton.backend.base import Model
+from triton_omni.serving.triton.backend.base import BackendModel
 
 _CALLERS = 256  # each front's poll holds a thread, and threads are made only as they are needed
 
@@ -24,7 +24,7 @@ class Service:
     def __init__(self, worker: Worker[Any], metrics: Metrics) -> None:
         self.endpoint, self._worker, self._metrics = Endpoint(worker), worker, metrics
 
-    def carry_out(self, call: wire.Command) -> bytes:
+    def carry_out(self, call: wire.WorkerCall) -> bytes:
         if not isinstance(call, wire.Poll):
             return self.endpoint.command(call).encode()
         events = self.endpoint.poll(call)
@@ -37,20 +37,22 @@ class Service:
         self.endpoint.close()
 
 
-class WorkerModel(Model):
+class WorkerModel(BackendModel):
     def accept_calls(self) -> None:
         """Before the worker starts, so that these threads outlast it."""
         self._secret = self.folder.secret()
         self.threads = self.cleanup.enter_context(ThreadPoolExecutor(_CALLERS, "reply"))
 
-    def knows_the_secret(self, call: wire.Command | wire.Inquiry) -> bool:
+    def knows_the_secret(self, call: wire.WorkerCall | wire.Inquiry) -> bool:
         return hmac.compare_digest(call.secret.encode(), self._secret.encode())
 
-    def authorise(self, call: wire.Command | wire.Inquiry) -> None:
+    def authorise(self, call: wire.WorkerCall | wire.Inquiry) -> None:
         if not self.knows_the_secret(call):
             raise InvalidArgument("message is not from this server; clients call bagel or bagel_stream")
 
-    def handle(self, request: Any, call: wire.Command, carry_out: Callable[[wire.Command], bytes]) -> Any:
+    def handle(
+        self, request: Any, call: wire.WorkerCall, carry_out: Callable[[wire.WorkerCall], bytes]
+    ) -> Any:
         self.authorise(call)
         if isinstance(call, wire.Poll):
             reply_later(request, self.threads, lambda: carry_out(call), tensors.failure_reply)

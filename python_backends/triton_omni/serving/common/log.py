@@ -3,20 +3,30 @@
 import atexit
 import io
 import logging
+import math
 import os
 import select
 import stat
 import sys
 import threading
+import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import spawn
 
 _BACKLOG_BYTES = 4 << 20  # as much again can be on its way out
 _EXIT_S = 3
+_EVERY_S = 60
+
+_log = logging.getLogger(__name__)
+
+_HELD_LINES = 2000
+# libevent prints this in a tight loop, a million times a second, for as long as the cause lasts.
+_NO_DESCRIPTORS = b"[warn] Error from accept() call: Too many open files\n"
 
 
 class DroppingWriter(io.RawIOBase):
@@ -119,3 +129,53 @@ def _reopen_without_blocking(descriptor: int) -> None:
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
             os.dup2(own, descriptor)
             os.close(own)
+
+
+class RepeatedWarning:
+    """Logged at most once a minute."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log, self._logged_at = log, -math.inf
+
+    def log(self, message: str, *arguments: object) -> None:
+        if time.monotonic() - self._logged_at >= _EVERY_S:
+            self._logged_at = time.monotonic()
+            self._log.warning(message, *arguments)
+
+
+class Output:
+    """It is held back until `show`, so that a start that fails for a known reason is one line."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._lock = threading.Lock()
+        self._held: deque[bytes] | None = deque(maxlen=_HELD_LINES)
+        self._warning = RepeatedWarning(_log)
+        self._reader = spawn("triton-log", self._read, pipe)
+
+    def show(self, *, past: bool = True) -> None:
+        with self._lock:
+            held, self._held = self._held or (), None
+            _write(held if past else ())
+
+    def wait_for_end(self) -> None:
+        self._reader.join(1)
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                if line == _NO_DESCRIPTORS:
+                    self._warning.log(
+                        "tritonserver has no file descriptors left, so new connections to it must wait"
+                    )
+                    continue
+                with self._lock:
+                    if self._held is None:
+                        _write([line])
+                    else:
+                        self._held.append(line)
+
+
+def _write(lines: Iterable[bytes]) -> None:
+    with suppress(OSError):  # a closed log must not stop us reading, or Triton would block
+        sys.stderr.buffer.writelines(lines)
+        sys.stderr.buffer.flush()
