@@ -9,6 +9,7 @@ from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.kernels import swiglu
 from triton_omni.bagel.linear import Linear, tuning
+from triton_omni.bagel.linear.packed import HalfLinear, OneDnnLinear, PlainLinear
 from triton_omni.bagel.loading.loader import load
 from triton_omni.bagel.model.models import TextModel
 from triton_omni.jobs.messages import SamplingParams
@@ -16,9 +17,8 @@ from triton_omni.jobs.messages import SamplingParams
 CPU = torch.device("cpu")
 SEATS = [(2, 1), (3, 0), (7, 4), (16, 15), (17, 16), (33, 20)]  # how many rows there are, and which is ours
 KERNELS = [
-    (dtype, kind)
-    for dtype in (torch.float32, torch.bfloat16)
-    for kind in tuning._candidates(CPU, dtype, None)
+    *((dtype, kind) for dtype in (torch.float32, torch.bfloat16) for kind in (OneDnnLinear, PlainLinear)),
+    (torch.bfloat16, HalfLinear),
 ]
 
 
@@ -35,7 +35,7 @@ def threads(request):
     ids=lambda pair: f"{pair[0]}_{getattr(pair[1], '__name__', 'int8')}",
 )
 def precision(request, monkeypatch):
-    """Every kernel that a timing could choose on this CPU, and int8."""
+    """Every kernel that decodes on some CPU, and int8."""
     dtype, kind = request.param
     if kind is None:
         return dtype, "int8"

@@ -12,7 +12,7 @@ from triton_omni.bagel.layers import attention
 from triton_omni.bagel.linear import Linear, scaled, tuning, widened
 from triton_omni.bagel.linear.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
 from triton_omni.bagel.linear.quantised import Fp8Linear, Int7Linear, Int8Linear
-from triton_omni.bagel.linear.widened import WidenedLinear, WidenedOneDnnLinear
+from triton_omni.bagel.linear.widened import WidenedLinear
 from triton_omni.bagel.model import transformer
 from triton_omni.bagel.spec.config import TransformerConfig
 
@@ -26,7 +26,6 @@ KINDS = [
     (PlainLinear, F32, 1e-6),
     (HalfLinear, BF16, 1e-2),
     (WidenedLinear, BF16, 2e-3),
-    (WidenedOneDnnLinear, BF16, 2e-3),
     (Int8Linear, BF16, 0.015),
     (Int7Linear, BF16, 0.025),
     (Fp8Linear, BF16, 0.06),
@@ -65,19 +64,18 @@ def test_projections(kind, dtype, tolerance, shape, separate_rows):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("workload", "kind"), [("text", HalfLinear), ("image", BlockedHalfLinear)])
-def test_fbgemm_takes_a_wide_projection_in_blocks_unless_it_decodes(workload, kind, bias, monkeypatch):
+@pytest.mark.parametrize(("tokens", "kind"), [("text", HalfLinear), ("image", BlockedHalfLinear)])
+def test_fbgemm_takes_a_wide_projection_in_blocks_unless_it_decodes(tokens, kind, bias, monkeypatch):
     monkeypatch.setattr(tuning, "cpu_has", lambda instructions: False)
     linear, x = Linear(32, 20_000, bias=bias, dtype=BF16), torch.randn(5, 32).to(BF16)
-    tuning.tune(tuned := copy.deepcopy(linear), None, workload)
+    tuning.tune(tuned := copy.deepcopy(linear), None, tokens)
     assert type(tuned) is kind
     assert error(tuned(x), linear.double()(x.double())) < 2e-3
 
 
-@pytest.mark.parametrize("kind", [WidenedLinear, WidenedOneDnnLinear])
-def test_a_weight_is_held_once_and_widened_a_block_at_a_time(kind):
+def test_a_weight_is_held_once_and_widened_a_block_at_a_time():
     linear, x = Linear(64, 1300, dtype=BF16), torch.randn(5, 64).to(BF16)
-    tuned = as_kind(linear, kind)
+    tuned = as_kind(linear, WidenedLinear)
 
     def in_a_new_thread():
         with torch.inference_mode():

@@ -34,16 +34,5 @@ class WidenedLinear(PlainLinear):
         for start in range(0, self.out_features, _BLOCK_OUTPUTS):
             outputs = slice(start, start + _BLOCK_OUTPUTS)
             bias = None if self.bias is None else self.bias[outputs].float()
-            y[:, outputs] = self._multiply_block(wide, _widened(self._packed[outputs]), bias)
-        return y
-
-    def _multiply_block(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, weight, bias)
-
-
-class WidenedOneDnnLinear(WidenedLinear):
-    """MKL is slow on AMD's CPUs, and oneDNN is not."""
-
-    def _multiply_block(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            y[:, outputs] = functional.linear(wide, _widened(self._packed[outputs]), bias)
         return y
