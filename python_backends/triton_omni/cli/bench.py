@@ -13,9 +13,8 @@ import click
 from triton_omni.api.errors import SetupError
 from triton_omni.api.version import __version__
 from triton_omni.bagel.files.hub import open_checkpoint
-from triton_omni.cli.connection import connect, connection_flags
+from triton_omni.cli.connection import Remote, connect, connection_flags
 from triton_omni.cli.options import read_settings
-from triton_omni.cli.remote import Remote
 from triton_omni.client import Client
 from triton_omni.pipeline.memory.fitting import precheck
 from triton_omni.settings import Settings

@@ -19,16 +19,15 @@ from triton_omni.api.images.sources import read_sources
 from triton_omni.api.request import Request, parse_request
 from triton_omni.api.result import Result, Update
 from triton_omni.cli import metadata
-from triton_omni.cli.connection import connect, connection_flags, take_settings
-from triton_omni.cli.options import Command, flags, given
-from triton_omni.cli.remote import Remote
+from triton_omni.cli.connection import Remote, connect, connection_flags, take_settings
+from triton_omni.cli.options import Callback, flags, given
 from triton_omni.runtime.files import write_in_place
 
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def input_flags(command: Command) -> Command:
+def input_flags(command: Callback) -> Callback:
     image = click.option(
         "--image", "sources", type=Path, multiple=True, metavar="FILE", help="A source image. Repeats."
     )

@@ -13,11 +13,11 @@ from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.settings import AR_ENGINE_VARIABLE, Settings, parse_settings, spellings
 from triton_omni.settings.config_file import read_config_file
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 
-def flags(model: type[BaseModel], names: Collection[str]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def flags(model: type[BaseModel], names: Collection[str]) -> Callable[[Callback], Callback]:
+    def decorate(command: Callback) -> Callback:
         for name in reversed(list(names)):
             command = _flag(name, model.model_fields[name], is_setting=model is Settings)(command)
         return command
@@ -25,7 +25,7 @@ def flags(model: type[BaseModel], names: Collection[str]) -> Callable[[Command],
     return decorate
 
 
-def settings_flags(names: Collection[str] = Settings.model_fields) -> Callable[[Command], Command]:
+def settings_flags(names: Collection[str] = Settings.model_fields) -> Callable[[Callback], Callback]:
     config = click.option("--config", type=Path, metavar="FILE", help="YAML with serve's flags as keys.")
     return lambda command: config(flags(Settings, names)(command))
 
@@ -44,7 +44,7 @@ def servers_defaults() -> dict[str, object]:
     return {"ar_engine": engine} if (engine := os.environ.get(AR_ENGINE_VARIABLE)) else {}
 
 
-def _flag(name: str, field: FieldInfo, *, is_setting: bool) -> Callable[[Command], Command]:
+def _flag(name: str, field: FieldInfo, *, is_setting: bool) -> Callable[[Callback], Callback]:
     flag = name.replace("_", "-")
     default = "" if field.default in (None, "", ()) else f" Default: {str(field.default).lower()}."
     common: dict[str, Any] = {"help": f"{field.description}{default}", "hidden": not field.description}

@@ -10,8 +10,8 @@ import click
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.names import DEFAULT_NAME
+from triton_omni.cli.connection import Remote, url_flags
 from triton_omni.cli.options import given, servers_defaults, settings_flags
-from triton_omni.cli.remote import Remote, url_flags
 from triton_omni.runtime.sigterm import ending_signals
 from triton_omni.serving.launcher import supervisor
 from triton_omni.serving.launcher.repository import render, resolve, triton_flags

@@ -5,8 +5,13 @@ import torch
 
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.linear import Linear, tuning
-from triton_omni.bagel.linear.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
-from triton_omni.bagel.linear.widened import WidenedLinear
+from triton_omni.bagel.linear.packed import (
+    BlockedHalfLinear,
+    HalfLinear,
+    OneDnnLinear,
+    PlainLinear,
+    WidenedLinear,
+)
 from triton_omni.bagel.loading.loader import load
 from triton_omni.bagel.model.models import ImageModel, TextModel
 

@@ -9,10 +9,15 @@ from torch.nn import functional
 
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.layers import attention
-from triton_omni.bagel.linear import Linear, scaled, tuning, widened
-from triton_omni.bagel.linear.packed import BlockedHalfLinear, HalfLinear, OneDnnLinear, PlainLinear
+from triton_omni.bagel.linear import Linear, packed, scaled, tuning
+from triton_omni.bagel.linear.packed import (
+    BlockedHalfLinear,
+    HalfLinear,
+    OneDnnLinear,
+    PlainLinear,
+    WidenedLinear,
+)
 from triton_omni.bagel.linear.quantised import Fp8Linear, Int7Linear, Int8Linear
-from triton_omni.bagel.linear.widened import WidenedLinear
 from triton_omni.bagel.model import transformer
 from triton_omni.bagel.spec.config import TransformerConfig
 
@@ -80,15 +85,15 @@ def test_a_weight_is_held_once_and_widened_a_block_at_a_time():
     def in_a_new_thread():
         with torch.inference_mode():
             tuned(x)
-        buffer = widened._own.buffer
+        buffer = packed._own.buffer
         with torch.no_grad():
-            return tuned(x), buffer, widened._own.buffer
+            return tuned(x), buffer, packed._own.buffer
 
     tuned(x)
     with ThreadPoolExecutor(1) as thread:
         result, first, second = thread.submit(in_a_new_thread).result()
     assert error(result, linear.double()(x.double())) < 2e-3
-    assert first is second is not widened._own.buffer
+    assert first is second is not packed._own.buffer
     assert len(first) == 512 * 64
     held = [each for each in (*vars(tuned).values(), *tuned.parameters()) if torch.is_tensor(each)]
     assert sum(each.nbytes for each in held) == 2 * (64 + 1) * 1300

@@ -15,13 +15,13 @@ from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.cli import metadata
 from triton_omni.cli.batch.command import batch
 from triton_omni.cli.batch.folder import open_folder
+from triton_omni.cli.batch.identity import ModelIdentity
 from triton_omni.cli.batch.lines import read_lines
-from triton_omni.cli.batch.model import Model
 from triton_omni.cli.generate import generate
 
 PROMPTS = ["a café", "{red|blue} car", '"quoted", 猫\u2028犬', "[masterpiece] #1"]
 SCOPE = dict.fromkeys(CACHE_SCOPE, "hunter2")
-MODEL = Model("w", "float32", {})
+MODEL = ModelIdentity("w", "float32", {})
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def run(read, tmp_path):
 
     def run(text, weights="w", **flags):
         with open_folder(tmp_path / "out") as folder:
-            for line in folder.resume(read(text, **flags)[0], Model(weights, "float32", {})):
+            for line in folder.resume(read(text, **flags)[0], ModelIdentity(weights, "float32", {})):
                 folder.add(line, b"%d" % next(numbers), result_of(line.request, weights))
             folder.sort()
         assert listed(tmp_path / "out") == pictures(tmp_path / "out")

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from triton_omni.api.errors import InvalidArgument, quote
-from triton_omni.api.images import colour, colour_codes, formats
+from triton_omni.api.images import colour, formats
 from triton_omni.api.request import ImageFormat
 
 # Editors write XMP and colour profiles beyond Pillow's megabyte. Its limit on all text together still holds.
@@ -96,13 +96,13 @@ def decode(image: Image.Image, field: str) -> Image.Image:
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         _check_tiff(image, field)
     try:
-        colour_codes.note(image)
+        colour.read_codes(image)
         image.load()
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidArgument(f"{field} is damaged: {quote(str(error))}") from None
-    profile = image.info.get("icc_profile") or colour_codes.as_profile(image, field)
+    profile = image.info.get("icc_profile") or colour.profile_from_codes(image, field)
     flat = _flatten(colour.to_srgb(_shrink(_to_8_bits(image)), profile))
     turn = _UPRIGHT.get(_orientation(image))
     return flat if turn is None else flat.transpose(turn)

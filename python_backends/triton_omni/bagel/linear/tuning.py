@@ -18,9 +18,9 @@ from triton_omni.bagel.linear.packed import (
     OneDnnLinear,
     PackedLinear,
     PlainLinear,
+    WidenedLinear,
 )
 from triton_omni.bagel.linear.quantised import Fp8Linear, Int7Linear, Int8Linear
-from triton_omni.bagel.linear.widened import WidenedLinear
 
 # Text weights must be fast on the few rows of a decoding step. Image weights see about a thousand rows.
 TokenKind = Literal["text", "image"]

@@ -14,13 +14,12 @@ from triton_omni.api.request import parse_request
 from triton_omni.api.result import Result
 from triton_omni.cli import metadata
 from triton_omni.cli.batch.folder import Folder, open_folder
+from triton_omni.cli.batch.identity import ModelIdentity, ask_for_model, read_model
 from triton_omni.cli.batch.lines import Line, read_lines
-from triton_omni.cli.batch.model import Model, ask_for_model, read_model
 from triton_omni.cli.batch.runner import run_lines
-from triton_omni.cli.connection import connect, connection_flags, take_settings
+from triton_omni.cli.connection import Remote, connect, connection_flags, take_settings
 from triton_omni.cli.generate import input_flags, printable, read_image_flags
 from triton_omni.cli.options import given, read_settings
-from triton_omni.cli.remote import Remote
 from triton_omni.settings.config_file import read_config_file
 
 _PATIENCE_S = 3600  # with a server that is full, and answers no line
@@ -90,7 +89,10 @@ def batch(
 
 
 def _keep(
-    outcomes: Iterable[tuple[Line, Result | RequestError]], folder: Folder, model: Model, with_metadata: bool
+    outcomes: Iterable[tuple[Line, Result | RequestError]],
+    folder: Folder,
+    model: ModelIdentity,
+    with_metadata: bool,
 ) -> int:
     """Return how many failed."""
     failed = 0

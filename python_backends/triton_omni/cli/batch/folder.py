@@ -21,8 +21,8 @@ import msgspec
 from triton_omni.api.errors import SetupError
 from triton_omni.api.request import CACHE_SCOPE
 from triton_omni.api.result import Result
+from triton_omni.cli.batch.identity import ModelIdentity
 from triton_omni.cli.batch.lines import Line
-from triton_omni.cli.batch.model import Model
 from triton_omni.cli.generate import output_files
 from triton_omni.runtime.files import append, write_atomically
 
@@ -46,7 +46,7 @@ class Folder:
         self._path, self._replaced = path, path / "replaced"
         self._records: list[Record] = []
 
-    def resume(self, lines: Sequence[Line], model: Model) -> list[Line]:
+    def resume(self, lines: Sequence[Line], model: ModelIdentity) -> list[Line]:
         """Keep each output that is still right, wherever it or its line has moved. Return the other lines."""
         earlier, replaced = _read(self._path), _read(self._replaced)
         for draft in chain(self._path.glob(".*.partial"), self._replaced.glob(".*.partial")):
@@ -86,7 +86,9 @@ class Folder:
         for new, name in moves.items():
             _move(self._path / name, self._replaced / new)
 
-    def _take_back(self, wanted: dict[str, Line], replaced: dict[str, Record], model: Model) -> list[Line]:
+    def _take_back(
+        self, wanted: dict[str, Line], replaced: dict[str, Record], model: ModelIdentity
+    ) -> list[Line]:
         by_digest, left, moves = defaultdict(list), [], {}
         for name, record in replaced.items():
             if _is_sound(self._replaced / name, record, model):
@@ -163,7 +165,7 @@ def _write(folder: Path, records: Iterable[Record]) -> None:
         write_atomically(path, content)
 
 
-def _is_sound(file: Path, record: Record, model: Model) -> bool:
+def _is_sound(file: Path, record: Record, model: ModelIdentity) -> bool:
     if record.info.get("latent_shape", [0])[0] and not Path(f"{file}.npy").is_file():
         return False
     return file.stat().st_size == record.bytes and model.made(record.info)

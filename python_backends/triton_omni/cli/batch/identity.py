@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelIdentity:
     """Versions, engines and kernels differ only in rounding, so they are no part of it."""
 
     weights: str  # with the merged adapters
@@ -60,20 +60,20 @@ class Model:
             )
 
 
-def read_model(settings: Settings) -> Model:
+def read_model(settings: Settings) -> ModelIdentity:
     """What a private server would load."""
     checkpoint = open_checkpoint(settings, precheck(settings), quiet=True)
     Tokenizer(checkpoint)  # the fingerprint covers it, and no folder may be bound to a broken one
     adapters = {name: adapter.digest for name, adapter in checkpoint.adapters.items()}
-    return Model(checkpoint.fingerprint, settings.precision, adapters)
+    return ModelIdentity(checkpoint.fingerprint, settings.precision, adapters)
 
 
-def ask_for_model(client: Client, requests: Iterable[Request]) -> Model:
+def ask_for_model(client: Client, requests: Iterable[Request]) -> ModelIdentity:
     """Only an answer names the weights, and only a picture an adapter. These are the cheapest of each."""
     fingerprint = client.generate("a", modality="text", max_tokens=1).info["fingerprint"]
     names = {request.lora for request in requests if _acts(dict(request))}
     adapters = {name: digest for name in sorted(names) if (digest := _ask_for_adapter(client, name))}
-    return Model(fingerprint["weights"], fingerprint["dtype"], adapters)
+    return ModelIdentity(fingerprint["weights"], fingerprint["dtype"], adapters)
 
 
 def _ask_for_adapter(client: Client, name: str) -> str | None:
