@@ -7,7 +7,7 @@ import click
 from triton_omni.bagel.loading.loader import choose_device
 from triton_omni.cli import run
 from triton_omni.export.tensorrt.building import build_plans
-from triton_omni.export.tensorrt.profiles import read_profiles
+from triton_omni.export.tensorrt.plan_files import read_profiles
 from triton_omni.settings import parse_settings
 
 _PROFILES = Path(__file__).resolve().parents[1] / "engines" / "tensorrt-profiles.yaml"

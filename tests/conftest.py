@@ -21,7 +21,7 @@ from tests.support.rig import Rig
 from tests.support.server import Server
 from triton_omni import Pipeline
 from triton_omni.bagel.files.checkpoint import Checkpoint
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.export.graphs import write_graphs
 
 settings.register_profile(

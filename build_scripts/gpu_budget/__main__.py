@@ -11,7 +11,7 @@ from build_scripts.gpu_budget.neighbours import changed_shapes
 from build_scripts.gpu_budget.steps import decoding_step, guided_step
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
-from triton_omni.bagel.layers.twins import Trial
+from triton_omni.bagel.layers.selection import Trial
 from triton_omni.tools.bench.models import BAGEL_7B
 
 _ARCHITECTURES, _FIRST_WITH_FP8 = (80, 89, 90, 100), 89

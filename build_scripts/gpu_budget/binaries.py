@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from triton_omni.bagel.layers.fused import FUSED
-from triton_omni.bagel.layers.twins import Trial
+from triton_omni.bagel.layers.selection import Trial
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,8 @@ from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit
+from triton_omni.pipeline.memory.memory_plan import Plan
 from triton_omni.pipeline.memory.needs import source_tokens
-from triton_omni.pipeline.memory.plan import Plan
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B

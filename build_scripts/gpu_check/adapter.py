@@ -15,8 +15,8 @@ from build_scripts.gpu_check.workload import Workload
 from triton_omni import Pipeline, Result
 from triton_omni.bagel.files.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from triton_omni.bagel.files.components import IMAGE_EXPERT, component_of
-from triton_omni.bagel.loading.random_weights import randomise
 from triton_omni.bagel.loading.tensor_names import stored_shapes
+from triton_omni.bagel.loading.writer import randomise
 from triton_omni.tools.bench.target import seconds
 
 _RANK, _ALPHA = 64, 32  # so strong that its effect is far above bfloat16's rounding

@@ -16,8 +16,8 @@ from triton_omni.bagel.files.adapter_files import StoredAdapter
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import MARKER_NAMES
 from triton_omni.bagel.files.weight_files import Stamp, StoredTensor
-from triton_omni.bagel.loading.random_weights import randomise
 from triton_omni.bagel.loading.tensor_names import stored_shapes
+from triton_omni.bagel.loading.writer import randomise
 from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.settings import Settings
 

@@ -22,7 +22,7 @@ from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.bagel.model import offload
 from triton_omni.bagel.model.vae import Vae
 from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload_aside

@@ -18,7 +18,7 @@ from triton_omni.bagel.layers.cache import PageTable
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN
 from triton_omni.bagel.layers.selection import choose_kernels, trial_for
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.device.graphs import eagerly
 
 CONFIG, TOKENIZER = small.CONFIG.transformer, reference.CHECKPOINT / "tokenizer.json"

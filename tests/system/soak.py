@@ -23,7 +23,7 @@ from tests.support.model_control import ModelControl
 from tests.support.server import IDLE_GAUGES, Server, wait_until
 from triton_omni import Pipeline
 from triton_omni.api.errors import Cancelled, Overloaded, StageFailed, Timeout
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 
 CLIENTS, ADMITTED, ADMITTED_PICTURES = 20, 16, 12
 HANG_S, RESTORE_S = 120, 90

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.server import run_command
 from triton_omni.settings import parse_settings
-from triton_omni.tools.doctor.ranks import try_groups
+from triton_omni.tools.doctor.live_checks import try_groups
 
 
 def test_a_sound_installation_passes(small_checkpoint):

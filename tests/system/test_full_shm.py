@@ -14,7 +14,7 @@ from tests.support.server import IDLE_GAUGES, Server, wait_until
 from tests.support.workload import CHAT, EDIT, PICTURE
 from triton_omni import Pipeline
 from triton_omni.api.errors import StageFailed
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 
 PRIVATE_SHM = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
 MEGABYTE = 1 << 20

@@ -14,7 +14,7 @@ from tests.support.server import Server, wait_until
 from tests.system.test_commands import assert_one_line, serve
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import tightest
-from triton_omni.pipeline.memory.plan import Plan
+from triton_omni.pipeline.memory.memory_plan import Plan
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.serving.launcher import process
 from triton_omni.serving.launcher.installation import Installation

@@ -19,8 +19,7 @@ from triton_omni import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt import plan_files
-from triton_omni.export.tensorrt.plan_files import Target, read_plan
-from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.export.tensorrt.plan_files import Profile, Target, read_plan
 from triton_omni.export.tensorrt.running import find_plans
 from triton_omni.export.text_model import MANIFEST
 from triton_omni.settings import parse_settings

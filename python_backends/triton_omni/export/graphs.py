@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.loading.loader import load_part
-from triton_omni.bagel.spec.parts import Part, parts
 from triton_omni.export.onnx_layers import emit
 from triton_omni.export.onnx_writer import INPUT, GraphWriter, Shape
+from triton_omni.export.vision_parts import Part, parts
 
 
 class GraphMetadata(msgspec.Struct, frozen=True):

@@ -1,9 +1,12 @@
-"""From settings to a store."""
+"""Opens the store that the settings ask for."""
 
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.mooncake.store import MooncakeStore
-from triton_omni.kv.private_keys import WithPrivateKeys
 from triton_omni.kv.racing import RacingStore
 from triton_omni.kv.store import SharedMemoryStore, Store
 from triton_omni.runtime.metrics import Metrics
@@ -27,3 +30,29 @@ def store_budget(settings: Settings, folder: RunFolder) -> int:
     if settings.kv_store_bytes and "shm" not in settings.kv_store:
         return int(settings.kv_store_bytes)
     return folder.store_bytes(settings.kv_store_bytes)
+
+
+class WithPrivateKeys(SharedMemoryStore):
+    """Keys that are opened here stay on this host. All other keys go to `common`."""
+
+    def __init__(self, common: Store, folder: Path) -> None:
+        super().__init__(folder)
+        self._common = common
+        self._keys: set[str] = set()
+
+    def open_key(self) -> str:
+        self._keys.add(key := super().open_key())
+        return key
+
+    def release(self, key: str) -> None:
+        super().release(key)
+        self._keys.discard(key)
+
+    def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
+        return (super().put if key in self._keys else self._common.put)(key, *parts, label=label)
+
+    def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]:
+        return (super().get if blob.key in self._keys else self._common.get)(blob, label)
+
+    def close(self) -> None:
+        self._common.close()

@@ -20,7 +20,7 @@ from triton_omni.jobs.messages import Answer, Event, Failed, Progress, RequestJo
 from triton_omni.kv.opening import open_store, store_budget
 from triton_omni.pipeline.engine_choice import choose_engine, fall_back
 from triton_omni.pipeline.memory.fitting import fit_to_memory, precheck
-from triton_omni.pipeline.memory.plan import as_asked
+from triton_omni.pipeline.memory.memory_plan import as_asked
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.settings import Settings, parse_settings

@@ -6,7 +6,7 @@ import logging
 from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
 from triton_omni.pipeline.memory.fitting import fit, fits
-from triton_omni.pipeline.memory.plan import Plan
+from triton_omni.pipeline.memory.memory_plan import Plan
 from triton_omni.settings import Settings
 from triton_omni.settings.planned import PlannedSettings
 

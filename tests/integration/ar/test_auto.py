@@ -10,7 +10,7 @@ from triton_omni import Pipeline, SetupError
 from triton_omni.cli.options import read_settings, servers_defaults
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
-from triton_omni.pipeline.memory.plan import Plan
+from triton_omni.pipeline.memory.memory_plan import Plan
 from triton_omni.serving.launcher.repository import resolve
 from triton_omni.settings import parse_settings
 from triton_omni.settings.planned import PlannedSettings

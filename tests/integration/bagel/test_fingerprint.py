@@ -10,7 +10,7 @@ import pytest
 from tests.support import reference
 from tests.support.edited_weights import negate_unsampled
 from triton_omni import Pipeline, SetupError
-from triton_omni.bagel.files import tensor_hashes
+from triton_omni.bagel.files import tensor_contents
 from triton_omni.bagel.files.checkpoint import Checkpoint
 
 ORIGINAL = "b9d544f9b80ac725838404c3c1e8415e"  # stored files name it, so it must never change
@@ -24,11 +24,13 @@ def folder(tmp_path):
 @pytest.fixture
 def hashed(monkeypatch, tmp_path):
     """The tensors that have been read whole, where every file counts as large."""
-    tensors, read_chunks = [], tensor_hashes.read_chunks
+    tensors, read_chunks = [], tensor_contents.read_chunks
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(tensor_hashes, "_REMEMBERED_FROM_BYTES", 0)
-    monkeypatch.setattr(tensor_hashes, "_COARSEST_CLOCK_S", 0.05)
-    monkeypatch.setattr(tensor_hashes, "read_chunks", lambda each: tensors.append(each) or read_chunks(each))
+    monkeypatch.setattr(tensor_contents, "_REMEMBERED_FROM_BYTES", 0)
+    monkeypatch.setattr(tensor_contents, "_COARSEST_CLOCK_S", 0.05)
+    monkeypatch.setattr(
+        tensor_contents, "read_chunks", lambda each: tensors.append(each) or read_chunks(each)
+    )
     return tensors
 
 

@@ -13,7 +13,7 @@ from triton_omni import Pipeline, SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.linear import Linear
 from triton_omni.bagel.loading import loader
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.bagel.model import offload
 
 REQUESTS = (workload.PICTURE, workload.THINKING_EDIT, {**workload.CHAT, "images": [workload.RED]})

@@ -11,7 +11,7 @@ from tests.support.calls import Bytes
 from tests.support.rig import join_transfers
 from tests.support.workload import EDIT, PICTURE
 from triton_omni import StageFailed
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.jobs.messages import Progress
 
 # Large enough that a part of it could be computed alone.

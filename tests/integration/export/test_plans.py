@@ -15,13 +15,13 @@ from triton_omni import Pipeline, SetupError
 from triton_omni.api.errors import StageFailed
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.loading.loader import load
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.bagel.model.models import ImageModel
-from triton_omni.bagel.spec.parts import parts
 from triton_omni.export.graphs import write_graphs
 from triton_omni.export.tensorrt import gpu, library, plan_files
-from triton_omni.export.tensorrt.profiles import Profile, read_profiles
+from triton_omni.export.tensorrt.plan_files import Profile, read_profiles
 from triton_omni.export.tensorrt.running import find_plans, use_plans
+from triton_omni.export.vision_parts import parts
 from triton_omni.settings import parse_settings
 
 CPU = torch.device("cpu")

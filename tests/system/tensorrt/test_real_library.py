@@ -12,8 +12,7 @@ import pytest
 from tests.support import reference
 from tests.support.install import ROOT
 from triton_omni.bagel.files.checkpoint import Checkpoint
-from triton_omni.export.tensorrt.plan_files import Target, read_plan
-from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.export.tensorrt.plan_files import Profile, Target, read_plan
 
 PACKAGES = ROOT / ".venv/tensorrt"
 DTYPES = ("float32", "bfloat16")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from triton_omni.pipeline.memory import host
+from triton_omni.pipeline.memory import devices
 
 GB = 10**9
 
@@ -41,7 +41,7 @@ def test_the_tightest_limit_counts_less_what_cannot_be_reclaimed(own, groups, fr
         for name, content in files.items():
             (tmp_path / group / name).write_text(f"{content}".rstrip() + "\n")
     (tmp_path / "own").write_text(own + "\n")
-    monkeypatch.setattr(host, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GB))
-    assert host.free_on_host() == free_gb * GB
+    monkeypatch.setattr(devices, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GB))
+    assert devices.free_on_host() == free_gb * GB

@@ -18,7 +18,7 @@ from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.pipeline.memory import devices, needs
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit, fits
-from triton_omni.pipeline.memory.plan import Plan
+from triton_omni.pipeline.memory.memory_plan import Plan
 from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 

@@ -8,7 +8,7 @@ from triton_omni.pipeline.memory.needs import ar_need, dit_need
 from triton_omni.runtime import address_space
 from triton_omni.settings import parse_settings
 from triton_omni.settings.planned import PlannedSettings
-from triton_omni.tools.doctor import memory, trial
+from triton_omni.tools.doctor import live_checks, memory
 from triton_omni.tools.doctor.examination import examine
 from triton_omni.tools.doctor.findings import Verdict
 
@@ -37,8 +37,8 @@ def findings(checkpoint, requests=True, **values):
     ],
 )
 def test_a_gpu_that_lost_its_fused_kernels_is_a_warning(ran, values, verdict, monkeypatch):
-    monkeypatch.setattr(trial, "choose_device", lambda name: torch.device(name or "cuda"))
-    assert trial.judge_kernels(ran, parse_settings(values)).verdict is verdict
+    monkeypatch.setattr(live_checks, "choose_device", lambda name: torch.device(name or "cuda"))
+    assert live_checks.judge_kernels(ran, parse_settings(values)).verdict is verdict
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,11 @@ def test_a_store_too_small_for_an_edit_is_a_warning(small_checkpoint):
 
 
 def test_the_chosen_engine_is_tried_even_where_it_is_missing():
-    assert trial.why_unavailable("trtllm", parse_settings({}), small.CONFIG, CPU)
-    assert trial.why_unavailable("trtllm", parse_settings({"ar_engine": "trtllm"}), small.CONFIG, CPU) is None
+    assert live_checks.why_unavailable("trtllm", parse_settings({}), small.CONFIG, CPU)
+    assert (
+        live_checks.why_unavailable("trtllm", parse_settings({"ar_engine": "trtllm"}), small.CONFIG, CPU)
+        is None
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from triton_omni import SetupError
 from triton_omni.settings import parse_settings
-from triton_omni.tools.doctor import ranks
+from triton_omni.tools.doctor import live_checks
 from triton_omni.tools.doctor.findings import Verdict
 
 
@@ -28,7 +28,9 @@ def test_a_group_that_fails_is_broken_only_if_it_was_asked_for(monkeypatch, gpus
         raise SetupError(f"{settings.dit_parallel} ranks")
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(ranks, "private_server", refuse)
-    found = [(each.detail, each.verdict) for each in ranks.try_groups(parse_settings(values), requests=True)]
+    monkeypatch.setattr(live_checks, "private_server", refuse)
+    found = [
+        (each.detail, each.verdict) for each in live_checks.try_groups(parse_settings(values), requests=True)
+    ]
     details = [f"--dit-parallel would fail on {group}: {group.count(':')} ranks" for group in tried]
     assert found == [(detail, verdict) for detail in details]

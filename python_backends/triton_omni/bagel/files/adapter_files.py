@@ -12,8 +12,7 @@ import xxhash
 
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel.files.components import stored_name
-from triton_omni.bagel.files.same_numbers import differ_only_by_a_cast
-from triton_omni.bagel.files.tensor_hashes import hash_tensors
+from triton_omni.bagel.files.tensor_contents import differ_only_by_a_cast, hash_tensors
 from triton_omni.bagel.files.weight_files import (
     FLOAT_TYPES,
     LOCAL_FILES,

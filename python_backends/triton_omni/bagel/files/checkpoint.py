@@ -1,17 +1,21 @@
 """Which tensors a model has, and where. Opening one reads only headers."""
 
+import codecs
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+import xxhash
+
 from triton_omni.api.errors import SetupError
 from triton_omni.api.version import __version__
 from triton_omni.bagel.files.adapter_files import StoredAdapter
 from triton_omni.bagel.files.components import COMPONENTS, IMAGE_EXPERT, VAE, component_of
-from triton_omni.bagel.files.fingerprint import fingerprint
+from triton_omni.bagel.files.tensor_contents import hash_tensors
 from triton_omni.bagel.files.unsupported import refuse_by_files, refuse_by_tensors, refuse_misnamed
 from triton_omni.bagel.files.weight_files import (
     FLOAT_TYPES,
@@ -23,13 +27,23 @@ from triton_omni.bagel.files.weight_files import (
     read_tensor,
     transformer_files,
 )
-from triton_omni.bagel.spec.config import read_config
+from triton_omni.bagel.spec.config import BagelConfig, read_config
 from triton_omni.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 CONFIG_FILES = ("llm_config.json", "vit_config.json")
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+# Stored exports and plans carry a hash of this very text.
+_SIZES = (
+    "BagelConfig(transformer=TransformerConfig(layers={t.layers}, width={t.width}, mlp_width={t.mlp_width}, "
+    "heads={t.heads}, kv_heads={t.kv_heads}, head_size={t.head_size}, vocabulary={t.vocabulary}, "
+    "context={t.context}, rope_theta={t.rope_theta}, norm_eps={t.norm_eps}), vit=VitConfig("
+    "layers={v.layers}, width={v.width}, mlp_width={v.mlp_width}, heads={v.heads}, patch={v.patch}, "
+    "grid={v.grid}), vae=VaeConfig(widths={c.vae.widths}, blocks={c.vae.blocks}, "
+    "channels={c.vae.channels}), latent_grid={c.latent_grid})"
+)
 
 
 class Checkpoint:
@@ -154,3 +168,31 @@ def _add(tensors: dict[str, StoredTensor], file: Path, files: Files) -> None:
             f"choose one, as in --model {other if is_quantised else file}"
         )
     tensors |= header
+
+
+def fingerprint(
+    config: BagelConfig, tensors: Mapping[str, StoredTensor], merged: Sequence[StoredAdapter], tokenizer: Path
+) -> str:
+    sample = _hash_samples(config, tensors, merged)
+    digest = xxhash.xxh3_64(sample.encode())
+    for _, tensor_hash in sorted(hash_tensors(tensors).items()):
+        digest.update(tensor_hash.encode())
+    with suppress(OSError):  # `Tokenizer` says what is wrong
+        digest.update(tokenizer.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r", b""))
+    return sample + digest.hexdigest()
+
+
+def _hash_samples(
+    config: BagelConfig, tensors: Mapping[str, StoredTensor], merged: Sequence[StoredAdapter]
+) -> str:
+    """The whole fingerprint of format 1, so it must never change."""
+    digest = xxhash.xxh3_64(_SIZES.format(c=config, t=config.transformer, v=config.vit).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        with tensor.stamp.held_by(tensor.file), tensor.file.open("rb", buffering=0) as file:
+            for offset in tensor.offsets[:: max(_SAMPLE_BYTES, len(tensor.offsets) // _SAMPLES)]:
+                size = min(_SAMPLE_BYTES, tensor.offsets.stop - offset)
+                digest.update(os.pread(file.fileno(), size, offset))
+    for adapter in merged:
+        digest.update(adapter.digest.encode())
+    return digest.hexdigest()

@@ -1,20 +1,156 @@
-"""Chooses a device's kernels at start. None is used before it has agreed with its plain twin there."""
+"""Chooses a device's kernels at start. A fused kernel is used only if it agrees with its plain version."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.layers.kernels import PLAIN, Kernels
-from triton_omni.bagel.layers.twins import Trial
-from triton_omni.bagel.linear import Linear, Unscaled
+from triton_omni.bagel.layers.attention import gives_weights
+from triton_omni.bagel.layers.cache import CachedAttention, PageTable
+from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN, Format, Kernels, on_device
+from triton_omni.bagel.layers.norm import RMSNorm
+from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.linear import Linear, Product, Quantised, Rows, Unscaled
+from triton_omni.bagel.linear.quantised import quantise
 from triton_omni.bagel.linear.tuning import tune
-from triton_omni.bagel.spec.config import TransformerConfig
+from triton_omni.bagel.spec.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 
+# Relative errors, by the dtype of a result. In 8 bits, twins round a few values to different neighbours.
+_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.01, torch.int8: 0.015, torch.float8_e4m3fn: 0.025}
+_LENGTHS = (1, 70, 2100)  # of the rows' contexts: one token, a broken block, and several tiles in a split
+_ROWS, _SPAN_TOKENS = len(_LENGTHS), 20
+
+Results = Iterator[tuple[Rows, Format]]  # each with the format that it was asked for
 _log = logging.getLogger(__name__)
 
 _FUSED_BY_DEFAULT = ("cuda",)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance  # not for NaN
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: TransformerConfig
+    device: torch.device
+    dtype: torch.dtype
+    into: Format
+    sums: torch.dtype  # of the values of a projection's product
+
+    @property
+    def names(self) -> list[str]:
+        """The kernels that have work here. The others call their twins, so a trial proves nothing."""
+        queries = torch.empty(0, self.config.head_size, device=self.device, dtype=self.dtype)
+        has_work = {"quantise": self.into is not None, "span_attention": gives_weights(queries)}
+        return [name for name in KERNEL_NAMES if has_work.get(name, True)]
+
+    @torch.no_grad()
+    def compare(self, kernels: Kernels, name: str) -> Comparison:
+        """The result that is furthest from its twin's, for its tolerance."""
+        pairs = zip(self.run(kernels, name), self.run(PLAIN, name), strict=True)
+        comparisons = []
+        with on_device(self.device):
+            for (ours, into), (theirs, _) in pairs:
+                found, expected = _numbers(ours, into), _numbers(theirs, into)
+                error = float((found - expected).norm() / expected.norm())
+                comparisons.append(Comparison(error, _TOLERANCES[into or self.dtype]))
+        return max(comparisons, key=lambda each: (not each.passed, each.error / each.tolerance))
+
+    def run(self, kernels: Kernels, name: str) -> Results:
+        calls: Callable[[Kernels], Results] = getattr(_Calls(self), name)
+        return calls(kernels)
+
+
+def _numbers(rows: Rows, into: Format) -> Tensor:
+    if into and isinstance(rows, Tensor):
+        rows = quantise(rows, into)
+    return rows.values.float() * rows.scales[:, None] if isinstance(rows, Quantised) else rows.float()
+
+
+class _Calls:
+    """A method for each kernel. Every instance draws the same arguments."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._config = trial, trial.config
+        self._generator = torch.Generator().manual_seed(0)
+
+    def add_norm(self, kernels: Kernels) -> Results:
+        width = self._config.width
+        hidden, norm, update = self._normal(_ROWS, width), self._norm(width), self._product(width)
+        for into in dict.fromkeys([None, self._trial.into]):
+            for added in None, update:
+                summed, normed = kernels.add_norm(hidden, added, norm, into)
+                yield from [(summed, None), (normed, into)]
+
+    def rope_write(self, kernels: Kernels) -> Results:
+        config, device = self._config, self._trial.device
+        qkv = self._product((config.heads + 2 * config.kv_heads) * config.head_size, bias=True)
+        norms = self._norm(config.head_size), self._norm(config.head_size)
+        cache = self._normal(*config.kv_shape(2 * _ROWS)[1:])
+        attention = _WriteOnly([cache], torch.tensor([5, 0, 3], device=device))
+        rotation = RotaryEmbedding(torch.tensor(_LENGTHS, device=device), config)
+        yield kernels.rope_write(qkv, config.kv_heads, norms, rotation, attention, 0), None
+        yield cache, None
+
+    def swiglu(self, kernels: Kernels) -> Results:
+        into = self._trial.into
+        yield kernels.swiglu(self._product(2 * self._config.mlp_width), into, False), into
+
+    def quantise(self, kernels: Kernels) -> Results:
+        into = self._trial.into
+        yield kernels.quantise(self._normal(_ROWS, self._config.heads * self._config.head_size), into), into
+
+    def paged_attention(self, kernels: Kernels) -> Results:
+        config, device, count = self._config, self._trial.device, blocks_for(max(_LENGTHS))
+        blocks = torch.stack([torch.randperm(count, generator=self._generator) for _ in _LENGTHS])
+        pages = PageTable(blocks.to(device), torch.tensor(_LENGTHS, device=device))
+        cache = self._normal(*config.kv_shape(count * BLOCK_TOKENS)[1:])
+        queries = self._normal(_ROWS, config.heads, config.head_size)
+        for row in kernels.paged_attention(queries, cache, pages):  # a long context's result is the smallest
+            yield row, None
+
+    def span_attention(self, kernels: Kernels) -> Results:
+        config = self._config
+        keys, values = self._normal(*config.kv_shape(sum(_LENGTHS))[1:])
+        contexts = [(keys[:, -length:], values[:, -length:]) for length in _LENGTHS[1:]]
+        queries = self._normal(len(contexts) * _SPAN_TOKENS, config.heads, config.head_size)
+        for share in kernels.span_attention(queries, contexts).chunk(len(contexts)):
+            yield share, None
+
+    def _normal(self, *shape: int, dtype: torch.dtype | None = None, spread: float = 1) -> Tensor:
+        numbers = spread * torch.randn(shape, generator=self._generator)
+        return numbers.to(self._trial.device, dtype or self._trial.dtype)
+
+    def _norm(self, size: int) -> RMSNorm:
+        norm = RMSNorm(size, self._config.norm_eps)
+        norm.weight = torch.nn.Parameter(self._normal(size), requires_grad=False)
+        return norm
+
+    def _product(self, width: int, bias: bool = False) -> Product:
+        if self._trial.into is None:
+            return self._normal(_ROWS, width)
+        return Unscaled(
+            self._normal(_ROWS, width, dtype=self._trial.sums, spread=1e4),
+            self._normal(_ROWS, dtype=torch.float32, spread=1e-3).abs() + 1e-2,
+            self._normal(width, dtype=torch.float32, spread=1e-3).abs() + 1e-2,
+            self._normal(width) if bias else None,
+            self._trial.dtype,
+        )
+
+
+class _WriteOnly(CachedAttention):
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 def choose_kernels(

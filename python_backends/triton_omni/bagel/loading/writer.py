@@ -1,6 +1,7 @@
-"""Write models as a checkpoint folder in BAGEL's own format."""
+"""Writes a checkpoint folder in BAGEL's format, from trained models or with random weights."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -47,3 +48,24 @@ def write_configs(folder: Path, config: BagelConfig) -> None:
     }
     for name, values in configs.items():
         (folder / name).write_text(json.dumps(values, indent=1) + "\n")
+
+
+def randomise(name: str, weight: torch.Tensor, generator: torch.Generator) -> None:
+    """Scaled so that every layer keeps its input's size, and the result depends on all of them."""
+    if weight.ndim > 1:
+        centre, spread = 0.0, 1.0 if "embed_tokens" in name else (3 / weight[0].numel()) ** 0.5
+    else:
+        centre, spread = 0.0 if name.endswith("bias") else 1.0, 0.1
+    weight.uniform_(centre - spread, centre + spread, generator=generator)
+
+
+def write_random_checkpoint(folder: Path, config: BagelConfig, tokenizer: Path, seed: int = 0) -> None:
+    with torch.device("meta"):
+        text, image = TextModel(config).bfloat16(), ImageModel(config).bfloat16()
+    image.text_expert = text.text_expert
+    both = torch.nn.ModuleList([text, image]).to_empty(device="cpu").requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in both.named_parameters():
+        randomise(name, parameter, generator)
+    write_checkpoint(folder, text, image, torch.bfloat16)
+    shutil.copyfile(tokenizer, folder / "tokenizer.json")

@@ -10,8 +10,7 @@ from msgspec.structs import astuple
 from triton_omni.api.errors import SetupError
 from triton_omni.export.graphs import read_metadata
 from triton_omni.export.tensorrt import gpu, library
-from triton_omni.export.tensorrt.plan_files import Target, default_folder, write_plan
-from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.export.tensorrt.plan_files import Profile, Target, default_folder, write_plan
 
 _log = logging.getLogger(__name__)
 

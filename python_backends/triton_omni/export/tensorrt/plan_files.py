@@ -1,4 +1,4 @@
-"""NAME.plan, and NAME.json beside it, which says what the plan was built for."""
+"""The files of a TensorRT plan: its size profile, NAME.plan, and NAME.json, which says what it is for."""
 
 import logging
 from pathlib import Path
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.fingerprint import same_weights
-from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.export.vision_parts import Part
 from triton_omni.runtime.files import write_atomically
 
 _log = logging.getLogger(__name__)
@@ -18,6 +18,35 @@ REBUILD = "build it again with build_scripts/build_plans.py"
 
 _CHECKOUT = Path(__file__).resolve().parents[4]
 _LABELS = {"gpu": "GPU", "tensorrt": "TensorRT", "dtype": "dtype", "checkpoint": "checkpoint"}
+
+
+class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """It applies to height and width alike."""
+
+    smallest: int
+    usual: int
+    largest: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.smallest <= self.usual <= self.largest:
+            raise ValueError("must have 0 < smallest <= usual <= largest")
+
+    def fitted_to(self, part: Part) -> "Profile":
+        """From pixels of the picture to sizes that the part's input can have."""
+        sides = (side // part.pixels // part.step * part.step for side in msgspec.structs.astuple(self))
+        return Profile(*(min(max(side, part.step), part.largest) for side in sides))
+
+    def admits(self, *sides: int) -> bool:
+        return all(self.smallest <= side <= self.largest for side in sides)
+
+
+def read_profiles(path: Path) -> dict[str, Profile]:
+    try:
+        return msgspec.yaml.decode(path.read_bytes(), type=dict[str, Profile])
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{path}: {error}") from None
 
 
 class Target(msgspec.Struct, frozen=True):

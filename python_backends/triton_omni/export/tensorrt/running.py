@@ -12,10 +12,9 @@ from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.api.fingerprint import sample_of
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.model.models import ImageModel
-from triton_omni.bagel.spec.parts import Part, parts
 from triton_omni.export.tensorrt import gpu
-from triton_omni.export.tensorrt.plan_files import REBUILD, Target, default_folder, read_plan
-from triton_omni.export.tensorrt.profiles import Profile
+from triton_omni.export.tensorrt.plan_files import REBUILD, Profile, Target, default_folder, read_plan
+from triton_omni.export.vision_parts import Part, parts
 from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)

@@ -1,5 +1,7 @@
 """Mooncake's binding, with exceptions for its codes and arrays for its pointers."""
 
+import ipaddress
+import logging
 import os
 import socket
 import threading
@@ -10,11 +12,12 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from triton_omni.api.errors import SetupError, StageFailed
-from triton_omni.kv.mooncake.listeners import confined_to
 from triton_omni.settings import Settings, split_address
+from triton_omni.settings.addresses import is_loopback
 
 Buffer = NDArray[np.uint8]
 
@@ -44,6 +47,7 @@ _REASONS = {
 # After 60 s Mooncake returns from a copy without stopping it, so that copy's memory can never be reused.
 _ABANDONED_AFTER_S = 59
 _abandoned: list[Sequence[Buffer]] = []
+_log = logging.getLogger(__name__)
 
 
 class Absent(Exception):
@@ -197,3 +201,28 @@ def _address_towards(master: str) -> str:
             f"no Mooncake master answers at {master} ({error.strerror or error}); "
             "start mooncake_master, or correct --mooncake-master"
         ) from None
+
+
+@contextmanager
+def confined_to(host: str) -> Iterator[None]:
+    """If peers are told a loopback `host`, only this machine may reach the ports that the block opens."""
+    if not is_loopback(host):
+        yield
+        return
+    before = _open_listeners()
+    yield
+    for descriptor in _open_listeners() - before:
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
+            try:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            except OSError as error:  # before Linux 5.7, it takes CAP_NET_RAW
+                port = listener.getsockname()[1]
+                _log.warning("Mooncake's port %d stays open to other hosts: %s", port, error.strerror)
+
+
+def _open_listeners() -> set[int]:
+    return {
+        each.fd
+        for each in psutil.Process().net_connections("tcp")
+        if each.status == psutil.CONN_LISTEN and ipaddress.ip_address(each.laddr[0]).is_unspecified
+    }

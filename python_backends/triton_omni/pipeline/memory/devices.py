@@ -4,12 +4,15 @@ import json
 import logging
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
 
 from triton_omni.api.errors import SetupError
 from triton_omni.device.driver import gpu_count, refuse_card_without_driver, refuse_faulty_driver
-from triton_omni.pipeline.memory.host import free_on_host
 from triton_omni.pipeline.memory.needs import amount
 from triton_omni.runtime.run_folder import default_store_bytes
 from triton_omni.settings import Settings
@@ -19,6 +22,12 @@ _log = logging.getLogger(__name__)
 CONTEXT_BYTES = 500_000_000  # of a GPU, for each process that uses it; an estimate
 
 _PROBE_S = 300
+_OWN_GROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves empty: the limit, the usage, and the prefix of a subtree's statistics.
+_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 @dataclass(frozen=True)
@@ -120,3 +129,24 @@ def _answer_apart() -> None:
         print(json.dumps(free_on_gpus(sys.argv[1:])))
     except SetupError as error:
         print(json.dumps(str(error)))
+
+
+def free_on_host() -> int:
+    """A container or a batch job sees all of the host's memory, but is killed at its cgroup's limit."""
+    return max(min([psutil.virtual_memory().available, *_free_in_cgroups()]), 0)
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """A scheduler limits a group above ours. In a container, only the topmost of them is mounted."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        own = PurePosixPath(name.lstrip("/"))
+        for group in (own, *own.parents) if controller in _FILES else ():
+            with suppress(OSError, ValueError):  # without a limit, it reads "max"
+                yield _free_in(_CGROUPS / controller / group, *_FILES[controller])
+
+
+def _free_in(group: Path, limit: str, usage: str, prefix: str) -> int:
+    statistics = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+    reclaimable = sum(int(statistics.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+    return int((group / limit).read_text()) - int((group / usage).read_text()) + reclaimable

@@ -12,7 +12,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import Precheck
 from triton_omni.pipeline.memory import needs
 from triton_omni.pipeline.memory.devices import Devices
-from triton_omni.pipeline.memory.plan import Plan, as_asked
+from triton_omni.pipeline.memory.memory_plan import Plan, as_asked
 from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit_to_memory, precheck
-from triton_omni.pipeline.memory.plan import as_asked
+from triton_omni.pipeline.memory.memory_plan import as_asked
 from triton_omni.settings import LAUNCHER, OPENAI, Settings, marked
 from triton_omni.settings.addresses import address_flags
 from triton_omni.settings.placement import inner_stages

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_omni.bagel import demo
-from triton_omni.bagel.loading.random_weights import write_random_checkpoint
+from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 
 BAGEL_7B = BagelConfig(

@@ -13,13 +13,12 @@ from triton_omni.export.tensorrt.running import find_plans
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fits, precheck
+from triton_omni.pipeline.memory.memory_plan import as_asked
 from triton_omni.pipeline.memory.needs import source_tokens
-from triton_omni.pipeline.memory.plan import as_asked
 from triton_omni.settings import Settings
 from triton_omni.tools.bench.models import BAGEL_7B
-from triton_omni.tools.doctor import memory, system, trial
+from triton_omni.tools.doctor import live_checks, memory, system
 from triton_omni.tools.doctor.findings import Finding, Verdict
-from triton_omni.tools.doctor.ranks import try_groups
 
 
 def examine(settings: Settings, *, requests: bool) -> Iterator[Finding]:
@@ -33,7 +32,7 @@ def examine(settings: Settings, *, requests: bool) -> Iterator[Finding]:
             return
     yield from _guarded("model", _examine_model(settings, requests))
     if not _plans_for_another_machine(settings):
-        yield from try_groups(settings, requests=requests)
+        yield from live_checks.try_groups(settings, requests=requests)
 
 
 def _plans_for_another_machine(settings: Settings) -> bool:
@@ -70,13 +69,13 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
         obstacle = "other hosts have a part in a request; start them all, and run health on the front"
     if any(finding.verdict is Verdict.BROKEN for finding in planned + findings):
         obstacle = "first mend what is broken above"  # loading could exhaust the machine
-    for engine in trial.ENGINES:
-        if reason := obstacle or trial.why_unavailable(engine, settings, config, ar):
+    for engine in live_checks.ENGINES:
+        if reason := obstacle or live_checks.why_unavailable(engine, settings, config, ar):
             yield Finding(f"engine {engine}", reason, Verdict.SKIPPED)
         elif not fits(asked, ar_engine=engine):
             yield Finding(f"engine {engine}", "the model does not fit with it", Verdict.SKIPPED)
         else:
-            yield from _guarded(f"engine {engine}", trial.try_engine(engine, settings, config))
+            yield from _guarded(f"engine {engine}", live_checks.try_engine(engine, settings, config))
 
 
 def _plans(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Iterator[Finding]:

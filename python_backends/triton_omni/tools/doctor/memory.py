@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from triton_omni.api.errors import SetupError
 from triton_omni.pipeline.memory.fitting import fit, tightest
+from triton_omni.pipeline.memory.memory_plan import Plan
 from triton_omni.pipeline.memory.needs import StageMemory, amount
-from triton_omni.pipeline.memory.plan import Plan
 from triton_omni.tools.doctor.findings import Finding, Verdict
 
 

@@ -3,12 +3,11 @@
 A kernel is specialised on the model's sizes and never on a request's, so all are compiled at start.
 """
 
+from triton_omni.bagel.layers.fused.attention import paged_attention, span_attention
 from triton_omni.bagel.layers.fused.interpreter import thread_safe
 from triton_omni.bagel.layers.fused.norm import add_norm
-from triton_omni.bagel.layers.fused.paged import paged_attention
 from triton_omni.bagel.layers.fused.rope import rope_write
 from triton_omni.bagel.layers.fused.rows import quantise
-from triton_omni.bagel.layers.fused.span import span_attention
 from triton_omni.bagel.layers.fused.swiglu import swiglu
 from triton_omni.bagel.layers.kernels import Kernels
 

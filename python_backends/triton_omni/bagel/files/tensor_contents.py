@@ -1,6 +1,10 @@
-"""A hash of every byte of each tensor. Those of a large file are remembered until it changes."""
+"""Compares stored tensors, by a hash of every byte or by value, without importing torch.
+
+The hashes of a large file are cached on disk until the file changes.
+"""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -8,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.weight_files import Stamp, StoredTensor, read_chunks
@@ -19,6 +25,15 @@ _log = logging.getLogger(__name__)
 _REMEMBERED_FROM_BYTES = 64 << 20  # a smaller file is hashed in hundredths of a second
 _THREADS = 8
 _COARSEST_CLOCK_S = 2  # of any file system
+# The most that a cast to each type changes a number: relatively, and near zero.
+_ROUNDING = {
+    "F32": (2**-7, 1e-7),  # it may have been through either of the next two
+    "BF16": (2**-7, 1e-7),
+    "F16": (2**-7, 1e-7),
+    "F8_E4M3": (2**-3, 2**-9),
+    "F8_E5M2": (2**-2, 2**-16),
+}
+_NUMBERS_AT_ONCE = 1 << 18
 
 
 class _Memo(msgspec.Struct):
@@ -79,3 +94,31 @@ def _remember(file: Path, memo: _Memo) -> None:
         write_atomically(_memo_file(file), msgspec.json.encode(memo))
     except (OSError, SetupError) as error:
         _log.warning("every start will hash %s again (%s); set XDG_CACHE_HOME", file, error)
+
+
+def differ_only_by_a_cast(first: StoredTensor, second: StoredTensor) -> bool:
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= _ROUNDING.keys():
+        return False
+    relative, absolute = map(max, _ROUNDING[first.dtype], _ROUNDING[second.dtype])
+    for start in range(0, math.prod(first.shape), _NUMBERS_AT_ONCE):
+        ours, theirs = _numbers(first, start), _numbers(second, start)
+        if not (np.array_equal(ours, theirs) or np.allclose(ours, theirs, relative, absolute)):
+            return False
+    return True
+
+
+def _numbers(tensor: StoredTensor, start: int) -> NDArray[np.float32]:
+    total = math.prod(tensor.shape)
+    size, count = len(tensor.offsets) // total, min(_NUMBERS_AT_ONCE, total - start)
+    with tensor.stamp.held_by(tensor.file):
+        bits = np.fromfile(tensor.file, f"<u{size}", count, offset=tensor.offsets.start + start * size)
+    match tensor.dtype:
+        case "BF16":  # the upper half of a float32
+            return (bits.astype(np.uint32) << 16).view(np.float32)
+        case "F8_E5M2":  # the upper half of a float16
+            bits = bits.astype(np.uint16) << 8
+        case "F8_E4M3":  # a float16 with one exponent bit fewer, so its bias is smaller by 8
+            bits = bits.astype(np.uint16)
+            halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16)
+            return np.asarray(np.ldexp(halves, 8), np.float32)
+    return bits.view(f"<f{bits.itemsize}").astype(np.float32)
