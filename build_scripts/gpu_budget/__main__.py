@@ -11,7 +11,7 @@ from build_scripts.gpu_budget.neighbours import changed_shapes
 from build_scripts.gpu_budget.steps import decoding_step, guided_step
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
-from triton_omni.bagel.layers.selection import Trial
+from triton_omni.bagel.layers.selection import KernelCheck
 from triton_omni.tools.bench.models import BAGEL_7B
 
 _ARCHITECTURES, _FIRST_WITH_FP8 = (80, 89, 90, 100), 89
@@ -59,21 +59,21 @@ def _check_counts() -> Iterator[bool]:
 
 def _check_binaries() -> Iterator[bool]:
     for architecture in _ARCHITECTURES:
-        trials = [
-            Trial(BAGEL_7B.transformer, torch.device("cpu"), dtype, into, sums)
+        checks = [
+            KernelCheck(BAGEL_7B.transformer, torch.device("cpu"), dtype, into, sums)
             for dtype, into, sums in _PRECISIONS
             if into != torch.float8_e4m3fn or architecture >= _FIRST_WITH_FP8
         ]
-        binaries = [(trial, binary) for trial in trials for binary in compile_all(trial, architecture)]
-        faulty = [(trial, each) for trial, each in binaries if each.spilled_bytes or not each.loads_128_bits]
+        binaries = [(check, binary) for check in checks for binary in compile_all(check, architecture)]
+        faulty = [(check, each) for check, each in binaries if each.spilled_bytes or not each.loads_128_bits]
         registers = max(binary.registers for _, binary in binaries)
         verdict = f"{len(faulty)} spill or load narrowly" if faulty else "no spills, 128-bit loads"
         print(
             f"sm_{architecture}: {len(binaries)} kernels, at most {registers} registers; {verdict}",
             flush=True,
         )
-        for trial, binary in faulty:
-            print(f"  in {trial.into or trial.dtype}: {binary}")
+        for check, binary in faulty:
+            print(f"  in {check.into or check.dtype}: {binary}")
         yield not faulty
 
 

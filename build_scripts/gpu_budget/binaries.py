@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from triton_omni.bagel.layers.fused import FUSED
-from triton_omni.bagel.layers.selection import Trial
+from triton_omni.bagel.layers.selection import KernelCheck
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Binary:
     loads_128_bits: bool  # and never a single 8-bit or 16-bit value
 
 
-def compile_all(trial: Trial, architecture: int) -> list[Binary]:
-    """Every form of every kernel that `trial` launches."""
+def compile_all(check: KernelCheck, architecture: int) -> list[Binary]:
+    """Every form of every kernel that `check` launches."""
     driver, compiled, run = mock.Mock(), {}, JITFunction.run
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     driver.get_current_device.return_value = architecture  # each device has kernels of its own
@@ -36,8 +36,8 @@ def compile_all(trial: Trial, architecture: int) -> list[Binary]:
         compiled[result.hash] = result
 
     with mock.patch.object(JITFunction, "run", only_compile):
-        for name in trial.names:
-            list(trial.run(FUSED, name))
+        for name in check.names:
+            list(check.run(FUSED, name))
     return [_read(kernel.name, kernel.asm["cubin"]) for kernel in compiled.values()]
 
 

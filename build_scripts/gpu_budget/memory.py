@@ -40,7 +40,7 @@ from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit
-from triton_omni.pipeline.memory.memory_plan import Plan
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.pipeline.memory.needs import source_tokens
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.settings.planned import PlannedSettings
@@ -224,7 +224,7 @@ def _nothing(*arguments: object, **options: object) -> None:
     """A `Mock` would keep the tensors that it is called with."""
 
 
-def count(plan: Plan) -> tuple[int, int]:
+def count(plan: MemoryPlan) -> tuple[int, int]:
     """The peak while loading, and the peak of an edit beside the AR stage's longest step and a load."""
     config, settings, budgets = plan.config, plan.settings, plan.budgets
     checkpoint, times = _checkpoint_stand_in(config), schedule(_TIME_POINTS, 3.0).tolist()
@@ -272,7 +272,7 @@ def check(config: BagelConfig, cases: Sequence[Case]) -> Iterator[bool]:
     for case in cases:
         settings = PlannedSettings.parse(case.settings)
         adapters = _adapter_bytes(config) if case.adapted else 0
-        plan = fit(Plan(config, settings, Devices.of_size(settings), adapters))
+        plan = fit(MemoryPlan(config, settings, Devices.of_size(settings), adapters))
         loading, edit = count(plan)
         planned, room = plan.for_one_edit(str(GPU)), plan.room(str(GPU))
         # A plan that counts too little would promise what does not fit.

@@ -15,7 +15,7 @@ import torch
 from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.verdicts import check
 from build_scripts.gpu_check.workload import Workload
-from triton_omni.bagel.layers.selection import trial_for
+from triton_omni.bagel.layers.selection import kernel_check
 
 REFERENCE_TESTS = "tests/gpu/test_reference_cases.py"
 
@@ -28,9 +28,9 @@ def kernels(workload: Workload) -> Iterator[Row]:
     for dtype, quantize in [(torch.float32, None), *((torch.bfloat16, q) for q in (None, "int8", "fp8"))]:
         if not workload.can_quantize(quantize):
             continue
-        trial = trial_for(workload.config.transformer, workload.device, dtype, quantize)
-        for name in trial.names:
-            found, title = trial.compare(FUSED, name), f"{name} in {quantize or dtype}, from its plain twin"
+        checker = kernel_check(workload.config.transformer, workload.device, dtype, quantize)
+        for name in checker.names:
+            found, title = checker.compare(FUSED, name), f"{name} in {quantize or dtype}, from its plain twin"
             yield check(title, found.error, found.passed, f"limit {found.tolerance:g}")
 
 

@@ -17,7 +17,7 @@ from triton_omni.bagel.layers import fused
 from triton_omni.bagel.layers.cache import PageTable
 from triton_omni.bagel.layers.fused import FUSED
 from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN
-from triton_omni.bagel.layers.selection import choose_kernels, trial_for
+from triton_omni.bagel.layers.selection import choose_kernels, kernel_check
 from triton_omni.bagel.loading.writer import write_random_checkpoint
 from triton_omni.device.graphs import eagerly
 
@@ -29,7 +29,7 @@ ODD = replace(CONFIG, width=240, mlp_width=4112, heads=5, kv_heads=1, head_size=
 @pytest.mark.parametrize("quantize", [None, "int8", "fp8"])
 def test_sizes_that_are_no_powers_of_two(device, name, quantize):
     skip_unless_it_has(device, quantize)
-    assert trial_for(ODD, device, torch.bfloat16, quantize).compare(FUSED, name).passed
+    assert kernel_check(ODD, device, torch.bfloat16, quantize).compare(FUSED, name).passed
 
 
 def test_paged_steps_match_the_cpus_and_read_no_unwritten_kv(small_checkpoint, device):

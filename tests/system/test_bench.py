@@ -13,7 +13,7 @@ from tests.support.server import run_command
 from triton_omni.settings import parse_settings
 from triton_omni.tools.bench import overload
 from triton_omni.tools.bench.measures import MEASURES
-from triton_omni.tools.bench.report import Figure, write_report
+from triton_omni.tools.bench.report import Measurement, write_report
 from triton_omni.tools.bench.target import BenchTarget
 
 
@@ -43,7 +43,7 @@ def test_every_other_measure_gives_a_ratio(name, small_checkpoint, small_server)
     settings = parse_settings({"model": str(small_checkpoint), "dtype": "float32", "device": "cpu"})
     figures = list(MEASURES[name](BenchTarget(small.CONFIG, settings, serve, repeats=1, tokens=4)))
     assert figures
-    assert all(isinstance(figure, Figure) and figure.name in str(figure) for figure in figures)
+    assert all(isinstance(figure, Measurement) and figure.name in str(figure) for figure in figures)
     if name != "memory":  # a server that is not fresh may need none
         assert all(figure.ratio > 0 for figure in figures)
     assert ("int8" in served) == (name == "step-cache")

@@ -14,7 +14,7 @@ from tests.support.server import Server, wait_until
 from tests.system.test_commands import assert_one_line, serve
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import tightest
-from triton_omni.pipeline.memory.memory_plan import Plan
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.serving.launcher import process
 from triton_omni.serving.launcher.installation import Installation
@@ -26,7 +26,9 @@ from triton_omni.settings.planned import PlannedSettings
 def server(small_checkpoint):
     """It has just enough for one edit, so the plan must share, and every budget is at its least."""
     settings = PlannedSettings(dtype="float32", offload=True)
-    size = tightest(Plan(small.CONFIG, settings, Devices("cpu", ("cpu",), {"cpu": 1}))).for_one_edit("cpu")
+    size = tightest(MemoryPlan(small.CONFIG, settings, Devices("cpu", ("cpu",), {"cpu": 1}))).for_one_edit(
+        "cpu"
+    )
     flags = ["--dtype", "float32", "--device", "cpu", "--offload", "--device-memory", size]
     with Server("--model", small_checkpoint, *flags, *workload.ENDLESS_FLAGS) as server:
         yield server

@@ -20,7 +20,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt import plan_files
 from triton_omni.export.tensorrt.plan_files import Profile, Target, read_plan
-from triton_omni.export.tensorrt.running import find_plans
+from triton_omni.export.tensorrt.running import find_tensorrt_plans
 from triton_omni.export.text_model import MANIFEST
 from triton_omni.settings import parse_settings
 from triton_omni.settings.config_file import read_config_file
@@ -64,7 +64,7 @@ def test_a_plan_is_found_in_its_default_folder_and_from_then_on_serves_one_check
 
     def read(model):
         checkpoint = Checkpoint(model)
-        (path,) = find_plans(checkpoint, parse_settings({}), torch.device("cuda")).values()
+        (path,) = find_tensorrt_plans(checkpoint, parse_settings({}), torch.device("cuda")).values()
         return read_plan(path, Target(*BUILT_ON, "bfloat16", checkpoint.fingerprint))
 
     model = shutil.copytree(reference.CHECKPOINT, tmp_path / "model")

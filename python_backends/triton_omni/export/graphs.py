@@ -11,8 +11,8 @@ from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.loading.loader import load_part
 from triton_omni.export.onnx_layers import emit
-from triton_omni.export.onnx_writer import INPUT, GraphWriter, Shape
-from triton_omni.export.vision_parts import Part, parts
+from triton_omni.export.onnx_writer import INPUT, GraphWriter, SymbolicShape
+from triton_omni.export.vision_parts import VisionPart, vision_parts
 
 
 class GraphMetadata(msgspec.Struct, frozen=True):
@@ -20,19 +20,19 @@ class GraphMetadata(msgspec.Struct, frozen=True):
 
     fingerprint: str
     dtype: str
-    part: Part
+    part: VisionPart
 
 
 def write_graphs(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     """Write NAME.onnx and NAME.onnx.data for each part. Inputs and outputs are float32 in either `dtype`."""
     folder.mkdir(parents=True, exist_ok=True)
     config = checkpoint.config
-    output_shapes: dict[str, Shape] = {
+    output_shapes: dict[str, SymbolicShape] = {
         "vae_encoder": [1, 2 * config.vae.channels, "latent_height", "latent_width"],  # mean, log variance
         "vae_decoder": [1, 3, "picture_height", "picture_width"],
         "vit": [1, "patches", config.transformer.width],
     }
-    for part in parts(config):
+    for part in vision_parts(config):
         path = folder / f"{part.name}.onnx"
         module = load_part(checkpoint, part.module, getattr(torch, dtype))
         metadata = {"fingerprint": checkpoint.fingerprint, "dtype": dtype}
@@ -46,7 +46,7 @@ def write_graphs(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
 def read_metadata(path: Path) -> GraphMetadata:
     try:
         props = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
-        part = msgspec.json.decode(props["part"], type=Part)
+        part = msgspec.json.decode(props["part"], type=VisionPart)
         return GraphMetadata(props["fingerprint"], props["dtype"], part)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None

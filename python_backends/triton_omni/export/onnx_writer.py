@@ -16,7 +16,7 @@ _TYPES = {torch.float32: TensorProto.FLOAT, torch.bfloat16: TensorProto.BFLOAT16
 _ALIGNMENT = 64
 
 INPUT, OUTPUT = "input", "output"
-Shape = Sequence[int | str]  # a name stands for a dynamic size
+SymbolicShape = Sequence[int | str]  # a name stands for a dynamic size
 
 
 class GraphWriter:
@@ -62,7 +62,7 @@ class GraphWriter:
         """From float32 to the graph's dtype."""
         return x if self.dtype == torch.float32 else self.node("Cast", x, to=_TYPES[self.dtype])
 
-    def save(self, path: Path, result: str, input_shape: Shape, output_shape: Shape) -> None:
+    def save(self, path: Path, result: str, input_shape: SymbolicShape, output_shape: SymbolicShape) -> None:
         graph = helper.make_graph(
             [*self._nodes, helper.make_node("Identity", [result], [OUTPUT], OUTPUT)],
             path.stem,

@@ -6,7 +6,7 @@ from triton_omni.bagel.spec.config import LATENT_PATCH, BagelConfig
 
 
 @dataclass(frozen=True)
-class Part:
+class VisionPart:
     """A function of one tensor, `[1, channels, height, width]`."""
 
     name: str  # of its files
@@ -17,11 +17,11 @@ class Part:
     pixels: int  # in the picture, to one unit of height or width
 
 
-def parts(config: BagelConfig) -> tuple[Part, Part, Part]:
+def vision_parts(config: BagelConfig) -> tuple[VisionPart, VisionPart, VisionPart]:
     stride, side, vit = config.latent_stride, config.largest_side, config.vit
     shrink = stride // LATENT_PATCH
     return (
-        Part("vae_encoder", "vae.encoder", 3, stride, side, 1),
-        Part("vae_decoder", "vae.decoder", config.vae.channels, LATENT_PATCH, side // shrink, shrink),
-        Part("vit", "vit", 3, vit.patch, vit.grid * vit.patch, 1),
+        VisionPart("vae_encoder", "vae.encoder", 3, stride, side, 1),
+        VisionPart("vae_decoder", "vae.decoder", config.vae.channels, LATENT_PATCH, side // shrink, shrink),
+        VisionPart("vit", "vit", 3, vit.patch, vit.grid * vit.patch, 1),
     )

@@ -6,14 +6,14 @@ import logging
 from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
 from triton_omni.pipeline.memory.fitting import fit, fits
-from triton_omni.pipeline.memory.memory_plan import Plan
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.settings import Settings
 from triton_omni.settings.planned import PlannedSettings
 
 _log = logging.getLogger(__name__)
 
 
-def choose_engine(asked: Plan) -> Plan:
+def choose_engine(asked: MemoryPlan) -> MemoryPlan:
     """As far as can be known before anything loads. The rest is for `fall_back`."""
     if asked.settings.ar_engine != "auto":
         return asked
@@ -34,7 +34,7 @@ def fall_back(settings: Settings, error: SetupError) -> Settings:
     return fallback
 
 
-def _obstacle(asked: Plan) -> str | None:
+def _obstacle(asked: MemoryPlan) -> str | None:
     if not (asked.devices.ar and asked.settings.runs("coordinator")):
         return "a front and its AR server must agree; for TensorRT-LLM, give both --ar-engine trtllm"
     if importlib.util.find_spec("tensorrt_llm") is None:

@@ -21,7 +21,7 @@ from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.stage import DitStage
 from triton_omni.export.cache import cached_text_model
-from triton_omni.export.tensorrt.running import find_plans, use_plans
+from triton_omni.export.tensorrt.running import find_tensorrt_plans, use_tensorrt_plans
 from triton_omni.jobs.messages import TextJob, Worker
 from triton_omni.kv.device_tier import DeviceTier
 from triton_omni.kv.store import Store
@@ -72,14 +72,14 @@ class StageFactory:
         shared = text.text_expert if text and self._shares else None
         if device.type == "cuda" and self._dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits
-        plans = find_plans(checkpoint, settings, device)
+        tensorrt_plans = find_tensorrt_plans(checkpoint, settings, device)
         with ExitStack() as unless_started:
             if others:
                 follower = partial(_load_follower, checkpoint, _digests(checkpoint), settings)
                 self.ranks = RankGroup([device, *others], follower, folder or Path(tempfile.gettempdir()))
                 unless_started.callback(self.ranks.close)
             self.image_model = model = _load_image_model(checkpoint, settings, device, shared)
-            use_plans(model, plans, checkpoint.fingerprint, settings.dtype)
+            use_tensorrt_plans(model, tensorrt_plans, checkpoint.fingerprint, settings.dtype)
             if self.ranks:
                 self.ranks.start(partial(check_split, model, settings))
             spans = self.spans if self._shares else self._device_tier(replica)

@@ -10,7 +10,7 @@ from triton_omni import Pipeline, SetupError
 from triton_omni.cli.options import read_settings, servers_defaults
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
-from triton_omni.pipeline.memory.memory_plan import Plan
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.serving.launcher.repository import resolve
 from triton_omni.settings import parse_settings
 from triton_omni.settings.planned import PlannedSettings
@@ -21,7 +21,7 @@ CLUSTER = {"mooncake_master": "127.0.0.1:1"}
 
 def chosen(size="80GB", **values):
     settings = PlannedSettings.parse({"ar_engine": "auto", "device_memory": size, **values})
-    return choose_engine(Plan(BAGEL_7B, settings, Devices.of_size(settings))).settings.ar_engine
+    return choose_engine(MemoryPlan(BAGEL_7B, settings, Devices.of_size(settings))).settings.ar_engine
 
 
 def engine_that_answers():

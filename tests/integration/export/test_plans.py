@@ -20,8 +20,8 @@ from triton_omni.bagel.model.models import ImageModel
 from triton_omni.export.graphs import write_graphs
 from triton_omni.export.tensorrt import gpu, library, plan_files
 from triton_omni.export.tensorrt.plan_files import Profile, read_profiles
-from triton_omni.export.tensorrt.running import find_plans, use_plans
-from triton_omni.export.vision_parts import parts
+from triton_omni.export.tensorrt.running import find_tensorrt_plans, use_tensorrt_plans
+from triton_omni.export.vision_parts import vision_parts
 from triton_omni.settings import parse_settings
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def planned_model(checkpoint, folder, dtype="float32"):
         parse_settings({"tensorrt_plans": str(folder), "dtype": dtype}),
     )
     model = load(ImageModel, checkpoint, CPU, getattr(torch, dtype))
-    use_plans(model, find_plans(checkpoint, settings, CPU), checkpoint.fingerprint, dtype)
+    use_tensorrt_plans(model, find_tensorrt_plans(checkpoint, settings, CPU), checkpoint.fingerprint, dtype)
     return model
 
 
@@ -189,15 +189,15 @@ def test_plans_in_the_default_folder_are_found_for_their_model_on_a_gpu(
     build(small_graphs)
     checkpoint, settings = Checkpoint(small_checkpoint), parse_settings({"dtype": "float32"})
     cuda = torch.device("cuda", 0)
-    assert len(find_plans(checkpoint, settings, cuda)) == 3
-    assert not find_plans(checkpoint, settings, CPU)
-    assert not find_plans(checkpoint, parse_settings({}), cuda)
-    assert not find_plans(Checkpoint(reference.CHECKPOINT), settings, cuda)
+    assert len(find_tensorrt_plans(checkpoint, settings, cuda)) == 3
+    assert not find_tensorrt_plans(checkpoint, settings, CPU)
+    assert not find_tensorrt_plans(checkpoint, parse_settings({}), cuda)
+    assert not find_tensorrt_plans(Checkpoint(reference.CHECKPOINT), settings, cuda)
 
 
 def test_offloading_on_a_gpu_leaves_out_the_vits_plan(plans, small_checkpoint):
     settings = parse_settings({"tensorrt_plans": str(plans), "offload": "true"})
-    found = find_plans(Checkpoint(small_checkpoint), settings, torch.device("cuda"))
+    found = find_tensorrt_plans(Checkpoint(small_checkpoint), settings, torch.device("cuda"))
     assert {part.name for part in found} == {"vae_encoder", "vae_decoder"}
 
 
@@ -222,7 +222,7 @@ def test_a_graph_that_cannot_be_parsed_leaves_no_plan(stand_in, small_graphs, tm
 
 def test_the_shipped_profiles_cover_every_size_of_the_real_model():
     profiles = read_profiles(script._PROFILES)
-    real_sized = parts(Checkpoint(reference.CHECKPOINT).config)  # its position tables are BAGEL-7B's
+    real_sized = vision_parts(Checkpoint(reference.CHECKPOINT).config)  # its position tables are BAGEL-7B's
     fitted = [profiles[part.name].fitted_to(part) for part in real_sized]
     assert fitted == [Profile(16, 1024, 1024), Profile(2, 128, 128), Profile(14, 980, 980)]
 

@@ -94,7 +94,7 @@ def test_a_first_collective_that_hangs_ends_the_start_with_advice(hangs, devices
 
 
 def test_a_first_pass_that_hangs_is_not_blamed_on_peer_copies(start, monkeypatch):
-    monkeypatch.setattr(group, "_TRIAL_S", 1)
+    monkeypatch.setattr(group, "_SELF_CHECK_S", 1)
     ranks = StandInRanks(hangs=None)
     with pytest.raises(SetupError, match=r"did not finish their first pass in 1 s$"):
         start(ranks, GPUS, lambda _: ranks.closed.wait())

@@ -11,10 +11,10 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.loading import loader
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.export.graphs import read_metadata, write_graphs
-from triton_omni.export.vision_parts import parts
+from triton_omni.export.vision_parts import vision_parts
 
 CHECKPOINT = Checkpoint(reference.CHECKPOINT)
-each_part = pytest.mark.parametrize("part", parts(CHECKPOINT.config), ids=lambda part: part.name)
+each_part = pytest.mark.parametrize("part", vision_parts(CHECKPOINT.config), ids=lambda part: part.name)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.pipeline.memory import devices, needs
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fit, fits
-from triton_omni.pipeline.memory.memory_plan import Plan
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 
@@ -28,7 +28,7 @@ SPLIT = {"dit_device": "cuda:0,cuda:1", "dit_parallel": "2"}
 
 def asked(size, **values):
     settings = PlannedSettings.parse({"device_memory": size, **values})
-    return Plan(BAGEL_7B, settings, Devices.of_size(settings))
+    return MemoryPlan(BAGEL_7B, settings, Devices.of_size(settings))
 
 
 def on_a_host(monkeypatch, free, gpus=None, store=2e9, **values):
@@ -37,7 +37,7 @@ def on_a_host(monkeypatch, free, gpus=None, store=2e9, **values):
     monkeypatch.setattr(devices, "gpu_count", lambda: len(gpus or ()))
     monkeypatch.setattr(devices, "_ask_apart", lambda names: dict(gpus))
     settings = PlannedSettings.parse(values)
-    return Plan(BAGEL_7B, settings, Devices.of_this_host(settings))
+    return MemoryPlan(BAGEL_7B, settings, Devices.of_this_host(settings))
 
 
 def measures(plan):

@@ -20,7 +20,7 @@ from triton_omni.tools.bench import limits, measures, overload
 from triton_omni.tools.bench.measures import MEASURES
 from triton_omni.tools.bench.memory import MemoryWatch
 from triton_omni.tools.bench.models import BAGEL_7B
-from triton_omni.tools.bench.report import Delivery, Figure
+from triton_omni.tools.bench.report import Delivery, Measurement
 from triton_omni.tools.bench.target import BenchTarget
 
 
@@ -174,4 +174,4 @@ def test_overloads_figures_follow_from_the_outcomes(monkeypatch):
     results = list(overload._steady_arrivals(print))
     loads = [x for each in results if isinstance(each, Delivery) for x in (each.offered, each.delivered)]
     assert loads == pytest.approx([0.5, 0.5, 1, 1, 2, 1, 3, 1])
-    assert [each.ratio for each in results if isinstance(each, Figure)] == pytest.approx([1, 0.05])
+    assert [each.ratio for each in results if isinstance(each, Measurement)] == pytest.approx([1, 0.05])

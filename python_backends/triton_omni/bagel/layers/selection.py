@@ -40,7 +40,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Trial:
+class KernelCheck:
     config: TransformerConfig
     device: torch.device
     dtype: torch.dtype
@@ -49,7 +49,7 @@ class Trial:
 
     @property
     def names(self) -> list[str]:
-        """The kernels that have work here. The others call their twins, so a trial proves nothing."""
+        """The kernels that have work here. The others call their twins, so a check proves nothing."""
         queries = torch.empty(0, self.config.head_size, device=self.device, dtype=self.dtype)
         has_work = {"quantise": self.into is not None, "span_attention": gives_weights(queries)}
         return [name for name in KERNEL_NAMES if has_work.get(name, True)]
@@ -80,20 +80,20 @@ def _numbers(rows: Rows, into: Format) -> Tensor:
 class _Calls:
     """A method for each kernel. Every instance draws the same arguments."""
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial, self._config = trial, trial.config
+    def __init__(self, check: KernelCheck) -> None:
+        self._check, self._config = check, check.config
         self._generator = torch.Generator().manual_seed(0)
 
     def add_norm(self, kernels: Kernels) -> Results:
         width = self._config.width
         hidden, norm, update = self._normal(_ROWS, width), self._norm(width), self._product(width)
-        for into in dict.fromkeys([None, self._trial.into]):
+        for into in dict.fromkeys([None, self._check.into]):
             for added in None, update:
                 summed, normed = kernels.add_norm(hidden, added, norm, into)
                 yield from [(summed, None), (normed, into)]
 
     def rope_write(self, kernels: Kernels) -> Results:
-        config, device = self._config, self._trial.device
+        config, device = self._config, self._check.device
         qkv = self._product((config.heads + 2 * config.kv_heads) * config.head_size, bias=True)
         norms = self._norm(config.head_size), self._norm(config.head_size)
         cache = self._normal(*config.kv_shape(2 * _ROWS)[1:])
@@ -103,15 +103,15 @@ class _Calls:
         yield cache, None
 
     def swiglu(self, kernels: Kernels) -> Results:
-        into = self._trial.into
+        into = self._check.into
         yield kernels.swiglu(self._product(2 * self._config.mlp_width), into, False), into
 
     def quantise(self, kernels: Kernels) -> Results:
-        into = self._trial.into
+        into = self._check.into
         yield kernels.quantise(self._normal(_ROWS, self._config.heads * self._config.head_size), into), into
 
     def paged_attention(self, kernels: Kernels) -> Results:
-        config, device, count = self._config, self._trial.device, blocks_for(max(_LENGTHS))
+        config, device, count = self._config, self._check.device, blocks_for(max(_LENGTHS))
         blocks = torch.stack([torch.randperm(count, generator=self._generator) for _ in _LENGTHS])
         pages = PageTable(blocks.to(device), torch.tensor(_LENGTHS, device=device))
         cache = self._normal(*config.kv_shape(count * BLOCK_TOKENS)[1:])
@@ -129,7 +129,7 @@ class _Calls:
 
     def _normal(self, *shape: int, dtype: torch.dtype | None = None, spread: float = 1) -> Tensor:
         numbers = spread * torch.randn(shape, generator=self._generator)
-        return numbers.to(self._trial.device, dtype or self._trial.dtype)
+        return numbers.to(self._check.device, dtype or self._check.dtype)
 
     def _norm(self, size: int) -> RMSNorm:
         norm = RMSNorm(size, self._config.norm_eps)
@@ -137,14 +137,14 @@ class _Calls:
         return norm
 
     def _product(self, width: int, bias: bool = False) -> Product:
-        if self._trial.into is None:
+        if self._check.into is None:
             return self._normal(_ROWS, width)
         return Unscaled(
-            self._normal(_ROWS, width, dtype=self._trial.sums, spread=1e4),
+            self._normal(_ROWS, width, dtype=self._check.sums, spread=1e4),
             self._normal(_ROWS, dtype=torch.float32, spread=1e-3).abs() + 1e-2,
             self._normal(width, dtype=torch.float32, spread=1e-3).abs() + 1e-2,
             self._normal(width) if bias else None,
-            self._trial.dtype,
+            self._check.dtype,
         )
 
 
@@ -173,32 +173,32 @@ def choose_kernels(
     if device.type != "cuda" and not interpreter.INTERPRETED:
         raise SetupError(f"kernels is fused, but {device} runs them only with TRITON_INTERPRET=1")
 
-    kernels, trial = FUSED, trial_for(config, device, dtype, quantize)
-    for name in trial.names:
-        if fault := _fault(trial, FUSED, name):
+    kernels, check = FUSED, kernel_check(config, device, dtype, quantize)
+    for name in check.names:
+        if fault := _fault(check, FUSED, name):
             give_up(f"the fused kernel {name} {fault} on {device}", "its plain twin replaces it")
             kernels = replace(kernels, **{name: getattr(PLAIN, name)})
-    return PLAIN if all(map(kernels.is_plain, trial.names)) else kernels
+    return PLAIN if all(map(kernels.is_plain, check.names)) else kernels
 
 
 @torch.no_grad()
-def trial_for(
+def kernel_check(
     config: TransformerConfig, device: torch.device, dtype: torch.dtype, quantize: str | None
-) -> Trial:
+) -> KernelCheck:
     """A projection is asked what it takes and gives, as that depends on the device."""
     if quantize is None:
-        return Trial(config, device, dtype, None, dtype)
+        return KernelCheck(config, device, dtype, None, dtype)
     linear = Linear(64, 64, device="meta", dtype=dtype, bias=False)
     linear.weight = torch.nn.Parameter(ones := torch.ones(64, 64, device=device, dtype=dtype))
     tune(linear, quantize)
     product = linear.product(ones)
     assert isinstance(product, Unscaled)
-    return Trial(config, device, dtype, linear.input_format, product.values.dtype)
+    return KernelCheck(config, device, dtype, linear.input_format, product.values.dtype)
 
 
-def _fault(trial: Trial, kernels: Kernels, name: str) -> str | None:
+def _fault(check: KernelCheck, kernels: Kernels, name: str) -> str | None:
     try:
-        comparison = trial.compare(kernels, name)
+        comparison = check.compare(kernels, name)
     except Exception as error:  # compilers and drivers raise all kinds
         last_line = str(error).strip().rpartition("\n")[2]
         return f"failed with {type(error).__name__} ({last_line})"

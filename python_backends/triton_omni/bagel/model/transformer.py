@@ -16,7 +16,7 @@ from triton_omni.bagel.spec.config import TransformerConfig
 from triton_omni.device.streams import ONE_STREAM, SecondStream
 
 # The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
-Stream = tuple[Tensor, Product | None]
+Residual = tuple[Tensor, Product | None]
 
 
 @dataclass(frozen=True)
@@ -52,22 +52,22 @@ class Layer(nn.Module):
         self.gate_up_proj = Linear(config.width, 2 * config.mlp_width, bias=False)
         self.down_proj = Linear(config.mlp_width, config.width, bias=False)
 
-    def project(self, stream: Stream, group: TokenGroup, index: int) -> tuple[Tensor, Tensor]:
+    def project(self, residual: Residual, group: TokenGroup, index: int) -> tuple[Tensor, Tensor]:
         """Everything before attention: write the keys and values. Return the hidden states and queries."""
         kernels, qkv_proj = group.expert.kernels, self.qkv_proj
-        hidden, normed = kernels.add_norm(*stream, self.input_layernorm, qkv_proj.input_format)
+        hidden, normed = kernels.add_norm(*residual, self.input_layernorm, qkv_proj.input_format)
         qkv, norms = group.multiply(normed, qkv_proj, (index, "qkv_proj")), (self.q_norm, self.k_norm)
         return hidden, kernels.rope_write(qkv, self.kv_heads, norms, group.rotation, group.attention, index)
 
-    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int) -> Stream:
+    def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int) -> Residual:
         """Everything after attention."""
         most = self.gate_up_proj.most_rows(hidden.device)
         if most is None or len(hidden) <= most:
             return self._finish_rows(hidden, attended, group, index)
         chunks = -(-len(hidden) // most)
         pairs = zip(hidden.chunk(chunks), attended.chunk(chunks), strict=True)
-        streams = (self._finish_rows(*pair, group, index) for pair in pairs)
-        return torch.cat([states + scaled(update) for states, update in streams]), None
+        residuals = (self._finish_rows(*pair, group, index) for pair in pairs)
+        return torch.cat([states + scaled(update) for states, update in residuals]), None
 
     def _finish_rows(
         self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int
@@ -99,8 +99,8 @@ class Expert(nn.Module):
     def make_room(self) -> None:
         """Free the device of what the next pass will bring back. This class keeps all its weights there."""
 
-    def output(self, stream: Stream) -> Tensor:
-        _, normed = self.kernels.add_norm(*stream, self.norm, None)
+    def output(self, residual: Residual) -> Tensor:
+        _, normed = self.kernels.add_norm(*residual, self.norm, None)
         assert isinstance(normed, Tensor)
         return normed
 
@@ -111,27 +111,27 @@ def run_layers(groups: Sequence[TokenGroup], for_first: SecondStream = ONE_STREA
     In each layer all groups write before any attends, so groups can see each other. A first group that is
     `kv_only` can have a CUDA stream of its own.
     """
-    streams: list[Stream] = [(group.embeddings, None) for group in groups]
+    residuals: list[Residual] = [(group.embeddings, None) for group in groups]
     with for_first.forked():
         for index in range(len(groups[0].expert.layers)):
-            _run_layer(index, groups, streams, for_first)
-    return [None if g.kv_only else g.expert.output(stream) for g, stream in zip(groups, streams, strict=True)]
+            _run_layer(index, groups, residuals, for_first)
+    return [None if g.kv_only else g.expert.output(last) for g, last in zip(groups, residuals, strict=True)]
 
 
 def _run_layer(
-    index: int, groups: Sequence[TokenGroup], streams: list[Stream], for_first: SecondStream
+    index: int, groups: Sequence[TokenGroup], residuals: list[Residual], for_first: SecondStream
 ) -> None:
-    """It updates `streams` in place, so that the last layer's are freed before the MLP's peak."""
+    """It updates `residuals` in place, so that the last layer's are freed before the MLP's peak."""
     layers, projected = [group.expert.layer(index) for group in groups], []
-    queues = [for_first, *[ONE_STREAM] * len(groups[1:])]
+    streams = [for_first, *[ONE_STREAM] * len(groups[1:])]
     for n, group in enumerate(groups):
-        with queues[n].use():
-            projected.append(layers[n].project(streams[n], group, index))
+        with streams[n].use():
+            projected.append(layers[n].project(residuals[n], group, index))
     for_first.meet()
     for group in groups:
         group.attention.flush(index)
-    streams[:] = [(hidden, None) for hidden, _ in projected]
+    residuals[:] = [(hidden, None) for hidden, _ in projected]
     for n, (group, (hidden, queries)) in enumerate(zip(groups, projected, strict=True)):
         if index < len(group.expert.layers) - 1 or not group.kv_only:
-            with queues[n].use():
-                streams[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group, index)
+            with streams[n].use():
+                residuals[n] = layers[n].finish(hidden, group.attention.attend(index, queries), group, index)

@@ -29,13 +29,13 @@ class Follower:
         self._caches: dict[int, Tensor] = {}
 
     @torch.no_grad()
-    def obey(self, command: messages.Command) -> None:
-        match command:
-            case messages.Load(load, device, threads):
+    def obey(self, instruction: messages.Instruction) -> None:
+        match instruction:
+            case messages.LoadWeights(load, device, threads):
                 torch.set_num_threads(threads)
                 StageStream(device).adopt()
                 self._model, self.loaded = load(device), True
-            case messages.Join(rendezvous, ranks):
+            case messages.Connect(rendezvous, ranks):
                 self._collectives = Collectives(rendezvous, self._rank, ranks, self._model.markers.device)
             case messages.Keep(cache, shape):
                 self._caches[cache] = self._model.markers.new_empty(shape)
@@ -43,10 +43,10 @@ class Follower:
             case messages.Free(cache):
                 del self._caches[cache]
             case messages.Run():
-                contexts = [BranchKv(self._caches[command.cache], *each) for each in command.contexts]
-                expert = self._model.text_expert if command.text_expert else self._model.image_expert
-                share = SharePass(self._model, contexts, self._collectives, once=command.once)
-                share.run(expert, None, kv_only=command.kv_only, lora=command.lora)
+                contexts = [BranchKv(self._caches[instruction.cache], *each) for each in instruction.contexts]
+                expert = self._model.text_expert if instruction.text_expert else self._model.image_expert
+                share = SharePass(self._model, contexts, self._collectives, once=instruction.once)
+                share.run(expert, None, kv_only=instruction.kv_only, lora=instruction.lora)
 
 
 def main(rank: int) -> None:

@@ -29,11 +29,11 @@ _log = logging.getLogger(__name__)
 
 _RETRY_S = 10
 _JOIN_S = 30
-_TRIAL_S = 300
+_SELF_CHECK_S = 300
 _CLOSE_S = 30  # a process that is stuck in its GPU's driver outlasts SIGKILL
 _P2P_ADVICE = "ACS or an IOMMU may block copies between the GPUs, so try again with NCCL_P2P_DISABLE=1"
 
-Trial = Callable[[MakePass], None]  # of new ranks, with their passes. It may raise a `SetupError`
+CheckRanks = Callable[[MakePass], None]  # of new ranks, with their passes. It may raise a `SetupError`
 
 
 class _Stuck(Exception):
@@ -74,15 +74,15 @@ class RankGroup:
         self.outage: StageFailed | None = RankLost("the ranks have not started yet")
         self.on_loss: Callable[[StageFailed], None] = lambda error: None
         self._devices, self._load, self._folder = devices, load, folder
-        self._trial: Trial | None = None
+        self._self_check: CheckRanks | None = None
         self._started: Future[None] = Future()
         self._closed = threading.Event()
         self._turn = threading.Lock()  # a lost group's last pass may not have left the model yet
         self._thread = spawn("dit-ranks", self._keep)
 
-    def start(self, trial: Trial) -> None:
+    def start(self, self_check: CheckRanks) -> None:
         """Once the leader has loaded. Return when the ranks work, or raise a `SetupError`."""
-        self._trial = trial
+        self._self_check = self_check
         self._started.result()
 
     def make_pass(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> SpanPass:
@@ -122,15 +122,15 @@ class RankGroup:
     def _lead(self, ranks: Ranks) -> None:
         devices, is_cuda = ", ".join(map(str, self._devices)), self._devices[0].type == "cuda"
         ranks.start(self._load)
-        self._watch(ranks, lambda: ranks.loaded and self._trial is not None)
-        if not self._run(ranks, self._wait_for_the_model, _TRIAL_S):
-            raise _Stuck(f"a lost group's last pass did not end in {_TRIAL_S} s")
+        self._watch(ranks, lambda: ranks.loaded and self._self_check is not None)
+        if not self._run(ranks, self._wait_for_the_model, _SELF_CHECK_S):
+            raise _Stuck(f"a lost group's last pass did not end in {_SELF_CHECK_S} s")
         # A GPU has only queued the first collective when `join` returns.
         if not self._run(ranks, ranks.join, _JOIN_S, lambda: ranks.collectives.oldest_unfinished() is None):
             late = f"the ranks on {devices} did not finish their first collective in {_JOIN_S} s"
             raise _Stuck(f"{late}; {_P2P_ADVICE}" if is_cuda else late)
-        if not self._run(ranks, partial(self._try, ranks), _TRIAL_S):
-            raise _Stuck(f"the ranks did not finish their first pass in {_TRIAL_S} s")
+        if not self._run(ranks, partial(self._try, ranks), _SELF_CHECK_S):
+            raise _Stuck(f"the ranks did not finish their first pass in {_SELF_CHECK_S} s")
         ranks.at_work, self._ranks, self.outage = True, ranks, None
         _log.info("the DiT stage's ranks on %s take work", devices)
         if not self._started.done():
@@ -154,7 +154,7 @@ class RankGroup:
         def is_over() -> bool:
             return outcome.done() and (outcome.exception() is not None or ended())
 
-        outcome, deadline = in_thread("dit-trial", on_the_leaders_device), time.monotonic() + limit_s
+        outcome, deadline = in_thread("dit-self-check", on_the_leaders_device), time.monotonic() + limit_s
         self._watch(ranks, lambda: is_over() or time.monotonic() > deadline)
         if not is_over():
             return False
@@ -163,9 +163,9 @@ class RankGroup:
         return True
 
     def _wait_for_the_model(self) -> None:
-        with self._turn:  # the trial's own passes use the model too
+        with self._turn:  # the self_check's own passes use the model too
             pass
 
     def _try(self, ranks: Ranks) -> None:
-        assert self._trial is not None
-        self._trial(partial(_LeadingPass, ranks, self._turn))
+        assert self._self_check is not None
+        self._self_check(partial(_LeadingPass, ranks, self._turn))

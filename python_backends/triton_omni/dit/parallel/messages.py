@@ -14,13 +14,13 @@ ECHO_S = 2.0  # a failed collective is reported only after this, so that its cau
 LoadModel = Callable[[torch.device], ImageModel]  # it must pickle
 
 
-class Load(NamedTuple):
+class LoadWeights(NamedTuple):
     load: LoadModel
     device: torch.device
     threads: int
 
 
-class Join(NamedTuple):
+class Connect(NamedTuple):
     rendezvous: str
     ranks: int
 
@@ -53,7 +53,7 @@ class Fault(NamedTuple):
     detail: str
 
 
-Command = Load | Join | Keep | Free | Run
+Instruction = LoadWeights | Connect | Keep | Free | Run
 
 
 def describe(error: BaseException) -> str:

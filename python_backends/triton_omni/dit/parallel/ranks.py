@@ -53,7 +53,7 @@ class Ranks:
         self._followers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
         self._loading = set(range(1, len(devices)))
         self._news: Inbox[tuple[int, messages.Heartbeat | messages.Fault]] = Inbox()
-        self._commands: SimpleQueue[messages.Command | None] = SimpleQueue()
+        self._instructions: SimpleQueue[messages.Instruction | None] = SimpleQueue()
         self._caches: set[int] = set()  # that the followers have
         self._fault, self._closed = "the group was closed", threading.Event()
         self._threads: list[threading.Thread] = []
@@ -67,7 +67,7 @@ class Ranks:
                 process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
                 self._followers[rank] = process, Connection(ours.detach())
             self._threads.append(spawn(f"dit-rank-{rank}", self._attend_to, rank, load))
-        self._threads.append(spawn("dit-commands", self._send_commands))
+        self._threads.append(spawn("dit-instructions", self._send_instructions))
 
     @property
     def loaded(self) -> bool:
@@ -75,7 +75,7 @@ class Ranks:
 
     def join(self) -> None:
         """Once they are `loaded`. This waits for all, so it is not for the thread that watches."""
-        self._commands.put(messages.Join(str(self._rendezvous), len(self._devices)))
+        self._instructions.put(messages.Connect(str(self._rendezvous), len(self._devices)))
         self.collectives = Collectives(str(self._rendezvous), 0, len(self._devices), self._devices[0])
 
     @contextmanager
@@ -84,10 +84,10 @@ class Ranks:
         try:
             if run.cache not in self._caches:
                 self._caches.add(run.cache)
-                weakref.finalize(cache, _free, run.cache, self._caches, self._commands)
-                self._commands.put(messages.Keep(run.cache, tuple(cache.shape)))
+                weakref.finalize(cache, _free, run.cache, self._caches, self._instructions)
+                self._instructions.put(messages.Keep(run.cache, tuple(cache.shape)))
                 self.collectives.broadcast(cache)
-            self._commands.put(run)
+            self._instructions.put(run)
             yield
         except Exception as error:
             if isinstance(error, CollectiveError):
@@ -123,7 +123,7 @@ class Ranks:
 
     def close(self) -> None:
         self._closed.set()
-        self._commands.put(None)
+        self._instructions.put(None)
         for process, _ in self._followers.values():
             process.kill()
         self._rendezvous.unlink(missing_ok=True)  # first, or the store would write to it as it is dropped
@@ -145,21 +145,21 @@ class Ranks:
     def _attend_to(self, rank: int, load: messages.LoadModel) -> None:
         process, connection = self._followers[rank]
         with suppress(EOFError, OSError):
-            connection.send(messages.Load(load, self._devices[rank], torch.get_num_threads()))
+            connection.send(messages.LoadWeights(load, self._devices[rank], torch.get_num_threads()))
             while True:
                 self._news.put((rank, connection.recv()))
         status = process.wait()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         self._news.put((rank, messages.Fault(f"died ({cause})")))
 
-    def _send_commands(self) -> None:
-        while (command := self._commands.get()) is not None:
+    def _send_instructions(self) -> None:
+        while (instruction := self._instructions.get()) is not None:
             for _, connection in self._followers.values():
                 with suppress(OSError):  # its reader reports that
-                    connection.send(command)
+                    connection.send(instruction)
 
 
-def _free(cache: int, caches: set[int], commands: SimpleQueue[messages.Command | None]) -> None:
+def _free(cache: int, caches: set[int], instructions: SimpleQueue[messages.Instruction | None]) -> None:
     """In whichever thread drops the leader's copy, however its job has ended. It must take no lock."""
     caches.discard(cache)
-    commands.put(messages.Free(cache))
+    instructions.put(messages.Free(cache))

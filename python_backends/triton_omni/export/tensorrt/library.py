@@ -12,14 +12,12 @@ from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.export.onnx_writer import INPUT, OUTPUT
 from triton_omni.export.tensorrt import gpu
 
-Shape = tuple[int, ...]
-
 
 def version() -> str:
     return str(_tensorrt().__version__)
 
 
-def build(graph: Path, shapes: Sequence[Shape], device: torch.device, *, tf32: bool) -> bytes:
+def build(graph: Path, shapes: Sequence[tuple[int, ...]], device: torch.device, *, tf32: bool) -> bytes:
     """`shapes` are the input's smallest, usual and largest. The plan computes in the graph's own types."""
     trt = _tensorrt()
     with gpu.working_on(device):

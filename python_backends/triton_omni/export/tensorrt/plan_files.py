@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from triton_omni.api.errors import SetupError
 from triton_omni.api.fingerprint import same_weights
-from triton_omni.export.vision_parts import Part
+from triton_omni.export.vision_parts import VisionPart
 from triton_omni.runtime.files import write_atomically
 
 _log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if not 0 < self.smallest <= self.usual <= self.largest:
             raise ValueError("must have 0 < smallest <= usual <= largest")
 
-    def fitted_to(self, part: Part) -> "Profile":
+    def fitted_to(self, part: VisionPart) -> "Profile":
         """From pixels of the picture to sizes that the part's input can have."""
         sides = (side // part.pixels // part.step * part.step for side in msgspec.structs.astuple(self))
         return Profile(*(min(max(side, part.step), part.largest) for side in sides))

@@ -14,7 +14,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.export.tensorrt import gpu
 from triton_omni.export.tensorrt.plan_files import REBUILD, Profile, Target, default_folder, read_plan
-from triton_omni.export.vision_parts import Part, parts
+from triton_omni.export.vision_parts import VisionPart, vision_parts
 from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,9 @@ _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 _CHECKED_STEPS = (12, 16)  # of height and of width
 
 
-def find_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> dict[Part, Path]:
+def find_tensorrt_plans(
+    checkpoint: Checkpoint, settings: Settings, device: torch.device
+) -> dict[VisionPart, Path]:
     """The plans that the DiT stage will use. A folder that the user named must hold at least one."""
     if settings.tensorrt_plans is not None:
         # Triton's Python takes file names to be ASCII, whatever the locale.
@@ -35,7 +37,7 @@ def find_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device)
             folder = default_folder(sample_of(checkpoint.fingerprint), settings.dtype)  # of format 1
     else:
         return {}
-    files = {part: folder / f"{part.name}.plan" for part in parts(checkpoint.config)}
+    files = {part: folder / f"{part.name}.plan" for part in vision_parts(checkpoint.config)}
     present = {part: file for part, file in files.items() if file.is_file()}
     if settings.tensorrt_plans is not None and not present:
         names = ", ".join(file.name for file in files.values())
@@ -47,7 +49,9 @@ def find_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device)
     return present
 
 
-def use_plans(model: ImageModel, plans: dict[Part, Path], fingerprint: str, dtype: str) -> None:
+def use_tensorrt_plans(
+    model: ImageModel, plans: dict[VisionPart, Path], fingerprint: str, dtype: str
+) -> None:
     """Each plan must first agree with the module that it replaces."""
     if not plans:
         return
@@ -89,7 +93,7 @@ class _Planned(nn.Module):
 
 
 @torch.no_grad()
-def _difference(planned: _Planned, original: nn.Module, part: Part, profile: Profile) -> float:
+def _difference(planned: _Planned, original: nn.Module, part: VisionPart, profile: Profile) -> float:
     sides = (min(max(steps * part.step, profile.smallest), profile.largest) for steps in _CHECKED_STEPS)
     noise = torch.rand(1, part.channels, *sides, generator=torch.Generator().manual_seed(0))
     x = (2 * noise - 1).to(planned.like)

@@ -12,7 +12,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import Precheck
 from triton_omni.pipeline.memory import needs
 from triton_omni.pipeline.memory.devices import Devices
-from triton_omni.pipeline.memory.memory_plan import Plan, as_asked
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan, as_asked
 from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _TEXT_TOKENS = 2048  # the least pool has room for these behind the largest sour
 _BUDGET_STEP = 256
 
 
-def fit_to_memory(asked: Plan) -> Settings:
+def fit_to_memory(asked: MemoryPlan) -> Settings:
     """The settings to load with. The plan is logged, unless there was no limit to plan for."""
     plan = fit(asked)
     if asked.settings.share_weights and not plan.can_share:
@@ -44,12 +44,12 @@ def precheck(settings: Settings, devices: Devices | None = None, *, one_process:
     return refuse
 
 
-def fits(asked: Plan, **changes: object) -> bool:
+def fits(asked: MemoryPlan, **changes: object) -> bool:
     """Whether `fit` finds a way with these settings changed, as in `fits(asked, ar_engine="trtllm")`."""
     return bool(_possible(asked.changed(**changes)))
 
 
-def fit(asked: Plan) -> Plan:
+def fit(asked: MemoryPlan) -> MemoryPlan:
     """Only what the settings leave open is decided. If nothing fits, the error names flags that would."""
     if asked.settings.share_weights or asked.shares:  # the stages see only the settings
         asked = asked.changed(share_weights=asked.shares)
@@ -62,21 +62,21 @@ def fit(asked: Plan) -> Plan:
     return plan.changed(memory_caps=plan.memory_caps)
 
 
-def _is_worth_it(plan: Plan, than: Plan) -> bool:
+def _is_worth_it(plan: MemoryPlan, than: MemoryPlan) -> bool:
     """So that a card never serves less than a smaller one, which has to take the measure."""
     if plan.settings.offload != than.settings.offload:
         return plan.longest_request > than.longest_request
     return plan.budgets != than.budgets
 
 
-def _filled(chosen: Plan) -> Plan:
+def _filled(chosen: MemoryPlan) -> MemoryPlan:
     if (with_graphs := chosen.changed(graph_tokens=needs.step_tokens(chosen.config))).budgets["graph_tokens"]:
         chosen = with_graphs
     plan = _with_largest_budgets(chosen)
     return chosen if plan.budgets == chosen.budgets else plan
 
 
-def _measures(asked: Plan) -> Iterator[Plan]:
+def _measures(asked: MemoryPlan) -> Iterator[MemoryPlan]:
     """The cheapest first: sharing costs no time, and offloading can."""
     yield asked
     if asked.can_share and asked.settings.share_weights is None and not asked.shares:
@@ -85,19 +85,19 @@ def _measures(asked: Plan) -> Iterator[Plan]:
         yield asked.changed(offload=True)
 
 
-def tightest(asked: Plan) -> Plan:
+def tightest(asked: MemoryPlan) -> MemoryPlan:
     *_, plan = _measures(asked)
     return _with_least_budgets(_with_store_in_host(plan))
 
 
-def _possible(asked: Plan) -> list[Plan]:
+def _possible(asked: MemoryPlan) -> list[MemoryPlan]:
     plans = list(map(_with_store_in_host, _measures(asked)))
     fitting = [plan for plan in plans if not _with_least_budgets(plan).shortage()]
     # A host that is short even of the last is given the benefit of the doubt, as requests can be smaller.
     return fitting or [plan for plan in plans[-1:] if not _with_least_budgets(plan).shortage(lenient=True)]
 
 
-def _with_store_in_host(plan: Plan) -> Plan:
+def _with_store_in_host(plan: MemoryPlan) -> MemoryPlan:
     """The default follows /dev/shm, whose size says nothing of the memory that is left."""
     room, settings = plan.room_for_store, plan.settings
     if room is None or settings.kv_store_bytes or room >= plan.store_bytes:
@@ -106,17 +106,17 @@ def _with_store_in_host(plan: Plan) -> Plan:
     return plan.changed(kv_store_bytes=ByteSize(size)) if size else plan
 
 
-def _least_store(plan: Plan) -> int:
+def _least_store(plan: MemoryPlan) -> int:
     """For one edit, and the spans that are cached beside it."""
     return plan.config.transformer.kv_bytes(2 * needs.source_tokens(plan.config), plan.settings.value_bytes)
 
 
-def _least_pool(plan: Plan) -> int:
+def _least_pool(plan: MemoryPlan) -> int:
     tokens = needs.source_tokens(plan.config) + _TEXT_TOKENS
     return min(tokens + -tokens % _BUDGET_STEP, plan.config.transformer.context)
 
 
-def _with_least_budgets(plan: Plan) -> Plan:
+def _with_least_budgets(plan: MemoryPlan) -> MemoryPlan:
     least = {
         "resident_tokens": 0,
         "graph_tokens": 0,
@@ -129,7 +129,7 @@ def _with_least_budgets(plan: Plan) -> Plan:
     return plan.changed(**least)
 
 
-def _with_largest_budgets(chosen: Plan) -> Plan:
+def _with_largest_budgets(chosen: MemoryPlan) -> MemoryPlan:
     """What helps most grows first, and none beyond its default."""
     config, most = chosen.config, chosen.budgets
     first = [
@@ -145,7 +145,7 @@ def _with_largest_budgets(chosen: Plan) -> Plan:
     return plan
 
 
-def _grown(plan: Plan, name: str, most: int, rooms: dict[str, int]) -> tuple[Plan, list[str]]:
+def _grown(plan: MemoryPlan, name: str, most: int, rooms: dict[str, int]) -> tuple[MemoryPlan, list[str]]:
     """With the devices that keep it from `most`. One that is full must only not get fuller."""
     limits = {device: max(room, plan.under_load(device)) for device, room in rooms.items()}
 
@@ -160,7 +160,7 @@ def _grown(plan: Plan, name: str, most: int, rooms: dict[str, int]) -> tuple[Pla
     return plan.changed(**{name: sizes[fitting - 1]}), overfull(sizes[fitting]) if sizes[fitting:] else []
 
 
-def _way_out(asked: Plan) -> str:
+def _way_out(asked: MemoryPlan) -> str:
     """The fewest flags with which it fits. Those that change no result come first."""
     settings, pool = asked.settings, _least_pool(asked)
     possible: list[tuple[bool, str, str, object]] = [

@@ -16,7 +16,7 @@ _PROCESS_BYTES = 4 * 10**9  # of the host, for our processes, CUDA's libraries a
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """One way to run, and what it takes."""
 
     config: BagelConfig
@@ -25,7 +25,7 @@ class Plan:
     adapters: int = 0  # their bytes
     one_process: bool = False  # as in a `Pipeline`
 
-    def changed(self, **changes: object) -> "Plan":
+    def changed(self, **changes: object) -> "MemoryPlan":
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     @property
@@ -163,8 +163,10 @@ class Plan:
 
 def as_asked(
     settings: Settings, checkpoint: Checkpoint, devices: Devices | None = None, *, one_process: bool = False
-) -> Plan:
+) -> MemoryPlan:
     """With nothing decided yet. By default it is for this host's devices, as free as they are now."""
     devices = devices or Devices.of_this_host(settings, in_process=one_process)
     planned = PlannedSettings.of(settings)
-    return Plan(checkpoint.config, planned, devices, needs.adapter_bytes(checkpoint, planned), one_process)
+    return MemoryPlan(
+        checkpoint.config, planned, devices, needs.adapter_bytes(checkpoint, planned), one_process
+    )

@@ -11,7 +11,7 @@ from triton_omni.api.result import Result
 from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.client import Client
-from triton_omni.tools.bench.report import Figure
+from triton_omni.tools.bench.report import Measurement
 from triton_omni.tools.bench.target import BenchTarget, at_once, seconds
 
 _HEROES = ("baker", "diver", "fox", "judge", "nurse", "pilot", "robot", "sailor", "tailor", "violinist")
@@ -35,7 +35,7 @@ class _Outcome:
     answers: list[Result]
 
 
-def engines(target: BenchTarget, seed: int) -> Iterator[Figure]:
+def engines(target: BenchTarget, seed: int) -> Iterator[Measurement]:
     """The servers take turns on the device. TensorRT-LLM's is first, as it is the one that may not start."""
     most = target.settings.max_requests
     workloads = [
@@ -47,7 +47,7 @@ def engines(target: BenchTarget, seed: int) -> Iterator[Figure]:
     pairs: dict[bool, list[tuple[Result, Result]]] = {False: [], True: []}
     for workload, theirs, ours in zip(workloads, trtllm, pytorch, strict=True):
         name = f"trtllm over pytorch, {workload.clients} at once, {workload.name}"
-        yield Figure(name, theirs.tokens_a_second, ours.tokens_a_second, "tokens/s")
+        yield Measurement(name, theirs.tokens_a_second, ours.tokens_a_second, "tokens/s")
         pairs[workload.samples] += zip(theirs.answers, ours.answers, strict=True)
     tokenizer = Tokenizer(open_checkpoint(target.settings))
     for samples, answers in pairs.items():
@@ -81,7 +81,9 @@ def _prompt(chance: random.Random) -> str:
     return f"Write a long story about a {hero} in a {place}, in the year {year}."
 
 
-def _compare(kind: str, pairs: Sequence[tuple[Result, Result]], tokenizer: Tokenizer) -> Iterator[Figure]:
+def _compare(
+    kind: str, pairs: Sequence[tuple[Result, Result]], tokenizer: Tokenizer
+) -> Iterator[Measurement]:
     same = agreed = 0
     for theirs, ours in pairs:
         if (theirs.text, _length(theirs)) == (ours.text, _length(ours)):
@@ -89,9 +91,9 @@ def _compare(kind: str, pairs: Sequence[tuple[Result, Result]], tokenizer: Token
         else:  # a server returns no ids, so the common opening is tokenised again
             opening = tokenizer.encode(os.path.commonprefix([theirs.text, ours.text]))  # noqa: RUF071 (no paths)
             agreed += min(len(opening), _length(ours) - 1)
-    yield Figure(f"{kind} answers that are the same", same, len(pairs), "answers")
+    yield Measurement(f"{kind} answers that are the same", same, len(pairs), "answers")
     total = sum(_length(ours) for _, ours in pairs)
-    yield Figure(f"{kind} tokens before an answer's first difference", agreed, total, "tokens")
+    yield Measurement(f"{kind} tokens before an answer's first difference", agreed, total, "tokens")
 
 
 def _length(answer: Result) -> int:

@@ -21,7 +21,7 @@ from triton_omni.tools.bench.memory import MemoryWatch, servers_host_bytes
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.overload import overload
 from triton_omni.tools.bench.parallel import parallel
-from triton_omni.tools.bench.report import Figure, Load, Measured
+from triton_omni.tools.bench.report import Measurement, ReportRow, Throughput
 from triton_omni.tools.bench.target import BenchTarget, at_once, chat, draw, seconds
 
 _SHARE_STEPS, _EDIT_STEPS, _FULL_STEPS = 7, 3, 50
@@ -29,7 +29,7 @@ _CLIENTS = (1, 2, 4, 8, 16)
 _CONTEXT = 512
 
 
-def share(target: BenchTarget) -> Iterator[Figure]:
+def share(target: BenchTarget) -> Iterator[Measurement]:
     """The time that the necessary passes' projections would take at the best rate, over the time taken."""
     config, side = target.config.transformer, target.side
     tokens = (side // target.config.latent_stride) ** 2 + 2
@@ -49,10 +49,10 @@ def share(target: BenchTarget) -> Iterator[Figure]:
                 times[name] = min(times[name], taken)
     for name, taken in times.items():
         reached = projection_flops(config) * tokens * passes / taken
-        yield Figure(f"Share of the best rate, {side}², {name}", reached / 1e9, rate / 1e9, "GFLOPS")
+        yield Measurement(f"Share of the best rate, {side}², {name}", reached / 1e9, rate / 1e9, "GFLOPS")
 
 
-def decode(target: BenchTarget) -> Iterator[Figure | Load]:
+def decode(target: BenchTarget) -> Iterator[Measurement | Throughput]:
     config, most = target.config.transformer, _CLIENTS[-1]
     projections = Projections(config, target.device("ar"), target.dtype, target.settings.quantize)
     one_row = all_rows = math.inf
@@ -67,12 +67,12 @@ def decode(target: BenchTarget) -> Iterator[Figure | Load]:
     loads = [max(tries, key=lambda load: load.tokens_a_second) for tries in zip(*rounds, strict=True)]
     yield from loads
     alone, crowded = loads[0].tokens_a_second, loads[-1].tokens_a_second
-    yield Figure(f"Tokens a second, {most} clients over one", crowded, alone, "tokens/s")
-    yield Figure("The same for the projections alone", most / all_rows, 1 / one_row, "tokens/s")
-    yield Figure("One client's time a token, over its projections'", 1000 / alone, 1000 * one_row, "ms")
+    yield Measurement(f"Tokens a second, {most} clients over one", crowded, alone, "tokens/s")
+    yield Measurement("The same for the projections alone", most / all_rows, 1 / one_row, "tokens/s")
+    yield Measurement("One client's time a token, over its projections'", 1000 / alone, 1000 * one_row, "ms")
 
 
-def _load(client: Client, clients: int, tokens: int) -> Load:
+def _load(client: Client, clients: int, tokens: int) -> Throughput:
     latencies: list[float] = []
     counts: list[int] = []
 
@@ -82,10 +82,10 @@ def _load(client: Client, clients: int, tokens: int) -> Load:
         )
 
     taken = seconds(partial(at_once, *[ask] * clients))
-    return Load(clients, sum(counts) / taken, statistics.median(latencies))
+    return Throughput(clients, sum(counts) / taken, statistics.median(latencies))
 
 
-def overhead(target: BenchTarget) -> Iterator[Figure]:
+def overhead(target: BenchTarget) -> Iterator[Measurement]:
     settings = target.settings
     with target.serve(settings) as client, closing(Pipeline(**dict(settings))) as pipeline:
         edits = [
@@ -96,20 +96,20 @@ def overhead(target: BenchTarget) -> Iterator[Figure]:
             draw(server, target.side, 2, cfg_text_scale=1)
         through_triton, in_process = target.best_seconds(*edits)
     torch.cuda.empty_cache()  # the pipeline's, which the next server needs
-    yield Figure(f"A {target.side}² edit through Triton, over Pipeline", through_triton, in_process, "s")
+    yield Measurement(f"A {target.side}² edit through Triton, over Pipeline", through_triton, in_process, "s")
 
 
-def sharing(target: BenchTarget) -> Iterator[Figure]:
+def sharing(target: BenchTarget) -> Iterator[Measurement]:
     with target.serve(target.settings) as client:
         works = partial(draw, client, _half(target), 4), partial(chat, client, 2 * target.tokens)
         draw(client, _half(target), 2)
         drawing, chatting, both = target.best_seconds(*works, partial(at_once, *works))
-    yield Figure(
+    yield Measurement(
         f"A {_half(target)}² picture and a chat at once, over in turn", both, drawing + chatting, "s"
     )
 
 
-def span_cache(target: BenchTarget) -> Iterator[Figure]:
+def span_cache(target: BenchTarget) -> Iterator[Measurement]:
     def two_questions(client: Client) -> list[float]:
         ask = partial(
             client.generate,
@@ -125,10 +125,10 @@ def span_cache(target: BenchTarget) -> Iterator[Figure]:
     with target.serve(target.settings) as client:
         rounds = [two_questions(client) for _ in range(1 + target.repeats)]
     first, second = map(min, zip(*rounds, strict=True))
-    yield Figure("First token of a first question, over a second's", first, second, "s")
+    yield Measurement("First token of a first question, over a second's", first, second, "s")
 
 
-def step_cache(target: BenchTarget) -> Iterator[Figure]:
+def step_cache(target: BenchTarget) -> Iterator[Measurement]:
     def best(quantize: str | None, step_cache: float) -> float:
         with target.serve(target.settings.model_copy(update={"quantize": quantize})) as client:
             draw(client, _half(target), 2)
@@ -137,7 +137,7 @@ def step_cache(target: BenchTarget) -> Iterator[Figure]:
             )[0]
 
     quantize = target.settings.quantize or ("int8" if target.settings.ar_engine == "pytorch" else None)
-    yield Figure(
+    yield Measurement(
         f"An exact {_half(target)}² picture, over step_cache 0.5 with {quantize or 'no int8'}",
         best(None, 0),
         best(quantize, 0.5),
@@ -150,7 +150,7 @@ def _half(target: BenchTarget) -> int:
     return max(target.side // 2 // stride, 1) * stride
 
 
-def memory(target: BenchTarget) -> Iterator[Figure]:
+def memory(target: BenchTarget) -> Iterator[Measurement]:
     """A picture of a long prompt, so that both stages and the store hold the context."""
     context = target.config.transformer.context
     short = min(_CONTEXT, min(context, target.settings.pool_tokens(context)) // 11)
@@ -163,10 +163,10 @@ def memory(target: BenchTarget) -> Iterator[Figure]:
             return watch.peak_during(partial(draw, client, _half(target), 2, prompt)) / 1e6
 
     name = f"Peak memory beyond the weights, {10 * short} tokens over {short}"
-    yield Figure(name, peak(10 * short), peak(short), "MB")
+    yield Measurement(name, peak(10 * short), peak(short), "MB")
 
 
-def footprint(target: BenchTarget) -> Iterator[Figure]:
+def footprint(target: BenchTarget) -> Iterator[Measurement]:
     """After both stages have worked, so that what they set up lazily counts."""
     files = {tensor.file for tensor in open_checkpoint(target.settings).tensors.values()}
     with target.serve(target.settings) as client:
@@ -174,17 +174,17 @@ def footprint(target: BenchTarget) -> Iterator[Figure]:
         chat(client, 2)
         taken = servers_host_bytes()
     stored = sum(file.stat().st_size for file in files)
-    yield Figure("The server's host memory, over its checkpoint's size", taken / 1e9, stored / 1e9, "GB")
+    yield Measurement("The server's host memory, over its checkpoint's size", taken / 1e9, stored / 1e9, "GB")
 
 
-def weights(target: BenchTarget) -> Iterator[Figure]:
+def weights(target: BenchTarget) -> Iterator[Measurement]:
     settings = PlannedSettings.of(target.settings, offload=False)
     dit = dit_need(BAGEL_7B, settings, "cuda:0", shared=bool(settings.share_weights))
     held = ar_need(BAGEL_7B, settings, "cuda:0").weights + dit.weights
-    yield Figure("Weights in both stages, calculated for BAGEL-7B", held / 1e9, None, "GB")
+    yield Measurement("Weights in both stages, calculated for BAGEL-7B", held / 1e9, None, "GB")
 
 
-MEASURES: dict[str, Callable[[BenchTarget], Iterator[Measured]]] = {
+MEASURES: dict[str, Callable[[BenchTarget], Iterator[ReportRow]]] = {
     "share": share,
     "decode": decode,
     "overhead": overhead,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from triton_omni.api.errors import Overloaded, Timeout
 from triton_omni.api.result import Update
 from triton_omni.client import Client
-from triton_omni.tools.bench.report import Delivery, Figure
+from triton_omni.tools.bench.report import Delivery, Measurement
 from triton_omni.tools.bench.target import BenchTarget, chat, draw, seconds, uncached
 
 _STEPS, _SMALL_STEPS, _LARGE_STEPS = 50, 10, 1000
@@ -26,7 +26,7 @@ class _Outcome(NamedTuple):
     ended: float
 
 
-def overload(target: BenchTarget) -> Iterator[Figure | Delivery]:
+def overload(target: BenchTarget) -> Iterator[Measurement | Delivery]:
     with target.serve(target.settings) as client:
         picture = partial(draw, client, min(target.side, 4 * target.config.latent_stride))
         usual = partial(picture, _STEPS)
@@ -36,17 +36,19 @@ def overload(target: BenchTarget) -> Iterator[Figure | Delivery]:
         yield from _neighbours(target, client, picture)
 
 
-def _bursts(picture: Callable[..., object], count: int) -> Iterator[Figure]:
+def _bursts(picture: Callable[..., object], count: int) -> Iterator[Measurement]:
     outcomes, alone_s = _offer(picture, [0] * count)
     latency_s = statistics.mean(each.ended - each.sent for each in outcomes)
     in_order_s = alone_s * (count + 1) / 2
-    yield Figure(f"{count} pictures at once: mean latency, over in order", latency_s, in_order_s, "s")
+    yield Measurement(f"{count} pictures at once: mean latency, over in order", latency_s, in_order_s, "s")
     outcomes, _ = _offer(picture, [0] * count, deadline=count / 2)
     delivered = sum(not each.error for each in outcomes)
-    yield Figure("Those delivered by a deadline that has time for half", delivered, count / 2, "pictures")
+    yield Measurement(
+        "Those delivered by a deadline that has time for half", delivered, count / 2, "pictures"
+    )
 
 
-def _steady_arrivals(picture: Callable[..., object]) -> Iterator[Figure | Delivery]:
+def _steady_arrivals(picture: Callable[..., object]) -> Iterator[Measurement | Delivery]:
     """The capacity is one picture after another."""
     for load in _OFFERED:
         outcomes, alone_s = _offer(
@@ -58,9 +60,13 @@ def _steady_arrivals(picture: Callable[..., object]) -> Iterator[Figure | Delive
         offered = len(outcomes) / sending_s * alone_s
         yield Delivery(offered, rate * alone_s, errors.count(Overloaded), errors.count(Timeout))
         if load == 2:
-            yield Figure("Delivered at twice the capacity, over the capacity", rate, 1 / alone_s, "a second")
+            yield Measurement(
+                "Delivered at twice the capacity, over the capacity", rate, 1 / alone_s, "a second"
+            )
             if waits := [each.ended - each.sent for each in outcomes if each.error is Overloaded]:
-                yield Figure("A refusal's time, over a picture's", statistics.median(waits), alone_s, "s")
+                yield Measurement(
+                    "A refusal's time, over a picture's", statistics.median(waits), alone_s, "s"
+                )
 
 
 def _offer(
@@ -73,7 +79,7 @@ def _offer(
     return outcomes, (before_s + _median_seconds(picture, _ALONE)) / 2
 
 
-def _neighbours(target: BenchTarget, client: Client, picture: Callable[..., object]) -> Iterator[Figure]:
+def _neighbours(target: BenchTarget, client: Client, picture: Callable[..., object]) -> Iterator[Measurement]:
     source = target.source()
     usual, small = partial(picture, _STEPS), partial(picture, _SMALL_STEPS)
     large = partial(picture, min(_LARGE_STEPS, target.settings.max_steps))
@@ -90,7 +96,7 @@ def _neighbours(target: BenchTarget, client: Client, picture: Callable[..., obje
         alone_s = _median_seconds(work, _ALONE)
         with _repeating(neighbour, count):
             beside_s = _median_seconds(work, _ALONE)
-        yield Figure(f"{name}, over alone", beside_s, alone_s, "s")
+        yield Measurement(f"{name}, over alone", beside_s, alone_s, "s")
 
 
 def _median_seconds(work: Callable[[], object], count: int) -> float:

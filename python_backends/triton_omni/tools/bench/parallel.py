@@ -11,7 +11,7 @@ import torch
 from triton_omni.dit.parallel.share_pass import exchanged_bytes
 from triton_omni.tools.bench.limits import Projections
 from triton_omni.tools.bench.models import BAGEL_7B
-from triton_omni.tools.bench.report import Figure
+from triton_omni.tools.bench.report import Measurement
 from triton_omni.tools.bench.target import BenchTarget, draw
 
 _STEPS = 7
@@ -19,7 +19,7 @@ _GUIDED_BRANCHES = 2
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
-def _projections_alone(target: BenchTarget, patches: int) -> Figure:
+def _projections_alone(target: BenchTarget, patches: int) -> Measurement:
     """The most that ranks could gain. Two virtual cores are often one real one, or share its matrix unit."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -30,10 +30,10 @@ def _projections_alone(target: BenchTarget, patches: int) -> Figure:
             whole, halves = seconds(patches), max(pool.map(seconds, [patches // 2] * 2))
     finally:
         torch.set_num_threads(threads)
-    return Figure("The same for a pass's projections alone", whole, halves, "s")
+    return Measurement("The same for a pass's projections alone", whole, halves, "s")
 
 
-def parallel(target: BenchTarget) -> Iterator[Figure]:
+def parallel(target: BenchTarget) -> Iterator[Measurement]:
     gpus = torch.cuda.device_count() if target.device("dit").type == "cuda" else 0
     if gpus > 1:
         devices, side = tuple(f"cuda:{index}" for index in range(gpus)), target.config.largest_side
@@ -51,10 +51,10 @@ def parallel(target: BenchTarget) -> Iterator[Figure]:
 
     ranks = len(devices)
     if gpus != 1:  # a model and settings for a GPU could take hours on a core, or not load there
-        yield Figure(name, best(1), best(ranks), "s")
+        yield Measurement(name, best(1), best(ranks), "s")
     if not gpus:
         yield _projections_alone(target, (side // target.config.latent_stride) ** 2)
     size = exchanged_bytes(
         BAGEL_7B, BAGEL_7B.latent_grid**2, _GUIDED_BRANCHES, ranks, torch.bfloat16.itemsize
     )
-    yield Figure(f"Sent in a guided 1024² step of 7B in bfloat16, {ranks} ranks", size / 1e9, None, "GB")
+    yield Measurement(f"Sent in a guided 1024² step of 7B in bfloat16, {ranks} ranks", size / 1e9, None, "GB")

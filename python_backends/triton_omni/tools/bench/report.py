@@ -13,7 +13,7 @@ _INK, _GRID, _CURVE = "#222222", "#e2e2e2", "#2850dc"
 
 
 @dataclass(frozen=True)
-class Figure:
+class Measurement:
     name: str
     value: float
     baseline: float | None
@@ -30,7 +30,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Load:
+class Throughput:
     clients: int
     tokens_a_second: float
     latency_s: float  # of the median answer
@@ -54,7 +54,7 @@ class Delivery:
         )
 
 
-Measured = Figure | Load | Delivery
+ReportRow = Measurement | Throughput | Delivery
 
 
 def _row(name: str, ratio: str, measured: str) -> str:
@@ -64,9 +64,11 @@ def _row(name: str, ratio: str, measured: str) -> str:
 HEADING = _row("Measure", "Ratio", "From")
 
 
-def write_report(folder: Path, setup: Mapping[str, object], results: Sequence[Measured]) -> list[Path]:
-    loads = [load for load in results if isinstance(load, Load)]
-    figures = [{**asdict(figure), "ratio": figure.ratio} for figure in results if isinstance(figure, Figure)]
+def write_report(folder: Path, setup: Mapping[str, object], results: Sequence[ReportRow]) -> list[Path]:
+    loads = [load for load in results if isinstance(load, Throughput)]
+    figures = [
+        {**asdict(figure), "ratio": figure.ratio} for figure in results if isinstance(figure, Measurement)
+    ]
     document = {"setup": setup, "figures": figures, "loads": [asdict(load) for load in loads]}
     deliveries = [each for each in results if isinstance(each, Delivery)]
     written = [folder / "bench.json"]

@@ -9,7 +9,7 @@ from triton_omni.api.errors import RequestError, SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.bagel.loading.loader import check_weights, choose_device
-from triton_omni.export.tensorrt.running import find_plans
+from triton_omni.export.tensorrt.running import find_tensorrt_plans
 from triton_omni.pipeline.engine_choice import choose_engine
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import fits, precheck
@@ -25,17 +25,17 @@ def examine(settings: Settings, *, requests: bool) -> Iterator[Finding]:
     yield from system.versions()
     yield from _guarded("tritonserver", system.tritonserver())
     for finding in _guarded("GPUs", system.gpus(settings)):
-        if finding.verdict is Verdict.BROKEN and _plans_for_another_machine(settings):
+        if finding.verdict is Verdict.BROKEN and _is_for_another_machine(settings):
             finding = replace(finding, verdict=Verdict.WARNING)
         yield finding
         if finding.verdict is Verdict.BROKEN:
             return
     yield from _guarded("model", _examine_model(settings, requests))
-    if not _plans_for_another_machine(settings):
+    if not _is_for_another_machine(settings):
         yield from live_checks.try_groups(settings, requests=requests)
 
 
-def _plans_for_another_machine(settings: Settings) -> bool:
+def _is_for_another_machine(settings: Settings) -> bool:
     if not settings.device_memory or torch.cuda.is_available():
         return False
     return set(Devices.of_size(settings).memory) != {"cpu"}
@@ -49,10 +49,10 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
     config = checkpoint.config
     yield Finding("model", f"{checkpoint.path}, fingerprint {checkpoint.fingerprint}, in {settings.dtype}")
     asked = as_asked(settings, checkpoint, devices)
-    yield from (planned := list(memory.examine_plan(choose_engine(asked))))
+    yield from (planned := list(memory.examine_memory_plan(choose_engine(asked))))
     if devices and settings.model is None:  # so that nobody downloads 29 GB to learn that they do not fit
         yield memory.summarise("BAGEL-7B's plan", choose_engine(replace(asked, config=BAGEL_7B)))
-    if _plans_for_another_machine(settings):
+    if _is_for_another_machine(settings):
         yield Finding("engines", "the plan is for a GPU, and this machine has none", Verdict.SKIPPED)
         return
     ar = choose_device(settings.ar_device or settings.device)
@@ -61,7 +61,7 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
     source_bytes = config.transformer.kv_bytes(source_tokens(config), settings.value_bytes)
     findings = list(_guarded("/dev/shm", system.shared_memory(settings, source_bytes)))
     for device in dict.fromkeys(replicas):
-        findings += _guarded("TensorRT plans", _plans(checkpoint, settings, device))
+        findings += _guarded("TensorRT plans", _tensorrt_plans(checkpoint, settings, device))
     yield from findings
 
     obstacle = None if requests else "--no-requests was given"
@@ -78,9 +78,9 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
             yield from _guarded(f"engine {engine}", live_checks.try_engine(engine, settings, config))
 
 
-def _plans(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Iterator[Finding]:
+def _tensorrt_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Iterator[Finding]:
     """The server checks them as it starts."""
-    if plans := find_plans(checkpoint, settings, device):
+    if plans := find_tensorrt_plans(checkpoint, settings, device):
         yield Finding("TensorRT plans", f"found {', '.join(map(str, plans.values()))}")
     else:
         yield Finding("TensorRT plans", "none; the VAE and the ViT run in PyTorch", Verdict.SKIPPED)

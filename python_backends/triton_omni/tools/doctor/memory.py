@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from triton_omni.api.errors import SetupError
 from triton_omni.pipeline.memory.fitting import fit, tightest
-from triton_omni.pipeline.memory.memory_plan import Plan
+from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.pipeline.memory.needs import StageMemory, amount
 from triton_omni.tools.doctor.findings import Finding, Verdict
 
 
-def examine_plan(asked: Plan) -> Iterator[Finding]:
+def examine_memory_plan(asked: MemoryPlan) -> Iterator[Finding]:
     try:
         plan = fit(asked)
     except SetupError as error:
@@ -20,7 +20,7 @@ def examine_plan(asked: Plan) -> Iterator[Finding]:
     yield from judge(plan.stages, {device: plan.room(device) for device in plan.devices.memory})
 
 
-def summarise(subject: str, asked: Plan) -> Finding:
+def summarise(subject: str, asked: MemoryPlan) -> Finding:
     """For a model that is not the one to be served, so it breaks nothing."""
     try:
         return Finding(subject, str(fit(asked)))
