@@ -10,8 +10,8 @@ TENSORRT := .venv/tensorrt/.ready
 FRONT_ENDS := .venv/front-ends/.ready
 GPU_KIT_PYTHON ?= 3.12
 PIP_ALONE := $(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade
-FRONT_END_TESTS ?= tests/smoke \
-	$(patsubst %,tests/system/test_%.py,refusals triton_clients text images cancellation overload drain)
+FRONT_END_TESTS ?= tests/smoke tests/system/faults/test_drain.py \
+	$(patsubst %,tests/system/requests/test_%.py,refusals triton_clients text images cancellation overload)
 TWO_WORKERS := --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo playground lint configs test test-system test-cluster test-all cluster-setup transfers

@@ -15,7 +15,7 @@ _NEEDED = (
 )
 _TESTS = (
     "tests/integration/ar",
-    "tests/system/test_trtllm.py",
+    "tests/system/engines/test_trtllm.py",
     "tests/gpu/test_cuda.py",
     "tests/gpu/test_plans.py",
 )

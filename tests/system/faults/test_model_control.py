@@ -65,7 +65,7 @@ def through_the_ensemble(server):
 
 
 def documented_unloads():
-    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operations.md").read_text()
     (words,) = re.findall(r"for model in (.*); do\n.*/unload", page)
     return subprocess.check_output(["bash", "-c", f"echo {words}"], text=True).split()
 

@@ -11,7 +11,7 @@ import pytest
 from tests.support import small, workload
 from tests.support.calls import Bytes, Call
 from tests.support.server import Server, wait_until
-from tests.system.test_commands import assert_one_line, serve
+from tests.system.commands.test_commands import assert_one_line, serve
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import tightest
 from triton_omni.pipeline.memory.memory_plan import MemoryPlan
