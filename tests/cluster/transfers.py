@@ -1,4 +1,4 @@
-"""Prints the tables of docs/scaling.md: `python -m tests.cluster.transfers`.
+"""Measures the network traffic in docs/scaling.md: `python -m tests.cluster.transfers`.
 
 It plans each kind of request for BAGEL-7B's sizes, and makes the copies that its jobs would make, through
 real Mooncake: the coordinator's and the AR stage's on one test host, the DiT stage's on another. There is one
