@@ -25,24 +25,22 @@ _SOURCE_PREFIX = "language_model."
 
 
 def stored_dtype(checkpoint: Checkpoint) -> str:
-    """The dtype that rounds nothing that is stored."""
+    """Return a dtype that holds the checkpoint's weights without rounding."""
     embeddings = checkpoint.tensors.get(EMBEDDINGS)
     return "bfloat16" if embeddings and embeddings.dtype == "BF16" else "float32"
 
 
 def describe(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
-    """An export's manifest."""
+    """Return the manifest that identifies an export."""
     return {"format": FORMAT_VERSION, "weights": checkpoint.fingerprint, "dtype": dtype}
 
 
-def write_text_model(
-    checkpoint: Checkpoint, folder: Path, dtype: str, shard_bytes: int = _SHARD_BYTES
-) -> None:
+def write_text_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     """Write a new `folder`, holding one shard in memory at a time. `staging` makes that atomic."""
     precision: torch.dtype = getattr(torch, dtype)
-    model = load(TextModel, checkpoint, torch.device("meta"), precision)  # names what is missing or misshapen
+    model = load(TextModel, checkpoint, torch.device("meta"), precision)  # this checks every tensor's shape
     sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(model).items()}
-    shards = _pack(sizes, shard_bytes)
+    shards = _pack(sizes)
 
     folder.mkdir()
     weight_map: dict[str, str] = {}
@@ -74,13 +72,13 @@ def _shapes(model: TextModel) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _pack(sizes: dict[str, int], shard_bytes: int) -> list[list[str]]:
+def _pack(sizes: dict[str, int]) -> list[list[str]]:
     shards: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
         if size > room:
             shards.append([])
-            room = shard_bytes
+            room = _SHARD_BYTES
         shards[-1].append(name)
         room -= size
     return shards
@@ -93,7 +91,7 @@ def _read(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Tensor:
 
 
 def _config(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
-    """By hand: transformers 5 would nest `rope_theta`, and TensorRT-LLM would then assume 10,000."""
+    """Build the config by hand. transformers 5 would nest `rope_theta`, which TensorRT-LLM then ignores."""
     config, markers = checkpoint.config.transformer, Tokenizer(checkpoint).markers
     return {
         "architectures": ["Qwen3ForCausalLM"],

@@ -61,8 +61,9 @@ def test_the_command_writes_a_model_that_transformers_runs(tmp_path):
     assert_gives_the_chat_case(out / "text_model")
 
 
-def test_no_shard_outgrows_its_size(tmp_path):
-    text_model.write_text_model(CHECKPOINT, tmp_path / "model", "float32", shard_bytes=500_000)
+def test_no_shard_outgrows_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_model, "_SHARD_BYTES", 500_000)
+    text_model.write_text_model(CHECKPOINT, tmp_path / "model", "float32")
     sizes = [
         sum(t.nbytes for t in load_file(shard).values()) for shard in tmp_path.glob("model/*.safetensors")
     ]

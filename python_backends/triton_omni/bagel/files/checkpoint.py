@@ -1,4 +1,4 @@
-"""Which tensors a model has, and where. Opening one reads only headers."""
+"""A checkpoint: which tensors a model has, and in which files. Opening one reads only the headers."""
 
 import codecs
 import os
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 CONFIG_FILES = ("llm_config.json", "vit_config.json")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
-# Stored exports and plans carry a hash of this very text.
+# Stored exports and TensorRT plans hold a hash of this exact text, so it must not change.
 _SIZES = (
     "BagelConfig(transformer=TransformerConfig(layers={t.layers}, width={t.width}, mlp_width={t.mlp_width}, "
     "heads={t.heads}, kv_heads={t.kv_heads}, head_size={t.head_size}, vocabulary={t.vocabulary}, "
@@ -47,11 +47,11 @@ _SIZES = (
 
 
 class Checkpoint:
-    """`hub.open_checkpoint` makes one from settings."""
+    """A model's files. `hub.open_checkpoint` makes one from the settings."""
 
     base: Path | None = None
     merged: Sequence[StoredAdapter] = ()
-    adapters: Mapping[str, StoredAdapter] = MappingProxyType({})  # that requests pick, by name
+    adapters: Mapping[str, StoredAdapter] = MappingProxyType({})  # those that a request can name
 
     def __init__(
         self,
@@ -78,12 +78,12 @@ class Checkpoint:
         self.adapters = {name: self._switchable(each, files) for name, each in adapters.items()}
 
     def file(self, name: str) -> Path:
-        """The model's own file of that name, or else the base's."""
+        """Return the model's own file of that name, or else the base model's."""
         own = self.folder / name
         return downloaded(self.base / name if self.base and not os.path.lexists(own) else own)
 
     def read(self, name: str, rows: slice | None = None) -> "Tensor":
-        """A tensor or some of its `rows`, as stored; in float32, if an adapter is merged into it."""
+        """Read a tensor or some of its `rows`. It keeps its dtype, or is float32 if an adapter is merged."""
         tensor = read_tensor(self.tensors[name], name, rows)
         for adapter in self.merged:
             if factors := adapter.factors.get(name):
@@ -92,22 +92,28 @@ class Checkpoint:
         return tensor
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process opens the files anew, so that its fingerprint is of what it will read."""
+        """Another process opens the files again, so that its fingerprint covers the bytes that it reads."""
         adapters = {name: each.file for name, each in self.adapters.items()}
         return Checkpoint, (self.path, self.base, [each.file for each in self.merged], adapters)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the sizes, the tokenizer and every byte of the weights, whichever files hold them."""
-        return fingerprint(self.config, self.tensors, self.merged, self.file("tokenizer.json"))
+        """A hash of the sizes, the tokenizer and all weights. `api/fingerprint.py` describes its format."""
+        tokenizer, sample = self.file("tokenizer.json"), _hash_samples(self.config, self.tensors, self.merged)
+        digest = xxhash.xxh3_64(sample.encode())
+        for _, tensor_hash in sorted(hash_tensors(self.tensors).items()):
+            digest.update(tensor_hash.encode())
+        with suppress(OSError):  # `Tokenizer` reports an unreadable file
+            digest.update(tokenizer.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r", b""))
+        return sample + digest.hexdigest()
 
     def identity(self, settings: Settings) -> dict[str, str]:
-        """What must be the same wherever one request is computed."""
+        """Return the facts on which all processes that work on one request must agree."""
         return {"version": __version__, "weights": self.fingerprint, "dtype": settings.precision}
 
     def _refuse_what_is_lacking(self) -> None:
         parts = lacking_components(self.tensors)
-        if parts == [IMAGE_EXPERT]:  # the AR stage and an export do without; the DiT stage's loader refuses
+        if parts == [IMAGE_EXPERT]:  # only the DiT stage needs it, and its loader checks that
             parts = []
         lacking = [VAE_FILE if part == VAE else part for part in parts]
         lacking += [name for name in CONFIG_FILES if not self.file(name).exists()]
@@ -128,7 +134,7 @@ class Checkpoint:
 
 
 def _own_tensors(path: Path, files: Files) -> dict[str, StoredTensor]:
-    """Those of a folder, or of a file and the VAE beside it."""
+    """Return the tensors of a folder, or those of one file and of the VAE beside it."""
     refuse_by_files(path, files)
     tensors: dict[str, StoredTensor] = {}
     for file in transformer_files(path, files):
@@ -144,7 +150,7 @@ def _own_tensors(path: Path, files: Files) -> dict[str, StoredTensor]:
 
 
 def lacking_components(tensors: Iterable[str]) -> list[str]:
-    """Those of which there is no tensor at all. One that is partly there is the loader's to refuse."""
+    """Return the components that have no tensor at all. The loader refuses those that are incomplete."""
     present = set(map(component_of, tensors))
     return [name for name in COMPONENTS if name not in present]
 
@@ -154,7 +160,7 @@ def _folder_of(path: Path) -> Path:
 
 
 def _read_vae(folder: Path, files: Files) -> dict[str, StoredTensor]:
-    """By itself, as a base's other weights are not downloaded unless they are needed."""
+    """Read only the VAE's header, as reading any other header would make its file be downloaded."""
     return files.header(folder / VAE_FILE) if VAE_FILE in files.safetensors_in(folder) else {}
 
 
@@ -170,22 +176,10 @@ def _add(tensors: dict[str, StoredTensor], file: Path, files: Files) -> None:
     tensors |= header
 
 
-def fingerprint(
-    config: BagelConfig, tensors: Mapping[str, StoredTensor], merged: Sequence[StoredAdapter], tokenizer: Path
-) -> str:
-    sample = _hash_samples(config, tensors, merged)
-    digest = xxhash.xxh3_64(sample.encode())
-    for _, tensor_hash in sorted(hash_tensors(tensors).items()):
-        digest.update(tensor_hash.encode())
-    with suppress(OSError):  # `Tokenizer` says what is wrong
-        digest.update(tokenizer.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r", b""))
-    return sample + digest.hexdigest()
-
-
 def _hash_samples(
     config: BagelConfig, tensors: Mapping[str, StoredTensor], merged: Sequence[StoredAdapter]
 ) -> str:
-    """The whole fingerprint of format 1, so it must never change."""
+    """Hash samples of each tensor. Files of format 1 hold this hash, so it must never change."""
     digest = xxhash.xxh3_64(_SIZES.format(c=config, t=config.transformer, v=config.vit).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())

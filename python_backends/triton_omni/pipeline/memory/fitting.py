@@ -1,4 +1,8 @@
-"""Fits a host's stages into their devices: the longest request, the fewest measures, the largest budgets."""
+"""Fits a host's stages into their devices.
+
+It aims first for the longest request, then for the least sharing and offloading, then for the largest
+budgets.
+"""
 
 import logging
 from bisect import bisect_left
@@ -17,25 +21,25 @@ from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-_TEXT_TOKENS = 2048  # the least pool has room for these behind the largest source image
+_TEXT_TOKENS = 2048  # the smallest pool holds this much text after the largest source image
 _BUDGET_STEP = 256
 
 
 def fit_to_memory(asked: MemoryPlan) -> Settings:
-    """The settings to load with. The plan is logged, unless there was no limit to plan for."""
+    """Return the settings to load with. The memory plan is logged if it had any limit to meet."""
     plan = fit(asked)
     if asked.settings.share_weights and not plan.can_share:
         _log.warning(
             "share_weights has no effect: it needs the pytorch engine and one DiT stage, on one device"
         )
-    measures = (plan.shares and not plan.one_process) or plan.settings.offload
-    if measures or not all(map(plan.is_elastic, plan.devices.memory)):
+    saves_memory = (plan.shares and not plan.one_process) or plan.settings.offload
+    if saves_memory or not all(map(plan.is_elastic, plan.devices.memory)):
         _log.info("memory plan: %s", plan)
     return plan.settings
 
 
 def precheck(settings: Settings, devices: Devices | None = None, *, one_process: bool = False) -> Precheck:
-    """So that nobody downloads 29 GB to learn that they cannot run. The plan is made again afterwards."""
+    """Return a check that refuses a model that cannot fit, before its 29 GB are downloaded."""
 
     def refuse(outline: Checkpoint) -> None:
         asked = as_asked(settings, outline, devices, one_process=one_process)
@@ -50,7 +54,7 @@ def fits(asked: MemoryPlan, **changes: object) -> bool:
 
 
 def fit(asked: MemoryPlan) -> MemoryPlan:
-    """Only what the settings leave open is decided. If nothing fits, the error names flags that would."""
+    """Decide what the settings leave open. If nothing fits, the error names flags that would help."""
     if asked.settings.share_weights or asked.shares:  # the stages see only the settings
         asked = asked.changed(share_weights=asked.shares)
     if not (possible := _possible(asked)):
@@ -63,7 +67,7 @@ def fit(asked: MemoryPlan) -> MemoryPlan:
 
 
 def _is_worth_it(plan: MemoryPlan, than: MemoryPlan) -> bool:
-    """So that a card never serves less than a smaller one, which has to take the measure."""
+    """Whether `plan` gains enough. Without this, a card could serve less than a smaller one that offloads."""
     if plan.settings.offload != than.settings.offload:
         return plan.longest_request > than.longest_request
     return plan.budgets != than.budgets
@@ -76,8 +80,8 @@ def _filled(chosen: MemoryPlan) -> MemoryPlan:
     return chosen if plan.budgets == chosen.budgets else plan
 
 
-def _measures(asked: MemoryPlan) -> Iterator[MemoryPlan]:
-    """The cheapest first: sharing costs no time, and offloading can."""
+def _candidates(asked: MemoryPlan) -> Iterator[MemoryPlan]:
+    """Yield the plan as asked, then with shared weights, then also with offloading, which costs time."""
     yield asked
     if asked.can_share and asked.settings.share_weights is None and not asked.shares:
         yield (asked := asked.changed(share_weights=True))
@@ -86,19 +90,19 @@ def _measures(asked: MemoryPlan) -> Iterator[MemoryPlan]:
 
 
 def tightest(asked: MemoryPlan) -> MemoryPlan:
-    *_, plan = _measures(asked)
+    *_, plan = _candidates(asked)
     return _with_least_budgets(_with_store_in_host(plan))
 
 
 def _possible(asked: MemoryPlan) -> list[MemoryPlan]:
-    plans = list(map(_with_store_in_host, _measures(asked)))
+    plans = list(map(_with_store_in_host, _candidates(asked)))
     fitting = [plan for plan in plans if not _with_least_budgets(plan).shortage()]
-    # A host that is short even of the last is given the benefit of the doubt, as requests can be smaller.
+    # If nothing fits, it is enough that a host can hold the weights, as requests may be small.
     return fitting or [plan for plan in plans[-1:] if not _with_least_budgets(plan).shortage(lenient=True)]
 
 
 def _with_store_in_host(plan: MemoryPlan) -> MemoryPlan:
-    """The default follows /dev/shm, whose size says nothing of the memory that is left."""
+    """Shrink the default KV store to the free host memory, which the size of /dev/shm does not reflect."""
     room, settings = plan.room_for_store, plan.settings
     if room is None or settings.kv_store_bytes or room >= plan.store_bytes:
         return plan
@@ -107,7 +111,7 @@ def _with_store_in_host(plan: MemoryPlan) -> MemoryPlan:
 
 
 def _least_store(plan: MemoryPlan) -> int:
-    """For one edit, and the spans that are cached beside it."""
+    """Return the store's bytes for one edit and for the spans that are cached beside it."""
     return plan.config.transformer.kv_bytes(2 * needs.source_tokens(plan.config), plan.settings.value_bytes)
 
 
@@ -123,30 +127,31 @@ def _with_least_budgets(plan: MemoryPlan) -> MemoryPlan:
         "held_tokens": min(needs.edit_tokens(plan.config), plan.budgets["held_tokens"]),
     }
     if plan.devices.ar and plan.settings.kv_cache_tokens is None:
-        # A stage server's fronts count on a whole context, unless both are told otherwise.
+        # The fronts of a stage server assume a pool for a whole context, unless the user sizes both.
         has_front = plan.settings.runs("coordinator")
         least["kv_cache_tokens"] = _least_pool(plan) if has_front else plan.config.transformer.context
     return plan.changed(**least)
 
 
 def _with_largest_budgets(chosen: MemoryPlan) -> MemoryPlan:
-    """What helps most grows first, and none beyond its default."""
+    """Grow the token budgets in order of benefit, each up to its default at most."""
     config, most = chosen.config, chosen.budgets
     first = [
         ("kv_cache_tokens", config.transformer.context),  # the longest request
-        ("resident_tokens", needs.source_tokens(config) + _TEXT_TOKENS),  # spares an edit its loads
+        ("resident_tokens", needs.source_tokens(config) + _TEXT_TOKENS),  # an edit need not load KV
         ("held_tokens", 2 * needs.edit_tokens(config)),  # a picture loads while another is drawn
     ]
     plan = _with_least_budgets(chosen)
     rooms = {device: plan.room(device) for device in plan.devices.memory if not plan.is_elastic(device)}
     for name, tokens in [*first, *most.items()]:
         plan, full = _grown(plan, name, min(tokens, most[name]), rooms)
-        rooms |= dict.fromkeys(full, 0)  # or a later budget would shrink as the card grows
+        rooms |= dict.fromkeys(full, 0)  # a later budget could otherwise shrink on a larger card
     return plan
 
 
 def _grown(plan: MemoryPlan, name: str, most: int, rooms: dict[str, int]) -> tuple[MemoryPlan, list[str]]:
-    """With the devices that keep it from `most`. One that is full must only not get fuller."""
+    """Grow one budget towards `most` as far as the devices allow. Also return the devices that stopped it."""
+    # A device that is over its room already must only not get fuller.
     limits = {device: max(room, plan.under_load(device)) for device, room in rooms.items()}
 
     def overfull(tokens: int) -> list[str]:
@@ -161,7 +166,7 @@ def _grown(plan: MemoryPlan, name: str, most: int, rooms: dict[str, int]) -> tup
 
 
 def _way_out(asked: MemoryPlan) -> str:
-    """The fewest flags with which it fits. Those that change no result come first."""
+    """Name the fewest flags that would make the model fit. Flags that change no result are tried first."""
     settings, pool = asked.settings, _least_pool(asked)
     possible: list[tuple[bool, str, str, object]] = [
         (settings.share_weights is False, "--share-weights", "share_weights", True),
