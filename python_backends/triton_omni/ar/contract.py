@@ -1,4 +1,4 @@
-"""What every engine does alike with a `TextJob`: check it, and account for its time."""
+"""What both engines do with a `TextJob`: they validate it, and account for its time."""
 
 from collections import defaultdict
 
@@ -6,7 +6,7 @@ from triton_omni.jobs.messages import TextJob
 
 
 def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
-    """Ask before a job enters a step, where it would fail its neighbours too."""
+    """Say why a job cannot run, if so. Call this first, as a bad job in a step would fail the others."""
     known = job.ids and min(job.ids) >= 0 and max(job.ids) < vocabulary
     if not known or (job.decoding and job.decoding.max_tokens < 1):
         return "a job needs ids that the model has, and max_tokens > 0"
@@ -14,7 +14,7 @@ def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
 
 
 class PhaseTimer:
-    """A job's seconds by activity. It starts in the queue."""
+    """Adds up a job's seconds by activity. The first activity is waiting in the queue."""
 
     def __init__(self, now: float) -> None:
         self.seconds: dict[str, float] = defaultdict(float)

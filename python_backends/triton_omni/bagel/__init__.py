@@ -1,4 +1,4 @@
 """BAGEL's maths and its checkpoint format, shared by both stages.
 
-`hub`, `geometry`, `tokenizer` and all that they import do not import torch.
+`spec` and `files` can be imported without torch, as the launcher and the coordinator need them.
 """

@@ -1,1 +1,1 @@
-"""A GPU's driver, streams, copies and graphs. Nothing here knows of BAGEL."""
+"""Helpers for a GPU's driver, streams, copies and graphs. They do not depend on BAGEL."""

@@ -1,4 +1,4 @@
-"""Copies between the host and a device that stall neither. On a CPU nothing is copied or waited for."""
+"""Asynchronous copies between the host and a device. On a CPU they copy nothing and never wait."""
 
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +13,7 @@ _CHUNK_BYTES = 1 << 24
 
 
 class DeviceEvent:
-    """The point that the calling thread's work on `device` has been queued up to."""
+    """Marks the end of the work that the calling thread has queued on `device` so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._time = time.perf_counter()
@@ -23,7 +23,7 @@ class DeviceEvent:
             self._event.record(torch.cuda.current_stream(device))
 
     def wait(self) -> None:
-        """Return once the device has come this far. Later work and other streams are not waited for."""
+        """Wait until the device reaches this event. Later work and other streams are not waited for."""
         if self._event is not None:
             self._event.synchronize()
 
@@ -35,7 +35,7 @@ class DeviceEvent:
 
 
 def report_if_broken(device: torch.device) -> None:
-    """Some CUDA errors last as long as the process. As a crash, one gets the stage restarted."""
+    """Report a crash if the device has a sticky CUDA error, which only a restart of the stage clears."""
     try:
         DeviceEvent(device).wait()
     except RuntimeError as error:
@@ -43,7 +43,7 @@ def report_if_broken(device: torch.device) -> None:
 
 
 class Download:
-    """A tensor on its way to the host, behind the work that the calling thread has queued."""
+    """A copy to the host, which is queued behind the calling thread's earlier work."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._host = _pinned_like(tensor).copy_(tensor, non_blocking=True) if tensor.is_cuda else tensor
@@ -55,17 +55,17 @@ class Download:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Queue a copy. `to` alone would wait for all the work before it."""
+    """Queue a copy to the device. A plain `to` would block until all earlier work has finished."""
     return _staged(tensor, device).to(device, non_blocking=True)
 
 
 def in_chunks(kv: Tensor) -> tuple[Tensor, ...]:
-    """Runs of layers: few, as each copy has its cost, and small, as pinned buffers are kept for reuse."""
+    """Split KV by layers. Each copy has a fixed cost, but torch keeps pinned buffers, so they stay small."""
     return kv.chunk(kv.nbytes // _CHUNK_BYTES + 1)
 
 
 def upload_aside(kv: Tensor, device: torch.device) -> Tensor:
-    """Copy into memory of its own while the device computes, and return once that has ended."""
+    """Copy KV to new device memory on the copy stream, and return once the copy has finished."""
     if device.type == "cpu":
         return kv
     with side_stream(device):
@@ -73,13 +73,13 @@ def upload_aside(kv: Tensor, device: torch.device) -> Tensor:
         for target, chunk in zip(in_chunks(copy), in_chunks(kv), strict=True):
             target.copy_(_staged(chunk, device), non_blocking=True)
         DeviceEvent(device).wait()
-    if copy.is_cuda:  # or the next copy could take this memory before the steps have read it
+    if copy.is_cuda:  # the next copy could otherwise reuse this memory before the steps have read it
         copy.record_stream(torch.cuda.current_stream(device))
     return copy
 
 
 def side_stream(device: torch.device) -> AbstractContextManager[object]:
-    """Work in this block does not queue behind the steps, so it may read only what finished steps wrote."""
+    """Use the copy stream. It does not wait for running steps, so it may read only finished steps' data."""
     return torch.cuda.stream(stream_for("copies", device)) if device.type == "cuda" else nullcontext()
 
 

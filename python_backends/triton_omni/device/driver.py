@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of this host's GPUs. Asking it takes neither torch nor a context."""
+"""Asks NVIDIA's driver about this host's GPUs, without importing torch or creating a CUDA context."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ _ON_THE_CPU = "or give --device cpu to run on the CPU"
 
 class _Driver(NamedTuple):
     gpus: int = 0
-    cuda: tuple[int, int] = (0, 0)  # the newest that it runs
+    cuda: tuple[int, int] = (0, 0)  # the newest version that the driver supports
     fault: str = ""
 
 
@@ -25,7 +25,7 @@ def gpu_count() -> int:
 
 
 def refuse_unusable_gpu(torch_version: str, torch_cuda: str | None) -> None:
-    """For a torch that sees no GPU. If there is one, nobody expects the CPU to take its place."""
+    """Call this if torch sees no GPU. It raises if the driver sees one, as the CPU would be a surprise."""
     refuse_faulty_driver()
     if not (driver := _ask_driver()).gpus:
         return
@@ -48,7 +48,7 @@ def refuse_faulty_driver() -> None:
 
 
 def refuse_card_without_driver() -> None:
-    """A driver that is not installed, or not loaded, looks the same as no GPU."""
+    """Raise if the PCI bus has an NVIDIA card that no driver offers. To CUDA, that looks like no GPU."""
     if not (_all_are_hidden() or gpu_count()) and any(map(_is_nvidia_gpu, _PCI_DEVICES.glob("*"))):
         advice = "check nvidia-smi, CUDA_VISIBLE_DEVICES, and that the container or the job was given the GPU"
         raise SetupError(f"this host has an NVIDIA card, but no driver offers it; {advice}, {_ON_THE_CPU}")
@@ -77,7 +77,7 @@ def _ask_driver() -> _Driver:
     if status == _NO_DEVICE:
         return _Driver()
     if status == _STUB_LIBRARY:
-        # NVIDIA's images set this. The driver is then lent to the container, if it is started with a GPU.
+        # NVIDIA's images set this variable. Their containers have a driver only if started with a GPU.
         wanted = os.environ.get("NVIDIA_VISIBLE_DEVICES", "") not in ("", "void", "none")
         fault = "this container is for a GPU, but has no driver; start it with one (docker run --gpus all)"
         return _Driver(fault=fault if wanted else "")

@@ -13,14 +13,14 @@ from triton_omni.api.errors import SetupError
 
 _one_capture = threading.Lock()  # torch allows one at a time in a process
 
-# Work reads only tensors that stay where they are, and reads nothing back. The thread that captures it must
-# have run it before, as libraries set themselves up on first use, which a capture forbids.
+# Captured work must read only tensors at fixed addresses, and copy nothing to the host. The capturing thread
+# must have run it once before, as libraries initialise on first use, which a capture forbids.
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]
 
 
 class NotCaptured(SetupError):
-    """A capture failed but ended in good order. After any other failed one, the process cannot go on."""
+    """A capture failed, but was ended cleanly. After any other failed capture the process is unusable."""
 
 
 def eagerly(work: Work) -> Work:
@@ -28,10 +28,10 @@ def eagerly(work: Work) -> Work:
 
 
 class CudaCapture:
-    """Its graphs share one memory pool, which is safe as they replay one after another, on one stream."""
+    """Captures graphs into one memory pool. That is safe because they replay one at a time, on one stream."""
 
     def __init__(self, stream: "torch.cuda.Stream | None" = None) -> None:
-        """It captures on `stream`, or else on the caller's. A device's default stream cannot be captured."""
+        """Capture on `stream`, or else on the caller's stream, which must not be the default stream."""
         self._stream, self._memory = stream, torch.cuda.graph_pool_handle()
         self._graphs: list[tuple[weakref.ref[Work], torch.cuda.CUDAGraph]] = []
 
@@ -44,16 +44,16 @@ class CudaCapture:
                 graph.replay()
                 return result.clone()  # the next replay of any graph may overwrite it
 
-            # Unused graphs are kept until here. torch cannot destroy one while it captures another, nor use
-            # a pool again that has lost its last graph.
+            # Unused graphs are dropped only here. torch cannot destroy a graph while it captures another, and
+            # cannot reuse a pool that has lost its last graph.
             self._graphs = [*(each for each in self._graphs if each[0]()), (weakref.ref(replay), graph)]
         return replay
 
     def _capture(self, graph: "torch.cuda.CUDAGraph", work: Work) -> Tensor:
         ended = False
         try:
-            # Not `torch.cuda.graph`, which stalls the whole device. In the default mode, an allocation by a
-            # copy thread or the other stage would fail meanwhile.
+            # `torch.cuda.graph` would synchronise the whole device. In the default error mode, an allocation
+            # by a copy thread or by the other stage would fail during the capture.
             graph.capture_begin(self._memory, capture_error_mode="thread_local")
             try:
                 return work()
@@ -61,8 +61,8 @@ class CudaCapture:
                 graph.capture_end()
                 ended = True
         except RuntimeError as error:
-            # `capture_end` takes the graph's own memory last. If it fails earlier, torch's allocator and
-            # random generators are left as if still capturing.
+            # The last thing that `capture_end` does is to allocate the graph's memory. After any earlier
+            # failure, torch's allocator and random generators stay in capture mode.
             kind = NotCaptured if ended or "out of memory" in str(error) else SetupError
             cause = str(error.__context__ or error).partition("\n")[0]
             advice = "start a new process with --no-cuda-graphs"
@@ -71,7 +71,7 @@ class CudaCapture:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """A collection could destroy the graphs of a closed `Pipeline`, and so end the capture."""
+    """Pause garbage collection, which could destroy a closed `Pipeline`'s graphs and so break a capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,7 +1,7 @@
 """A picture's passes as CUDA graphs, so that a step costs the host one launch instead of hundreds.
 
 A graph holds the addresses and lengths of one job's KV, so each job captures its own. Within a graph the
-markers have a second stream, as the streams' meetings then cost the host nothing.
+markers run on a second stream, as synchronising the two streams then costs the host nothing.
 """
 
 import logging
@@ -27,7 +27,7 @@ _LEAST_FREE_BYTES = 2 << 30
 
 
 class PassGraphs:
-    """For the one thread that computes."""
+    """Makes passes that replay as CUDA graphs. Only the stage's compute thread may use it."""
 
     def __init__(
         self, most_tokens: int, capture: Capture, second_stream: SecondStream, free_bytes: Callable[[], int]
@@ -48,7 +48,7 @@ class PassGraphs:
 
     @torch.no_grad()
     def check(self, model: ImageModel) -> None:
-        """Turn the graphs off unless they give the very bytes of ordinary launches.
+        """Turn the graphs off unless they give exactly the same bytes as ordinary launches.
 
         The largest pass comes first, so that all later graphs find their memory in the pool.
         """
@@ -66,7 +66,7 @@ class PassGraphs:
         zeros = [model.markers.new_zeros(1).expand(model.config.transformer.kv_shape(n)) for n in prefixes]
         contexts = make_branch_kvs(model, [([kv], position) for position, kv in enumerate(zeros)], patches)
         graphed = _GraphedPass(model, contexts, self._try_to_capture)
-        # A kernel that runs too early would find the other input's KV.
+        # Another input runs in between, so a kernel that starts too early reads the wrong KV.
         launched, _, replayed = (
             graphed.run(model.image_expert, each, kv_only=False, lora=lora) for each in (one, other, one)
         )
@@ -91,11 +91,11 @@ class PassGraphs:
     def _turn_off(self, reason: str) -> None:
         if self._capture:
             _log.warning("denoising steps run without CUDA graphs, as %s", reason)
-        self._capture = None  # and with it the pool, once no job replays
+        self._capture = None  # this frees the graphs' memory pool, once no job replays
 
 
 class _GraphedPass(SpanPass):
-    """Its first run is an ordinary one, in which the libraries make their plans. The second is captured."""
+    """A pass whose first run is eager, so that the libraries can initialise. Its second run is captured."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class _GraphedPass(SpanPass):
     ) -> None:
         super().__init__(model, contexts)
         self._capture = capture
-        self._first: tuple[Expert, Tensor, Lora | None] | None = None  # the graph reads this very tensor
+        self._first: tuple[Expert, Tensor, Lora | None] | None = None  # the graph reads this tensor
         self._replay: Work | None = None
 
     @property

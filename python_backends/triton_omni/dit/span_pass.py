@@ -19,7 +19,7 @@ from triton_omni.device.copies import upload
 from triton_omni.device.streams import ONE_STREAM, SecondStream
 from triton_omni.jobs.messages import Lora
 
-_ROUND_SLOTS = 1024  # a cache's size is in its strides, and cuDNN makes a plan for each new stride
+_ROUND_SLOTS = 1024  # a cache's size sets its strides, and cuDNN compiles again for each new stride
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class BranchKv:
 def make_branch_kvs(
     model: ImageModel, prefixes: Sequence[tuple[Sequence[Tensor], int]], patches: int
 ) -> list[BranchKv]:
-    """One for each prefix, which is the KV of its spans and its next position."""
+    """Make a context for each prefix. A prefix is given as the KV of its spans and its next position."""
     lengths = [sum(span.shape[3] for span in spans) + patches + 2 for spans, _ in prefixes]
     *starts, total = accumulate((blocks_for(length) * BLOCK_TOKENS for length in lengths), initial=0)
     total += -total % _ROUND_SLOTS
@@ -58,7 +58,7 @@ def make_branch_kvs(
 
 
 class PatchAttention(CachedAttention):
-    """They see the whole context, the span included, so there is no mask."""
+    """Attention for the patches. They see the whole context and their own span, so there is no mask."""
 
     def __init__(self, contexts: Sequence[BranchKv], kernels: Kernels) -> None:
         self._kernels, cache = kernels, contexts[0].cache
@@ -71,11 +71,11 @@ class PatchAttention(CachedAttention):
 
 
 def _marker_attention(contexts: Sequence[BranchKv], kernels: Kernels) -> PagedRows:
-    """They see the same. So few tokens over a long context are the work of a decoding step."""
+    """Attention for the markers. They are few tokens over a long context, so the decoding kernel suits."""
     cache, longest = contexts[0].cache, max(len(each.slots) for each in contexts)
     rows = [(end, len(c.slots), c.slots.start) for c in contexts for end in (c.span[0], c.span[-1])]
     written, lengths, starts = upload(torch.tensor(rows).T.contiguous(), cache.device)
-    width = 1 << (blocks_for(longest) - 1).bit_length()  # few shapes, as plain attention may plan for each
+    width = 1 << (blocks_for(longest) - 1).bit_length()  # plain attention may compile for each width
     blocks = starts[:, None] // BLOCK_TOKENS + torch.arange(width, device=cache.device)
     return PagedRows(cache.unbind(), written, PageTable(blocks, lengths), kernels.paged_attention)
 
@@ -86,10 +86,10 @@ def require_adapter(expert: Expert, lora: Lora | None) -> None:
 
 
 class SpanPass:
-    """The way of one image span through several of a job's contexts. It can be run any number of times."""
+    """Runs one image span through the transformer in several contexts. It can run any number of times."""
 
     def __init__(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> None:
-        """A pass that runs only `once` would not repay the plan that fused attention makes for its shape."""
+        """A pass that runs only `once` uses plain attention, as compiling for its shape would cost more."""
         self._model, self.contexts = model, contexts
         positions = upload(torch.tensor([[context.position] for context in contexts]), model.markers.device)
 
@@ -127,7 +127,7 @@ class SpanPass:
 
 
 class MakePass(Protocol):
-    """`SpanPass` itself, or what makes one that is split over ranks or replayed as a graph."""
+    """Makes a `SpanPass`, which may be plain, split over ranks or replayed as a graph."""
 
     def __call__(
         self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False

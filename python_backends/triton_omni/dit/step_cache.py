@@ -1,6 +1,6 @@
-"""Which steps run the transformer, and a forecast of the velocities for those that do not.
+"""Chooses the steps that run the transformer, and forecasts the velocities of the other steps.
 
-The choice reads no tensor, so it costs no wait for the device and a request's work is known in advance.
+The choice reads no tensor, so it never waits for the device, and a request's work is known in advance.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,9 +15,9 @@ from triton_omni.jobs.costs import computed_gaps
 def computed_steps(
     steps: int, branches_of: Callable[[int], Sequence[str]], step_cache: float
 ) -> Iterator[int]:
-    """Spread them from the first to the last, lazily, so that a request of very many steps stalls nobody.
+    """Yield the steps to compute, evenly spaced. It is lazy, so a huge step count blocks no other job.
 
-    The last is never forecast, as the velocity bends most where the noise runs out.
+    The last step is always computed, as the velocity changes fastest at the end.
     """
     last, gaps = steps - 1, computed_gaps(steps, step_cache)
     spread = (round(last * index / gaps) for index in range(gaps + 1))
@@ -27,7 +27,7 @@ def computed_steps(
             yield step
             due = next(spread, steps)
         elif set(branches_of(step)) - set(branches_of(step - 1)):
-            yield step  # guidance begins, and its branches have no past to forecast from
+            yield step  # a new guidance branch has no earlier value to forecast from
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class _Trend:
         if time == self.time:  # an extreme `timestep_shift` rounds several times to one
             return _Trend(time, value, self.slope, self.trust)
         slope = (value - self.value) / (time - self.time)
-        # A slope is trusted as far as the one before it came true; followed blindly, it overshoots.
+        # A full slope overshoots, so it is scaled by how well the previous slope predicted this one.
         came_true = (slope * self.slope).sum(-1, True) / (self.slope.square().sum(-1, True) + 1e-12)
         return _Trend(time, value, slope, came_true.nan_to_num().clamp(0, 1))
 
 
 class Forecast:
-    """Extends `gen`'s velocity, and each other branch's difference from it, along a line in time.
+    """Extrapolates `gen`'s velocity, and each other branch's difference from it, linearly in time.
 
     Guidance multiplies those differences, so they must not pick up the errors of two separate forecasts.
     """

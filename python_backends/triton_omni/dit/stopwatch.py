@@ -1,4 +1,4 @@
-"""A job's seconds by activity. One thread uses it at a time."""
+"""Adds up a job's seconds by activity. Only one thread at a time may use a stopwatch."""
 
 import time
 from collections import defaultdict, deque
@@ -9,7 +9,7 @@ import torch
 
 from triton_omni.device.copies import DeviceEvent
 
-_OPEN_LAPS = 8  # more than two turns have, so the device has finished the older ones
+_OPEN_LAPS = 8  # this exceeds the laps of two turns, so reading older ones never waits for the device
 
 
 class Stopwatch:
@@ -21,7 +21,7 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        """For work that is queued on the device, by the device's own clock."""
+        """Time work that the block queues on the device, with the device's own clock."""
         start = DeviceEvent(self._device)
         yield
         self._laps.append((activity, start, DeviceEvent(self._device)))
@@ -29,13 +29,13 @@ class Stopwatch:
 
     @contextmanager
     def timing_host(self, activity: str) -> Iterator[None]:
-        """For work beside the device's, whose clock would count other jobs' turns."""
+        """Time work on the host. The device's clock would also count other jobs' steps."""
         start = time.perf_counter()
         yield
         self._seconds[activity] += time.perf_counter() - start
 
     def read(self) -> dict[str, float]:
-        """This waits for the device."""
+        """Wait for the device, and return the seconds by activity."""
         self._add_up(leaving=0)
         return {"queue": self.queued_s, **self._seconds}
 

@@ -1,4 +1,4 @@
-"""What the stage does when the VAE runs out of GPU memory. It never computes the picture in another way."""
+"""Retries the VAE when GPU memory runs out. The retry uses the same kernels, so the bytes stay the same."""
 
 import logging
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def within_memory(vae: Callable[[], Tensor], make_room: Callable[[], None]) -> T
         try:
             return vae()
         except torch.OutOfMemoryError:
-            pass  # the next attempt is made outside this block, whose traceback holds the last one's tensors
+            pass  # retry outside this block, as the traceback keeps the first attempt's tensors alive
         _log.warning("the VAE ran out of GPU memory, and runs again without the resident spans")
         make_room()
         torch.cuda.empty_cache()

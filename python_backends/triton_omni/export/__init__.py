@@ -1,1 +1,1 @@
-"""A checkpoint in the forms that TensorRT-LLM and TensorRT read."""
+"""Exports a checkpoint in the formats that TensorRT-LLM and TensorRT read."""

@@ -1,4 +1,4 @@
-"""The Qwen3 folder that `serve` exports on first use."""
+"""Caches the text expert's Qwen3 export, which `serve` writes on first use."""
 
 import fcntl
 import logging
@@ -24,11 +24,11 @@ _LOCK_WAIT_S = 3600
 
 
 def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
-    """A path's entry is replaced after an edit that leaves the weights' sample as it is."""
+    """Return the export's folder, after writing it if it is missing, incomplete or of other weights."""
     source = xxhash.xxh3_64_hexdigest(os.fsencode(checkpoint.path.resolve()))
     entry = cache_folder() / "text-models" / f"{sample_of(checkpoint.fingerprint)}-{dtype}-{source}"
     manifests = describe(checkpoint, dtype), _manifest_of_format_1(checkpoint, dtype)
-    if not _is_current(entry, manifests):  # asked first, so that a filled cache may be read-only
+    if not _is_current(entry, manifests):  # checked before locking, so a filled cache may be read-only
         with _locked(entry.parent):
             if not _is_current(entry, manifests):
                 _log.info("exporting the text expert to %s", entry)
@@ -38,7 +38,7 @@ def cached_text_model(checkpoint: Checkpoint, dtype: str) -> Path:
 
 
 def _manifest_of_format_1(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
-    """Its fingerprint only samples the tensors, and the files' stamps cover the rest."""
+    """Return the manifest of format 1, which has only a sampled fingerprint and the files' stamps."""
     stamps = sorted({(tensor.file, tensor.stamp) for tensor in checkpoint.tensors.values()})
     sources = [list(stamp) for _, stamp in stamps]
     return {"format": 1, "weights": sample_of(checkpoint.fingerprint), "dtype": dtype, "sources": sources}
@@ -55,7 +55,7 @@ def _is_current(entry: Path, manifests: Sequence[dict[str, object]]) -> bool:
 
 @contextmanager
 def _locked(root: Path) -> Iterator[None]:
-    """Servers that start together export once. The kernel drops the lock of one that dies."""
+    """Lock the cache, so that servers that start together export once. A dead process loses its lock."""
     with ExitStack() as stack:
         try:
             root.mkdir(parents=True, exist_ok=True)

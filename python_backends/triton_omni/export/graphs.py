@@ -16,8 +16,6 @@ from triton_omni.export.vision_parts import VisionPart, vision_parts
 
 
 class GraphMetadata(msgspec.Struct, frozen=True):
-    """What a graph's metadata says of it."""
-
     fingerprint: str
     dtype: str
     part: VisionPart

@@ -1,7 +1,7 @@
 """Each layer of the VAE and the ViT as ONNX nodes.
 
-They are written out, not traced: a strongly typed TensorRT plan computes in exactly the graph's types, so
-the graph must say where bfloat16 is too coarse. Tracing would also tie the result to a version of torch.
+The nodes are written by hand, not traced. TensorRT computes in exactly the graph's types, so the graph must
+say where bfloat16 is too coarse. Tracing would also tie the result to a version of torch.
 """
 
 from functools import singledispatch
@@ -87,7 +87,7 @@ def _residual(module: vae._Residual, graph: GraphWriter, x: str) -> str:
 
 @emit.register
 def _vae_attention(module: vae._SelfAttention, graph: GraphWriter, x: str) -> str:
-    """In float32: one head this wide gets no fused kernel, so its scores would be rounded."""
+    """Attend in float32. A head this wide gets no fused kernel, so bfloat16 would round its scores."""
     normed, width = emit(module.norm, graph, x), module.q.out_channels
     queries, keys, values = (
         graph.reshape(graph.widen(emit(project, graph, normed)), 1, width, -1)

@@ -24,7 +24,7 @@ class GraphWriter:
 
     def __init__(self, weights: BinaryIO, dtype: torch.dtype, metadata: dict[str, str]) -> None:
         self.dtype, self._metadata = dtype, metadata
-        self._weights = weights  # apart from the graph, as protobuf stops at 2 GB
+        self._weights = weights  # a separate file, as protobuf is limited to 2 GB
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[TensorProto] = []
 
@@ -55,11 +55,11 @@ class GraphWriter:
         return self.node("Reshape", x, self.integers(*shape))
 
     def widen(self, x: str) -> str:
-        """From the graph's dtype to float32."""
+        """Cast from the graph's dtype to float32."""
         return x if self.dtype == torch.float32 else self.node("Cast", x, to=TensorProto.FLOAT)
 
     def narrow(self, x: str) -> str:
-        """From float32 to the graph's dtype."""
+        """Cast from float32 to the graph's dtype."""
         return x if self.dtype == torch.float32 else self.node("Cast", x, to=_TYPES[self.dtype])
 
     def save(self, path: Path, result: str, input_shape: SymbolicShape, output_shape: SymbolicShape) -> None:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes an export into a hidden folder first, so that its files appear whole or not at all."""
 
 import os
 import secrets
@@ -18,14 +18,14 @@ def staged(folder: Path) -> Iterator[Path]:
     draft = folder / f"{_DRAFT}{secrets.token_hex(8)}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.glob(f"{_DRAFT}*"):  # of an export that was killed
+        for leftover in folder.glob(f"{_DRAFT}*"):  # left by an export that was killed
             shutil.rmtree(leftover, ignore_errors=True)
         (draft / "new").mkdir(parents=True)
         (draft / "old").mkdir()
         yield draft / "new"
         for path in (draft / "new").rglob("*"):
             _flush(path)
-        # All the old entries go first, so that two exports never mix; folders come last.
+        # All old entries are moved away first, so that two exports never mix. New folders arrive last.
         names = [entry.name for entry in sorted((draft / "new").iterdir(), key=Path.is_dir)]
         for name in reversed(names):
             if os.path.lexists(folder / name):
@@ -39,7 +39,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _flush(path: Path) -> None:
-    """Or a power cut could leave a finished name on unwritten bytes."""
+    """Sync a file to disk, so that a power cut cannot leave unwritten bytes under a final name."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""The three parts of the image model that can also run outside PyTorch, and the inputs that they get."""
+"""The VAE encoder, the VAE decoder and the ViT, which can also run outside PyTorch, and their inputs."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from triton_omni.bagel.spec.config import LATENT_PATCH, BagelConfig
 
 @dataclass(frozen=True)
 class VisionPart:
-    """A function of one tensor, `[1, channels, height, width]`."""
+    """A module that takes one tensor, `[1, channels, height, width]`."""
 
     name: str  # of its files
     module: str  # its place in `ImageModel`
     channels: int
     step: int  # height and width are multiples of this
     largest: int  # and at most this
-    pixels: int  # in the picture, to one unit of height or width
+    pixels: int  # the picture's pixels for each unit of the input's height or width
 
 
 def vision_parts(config: BagelConfig) -> tuple[VisionPart, VisionPart, VisionPart]:

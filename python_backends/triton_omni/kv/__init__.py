@@ -1,1 +1,1 @@
-"""How KV gets from the stage that computed it to the stages that read it. The stores import no torch."""
+"""Moves KV from the stage that computed it to the stages that read it. The stores do not import torch."""

@@ -1,7 +1,7 @@
-"""The store's tier on a stage's device: spans stay where they were computed, behind the same tickets.
+"""A cache of spans on a stage's device, in front of the store. Tickets work the same for both.
 
-If another process may read a span, it is written through to the host before it gets its ticket. Otherwise
-it is written back only once the tier fills up, and most spans are released before that.
+If another process may read a span, it is written through to the host before it gets its ticket. Otherwise it
+is written back only once the device tier fills up, and most spans are released before that.
 """
 
 import logging
@@ -27,13 +27,13 @@ from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-# Bytes that have not left the device have no checksum, so their ticket has this and a random number.
+# A span that has not left the device has no checksum. Its ticket has this prefix and a random number instead.
 _ON_DEVICE = "device-"
 
 
 @dataclass(eq=False)
 class _Span:
-    blob: Blob  # as its ticket has it
+    blob: Blob  # the blob in the span's ticket
     layout: Layout
     on_host: Blob | None  # its checksummed copy, once there is one
 
@@ -42,7 +42,7 @@ class _Span:
 
 
 class DeviceTier(SpanStore):
-    """Threads may share it. A published tensor is kept as it is, so it must be no view and never change."""
+    """It is thread-safe. It keeps a published tensor itself, which must not be a view and must not change."""
 
     def __init__(
         self,
@@ -58,12 +58,12 @@ class DeviceTier(SpanStore):
         """`write_back` needs the shared-memory store, which can tell at no cost whether a key is open."""
         super().__init__(store, checkpoint, settings, metrics)
         self._device, self._budget, self._write_back = device, budget_tokens, write_back
-        # Copies begin ahead of need, so that a new span finds room without waiting for one.
+        # Write-back starts before the tier is full, so that a new span finds room without waiting.
         largest_span = max(checkpoint.config.latent_grid, checkpoint.config.vit.grid) ** 2 + 2
         self._most_unwritten = max(min(budget_tokens // 2, budget_tokens - largest_span), 0)
-        self._lock = threading.Lock()  # over the rest, and never held during a copy
+        self._lock = threading.Lock()  # guards the fields below, and is never held during a copy
         self._resident: OrderedDict[str, tuple[_Span, Tensor]] = OrderedDict()  # least recently used first
-        self._evicted: OrderedDict[str, _Span] = OrderedDict()  # those whose tickets lack their checksum
+        self._evicted: OrderedDict[str, _Span] = OrderedDict()  # evicted spans whose tickets have no checksum
         self._tokens = self._unwritten_tokens = 0
         self._writing = False
 
@@ -73,7 +73,7 @@ class DeviceTier(SpanStore):
         loaded = {} if loaded is None else loaded
         for ticket in prefix:
             if ticket not in loaded and (kv := self._find(ticket)) is not None:
-                if kv.is_cuda:  # or its memory could be reused before the caller's stream has read it
+                if kv.is_cuda:  # its memory could otherwise be reused before this stream has read it
                     kv.record_stream(torch.cuda.current_stream(kv.device))
                 loaded[ticket] = kv[:, :, :, : ticket.tokens].to(device)
         absent = [ticket for ticket in prefix if ticket not in loaded]
@@ -100,7 +100,7 @@ class DeviceTier(SpanStore):
         return blob
 
     def _find(self, ticket: Ticket) -> Tensor | None:
-        """An altered ticket finds nothing here, and is refused by `_read`."""
+        """Return a span's KV if it is on the device. An altered ticket misses, and `_read` refuses it."""
         with self._lock:
             span, kv = self._resident.get(ticket.blob.key, (None, None))
             if span is None or not span.has_ticket(ticket):
@@ -124,7 +124,7 @@ class DeviceTier(SpanStore):
         return span
 
     def _filled_bytes(self, key: str) -> int:
-        """It fails if the key has been released."""
+        """Return the size of the key's entry in the store. Raise if the key has been released."""
         assert isinstance(self.blobs, SharedMemoryStore)
         return self.blobs.filled_bytes(key)
 
@@ -135,7 +135,7 @@ class DeviceTier(SpanStore):
             return error.reason is not Reason.KV_LOST
         return True
 
-    # Room
+    # Eviction
 
     def evict(self) -> None:
         with self._lock:
@@ -143,7 +143,7 @@ class DeviceTier(SpanStore):
                 self._evict(span)
 
     def _keep(self, span: _Span, kv: Tensor) -> bool:
-        """Only a span that the host has too is evicted for it. Return whether there was room."""
+        """Keep a span on the device, and return whether it fit. Only spans with a host copy are evicted."""
         tokens = span.layout.tokens
         with self._lock:
             if span.blob.key in self._resident or self._unwritten_tokens + tokens > self._budget:
@@ -166,7 +166,7 @@ class DeviceTier(SpanStore):
         self._unwritten_tokens -= 0 if span.on_host else span.layout.tokens
 
     def _remember(self, span: _Span) -> None:
-        """Nobody tells this process of a release. Checking two old keys for each new one bounds the list."""
+        """Record an evicted span. Releases are not announced here, so each call also checks two old keys."""
         self._evicted[span.blob.key] = span
         for _ in range(min(len(self._evicted), 2)):
             key, oldest = self._evicted.popitem(last=False)
@@ -205,9 +205,9 @@ class DeviceTier(SpanStore):
             return oldest
 
     def _try_to_write(self, span: _Span, kv: Tensor) -> Blob | None:
-        """A span whose copy fails is not lost: it stays on the device."""
+        """Copy a span to the store. If that fails, return None, and the span stays on the device."""
         try:
-            if self._filled_bytes(span.blob.key):  # by a copy that failed halfway
+            if self._filled_bytes(span.blob.key):  # an earlier copy failed halfway
                 return None
             with side_stream(self._device):
                 return super()._save(span.blob.key, span.layout, kv)

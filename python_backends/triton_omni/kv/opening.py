@@ -15,7 +15,7 @@ from triton_omni.settings import Settings
 
 
 def open_store(settings: Settings, folder: Path, metrics: Metrics, budget: int | None = None) -> Store:
-    """`folder` is this host's run folder. With a `budget` it is the owner, whose keys every stage can use."""
+    """`folder` is this host's run folder. With a `budget`, the store is the owner, which opens the keys."""
     near = SharedMemoryStore(folder)
     if "mooncake" not in settings.kv_store:
         return near
@@ -26,14 +26,17 @@ def open_store(settings: Settings, folder: Path, metrics: Metrics, budget: int |
 
 
 def store_budget(settings: Settings, folder: RunFolder) -> int:
-    """Mooncake's entries lie in the owner's own memory, so only `shm` is held to the room in /dev/shm."""
+    """Return the store's size. Only `shm` is limited by /dev/shm, as Mooncake uses the owner's memory."""
     if settings.kv_store_bytes and "shm" not in settings.kv_store:
         return int(settings.kv_store_bytes)
     return folder.store_bytes(settings.kv_store_bytes)
 
 
 class WithPrivateKeys(SharedMemoryStore):
-    """Keys that are opened here stay on this host. All other keys go to `common`."""
+    """Adds keys that stay on this host, and sends all other keys to `common`.
+
+    A stage needs such keys for its self-check, which runs before a coordinator has lent Mooncake any memory.
+    """
 
     def __init__(self, common: Store, folder: Path) -> None:
         super().__init__(folder)

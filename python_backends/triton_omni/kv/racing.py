@@ -27,8 +27,8 @@ _Result = TypeVar("_Result")
 class RacingStore:
     """`near` serves this host alone, and `far` every host.
 
-    A loser is not stopped, and needs no stopping: a load fills memory of its own, and a save a key that
-    is never used again.
+    The slower copy is not stopped, and can do no harm: a load writes to memory of its own, and a save writes
+    to a key that is never used again.
     """
 
     def __init__(self, near: SharedMemoryStore, far: Store, metrics: Metrics, *, spans_hosts: bool) -> None:
@@ -73,7 +73,7 @@ class RacingStore:
                 for loser in running:
                     loser.add_done_callback(lambda _: self._ignore(direction))
                 return done.result()
-        return far.result()  # raises its error: on another host, the near store lacks everything
+        return far.result()  # this raises; the near store's error would say little on another host
 
     def _ignore(self, direction: Direction) -> None:
         self._metrics.record(Metric.STALE_COMPLETIONS_TOTAL)

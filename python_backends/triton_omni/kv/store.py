@@ -1,4 +1,4 @@
-"""What a store does, and the shared-memory store: one private file for each blob.
+"""The interface of a store, and the shared-memory store, which keeps one private file for each blob.
 
 The coordinator opens a key for every blob and releases it when the request ends. A stage can only fill a
 key that is open, so a copy that outlives its request has nowhere to write and leaves nothing behind.
@@ -26,7 +26,7 @@ from triton_omni.jobs.ticket import Blob
 
 ALREADY_FILLED = "the KV store's key is already filled"
 
-# Set once nobody wants the calling thread's copy any more, which a store then need not retry.
+# The event is set once nobody needs the calling thread's copy, so that a store can stop retrying it.
 ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 _READERS, _CHUNK_BYTES = 4, 1 << 22
@@ -42,7 +42,7 @@ def store_full() -> StageFailed:
 
 
 class Store(Protocol):
-    """Threads may share one. Every failure is a `StageFailed`, and every call is bounded in time."""
+    """A store is thread-safe. Every failure is a `StageFailed`, and every call has a time limit."""
 
     def open_key(self) -> str: ...
 
@@ -100,21 +100,21 @@ class SharedMemoryStore:
                 chunk = data[start : start + _CHUNK_BYTES].data
                 return chunk[: os.preadv(file.fileno(), [chunk], start)]
 
-            # One core cannot copy as fast as memory gives. The chunks are hashed in order, as they land.
+            # One core cannot saturate the memory, so several read. The chunks are hashed in order.
             with ThreadPoolExecutor(_READERS, "kv-read") as readers:
                 check_bytes(blob, readers.map(read, range(0, blob.size, _CHUNK_BYTES)), label)
         return data
 
     def filled_bytes(self, key: str) -> int:
-        """It is 0 for a key that is only open."""
+        """Return the size of a key's entry, which is 0 if the key is open but not filled."""
         with _named_errors("key"):
             return self._path(key).stat().st_size
 
     def close(self) -> None:
-        """The files go with the run folder."""
+        """Do nothing, as the files are deleted with the run folder."""
 
     def _path(self, key: str) -> Path:
-        # Hashed, so that a key can never act as a path and a listing gives no key away.
+        # The key is hashed, so that it cannot act as a path, and a listing of the folder reveals no key.
         return self._folder / hashlib.sha256(key.encode()).hexdigest()
 
 
@@ -131,7 +131,7 @@ def _named_errors(what: str) -> Iterator[None]:
 
 
 def describe(key: str, parts: Iterable[bytes | memoryview], label: bytes) -> Blob:
-    """How every store ties a blob to its bytes."""
+    """Return the blob for `parts`, with their size and a checksum that also covers `label`."""
     digest, size = xxhash.xxh3_128(label), 0
     for part in parts:
         digest.update(part)

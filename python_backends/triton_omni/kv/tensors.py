@@ -1,4 +1,4 @@
-"""Spans as tensors, in and out of a store. Every engine and stage goes through here."""
+"""Saves and loads spans as tensors. Every engine and stage reaches the store through this module."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -39,18 +39,18 @@ class SpanStore:
     def load(
         self, prefix: Prefix, device: torch.device = HOST, loaded: dict[Ticket, Tensor] | None = None
     ) -> list[Tensor]:
-        """The checked KV of each span. Prefixes that share `loaded` read a span only once."""
+        """Return the checked KV of each span. Calls that share `loaded` read a span only once."""
         check_prefix(prefix, self.model)
         loaded = {} if loaded is None else loaded
         absent = [ticket for ticket in prefix if ticket not in loaded]
-        # Each span has one checksum, so one core. Uploads stay on this thread, which has the stream.
+        # A checksum uses one core, so spans are read in parallel. Uploads need this thread's stream.
         with ThreadPoolExecutor(_READERS, "kv-read", ABANDONED.set, (ABANDONED.get(),)) as readers:
             for ticket, kv in zip(absent, readers.map(self._read, absent), strict=True):
                 loaded[ticket] = upload_aside(kv, device)
         return [loaded[ticket] for ticket in prefix]
 
     def evict(self) -> None:
-        """Free the device of the spans that can be loaded again. This class keeps none there."""
+        """Free the device's copies of spans that can be loaded again. Only a `DeviceTier` has any."""
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -85,6 +85,6 @@ class SpanStore:
         try:
             yield
         except Exception:
-            if not is_abandoned():  # a store gives such a copy up, however healthy it is
+            if not is_abandoned():  # even a healthy store fails an abandoned copy
                 self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction)
             raise

@@ -1,4 +1,4 @@
-"""Which copies are under way. A pure state machine: times are arguments."""
+"""Tracks the KV transfers that are under way. It is a pure state machine, and takes times as arguments."""
 
 import itertools
 from dataclasses import dataclass

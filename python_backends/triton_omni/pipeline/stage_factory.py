@@ -1,4 +1,4 @@
-"""Builds the stages from settings: each for a process of its own, or both for one."""
+"""Builds the AR and DiT stages from the settings, in separate processes or in one."""
 
 import tempfile
 from contextlib import ExitStack
@@ -43,7 +43,7 @@ class StageFactory:
         self.checkpoint, self.settings, self._metrics = checkpoint, PlannedSettings.of(settings), metrics
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
         self._store, self._shares = store, _shares_a_device(settings)
-        # The AR stage's, and the DiT stage's too if they share a device.
+        # The AR stage uses this store, and so does the DiT stage if they share a device.
         self.spans = self._device_tier(0) if self._shares else SpanStore(store, checkpoint, settings, metrics)
         self.image_model: ImageModel | None = None
         self.ranks: RankGroup | None = None
@@ -63,15 +63,12 @@ class StageFactory:
         return PyTorchEngine(self._text_model, self.spans, self.settings, self._metrics)
 
     def dit(self, replica: int = 0, folder: Path | None = None) -> DitStage:
-        """To share the text expert, it must come after `ar`.
-
-        With `dit_parallel`, the ranks meet in `folder`.
-        """
+        """Build the DiT stage, after `ar` if they share weights. Ranks put their rendezvous in `folder`."""
         checkpoint, settings, text = self.checkpoint, self.settings, self._text_model
         device, *others = map(choose_device, settings.dit_group(replica))
         shared = text.text_expert if text and self._shares else None
         if device.type == "cuda" and self._dtype == torch.float32:
-            torch.backends.cudnn.allow_tf32 = False  # or the VAE's convolutions would keep only 10 bits
+            torch.backends.cudnn.allow_tf32 = False  # TF32 would leave the VAE's convolutions only 10 bits
         tensorrt_plans = find_tensorrt_plans(checkpoint, settings, device)
         with ExitStack() as unless_started:
             if others:
@@ -84,7 +81,7 @@ class StageFactory:
                 self.ranks.start(partial(check_split, model, settings))
             spans = self.spans if self._shares else self._device_tier(replica)
             tokens = graph_tokens(settings, device.type)
-            # A wait for the whole device would end a capture, and TensorRT-LLM is free to make one.
+            # TensorRT-LLM may synchronise the whole device at any time, which would break a capture.
             graphs = PassGraphs.on(device, tokens) if tokens and not self._has_trtllm else None
             stage = DitStage(model, spans, self._metrics, self.ranks, settings.held_tokens, graphs)
             unless_started.pop_all()
@@ -121,7 +118,7 @@ def _load_image_model(
 def _load_follower(
     checkpoint: Checkpoint, digests: list[str], settings: PlannedSettings, device: torch.device
 ) -> ImageModel:
-    """In its own process, perhaps long after its leader has loaded."""
+    """Load the model in a follower's process, which may start long after the leader has loaded."""
     if _digests(checkpoint) != digests:
         changed = f"{checkpoint.folder} or an adapter has changed since rank 0 read it"
         raise SetupError(f"{changed}; restart the server")

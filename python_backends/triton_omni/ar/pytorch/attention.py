@@ -1,4 +1,4 @@
-"""Attention over the pool. Each job sees its own slots alone."""
+"""Attention over the KV pool. Each job sees only its own slots."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ class Chunk(CachedAttention):
 
 
 class SeparateRows(CachedAttention):
-    """One token for each job. Each attends in a shape of its own, so its bits owe nothing to the others."""
+    """Attends with one token for each job, in a call of its own, so other jobs cannot change its result."""
 
     def __init__(self, pool: KvPool, chunks: Sequence[ScheduledChunk], written: Tensor) -> None:
         super().__init__(pool.layers, written)
@@ -43,10 +43,10 @@ class SeparateRows(CachedAttention):
 
 
 class PaddedSeparateRows(SeparateRows):
-    """The same for a GPU without the paged kernel. The rows after the jobs' are padding, and get zeros."""
+    """`SeparateRows` for a GPU without the paged kernel. The padding rows at the end get zeros."""
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        # Not PyTorch's own choice of kernel: that can be cuDNN's, which makes a plan for each length.
+        # `attend` picks the kernel, as PyTorch might pick cuDNN, which compiles for each new length.
         pairs = zip(queries.split(1), self._seen, strict=False)
         attended = torch.cat([attend(own, *self._pool.layer(layer, seen)) for own, seen in pairs])
         return functional.pad(attended, (0, 0, 0, len(queries) - len(attended)))

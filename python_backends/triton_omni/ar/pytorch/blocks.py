@@ -1,4 +1,4 @@
-"""Who holds which blocks of the KV pool. A job's are adjacent if they can be, which spares a gather."""
+"""Allocates the blocks of the KV pool. It keeps a job's blocks adjacent if it can, which saves a gather."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class BlockPool:
         return self.size - self.in_use
 
     def allocate(self, count: int, most: int = 0, avoid: Iterable[range] = ()) -> tuple[int, ...]:
-        """If possible, blocks with room to grow to `most`, outside the room that others hope for."""
+        """Allocate `count` blocks, if possible with room to grow to `most` and outside the `avoid` ranges."""
         most, spare = max(count, most), self._free.copy()
         for room in avoid:
             spare[room.start : room.stop] = bytes(len(spare[room.start : room.stop]))
@@ -33,12 +33,12 @@ class BlockPool:
             longest = max((range(*run.span()) for run in _FREE_RUN.finditer(self._free)), key=len)
             if len(longest) < count:
                 return tuple(self._take(self._free.index(_FREE)) for _ in range(count))
-            # Whoever lies before this run grows into it too, so leave that one half of what is over.
+            # The job before this run grows into it too, so leave that job half of the spare blocks.
             start = longest.stop - min(most, (len(longest) + count) // 2)
         return tuple(map(self._take, range(start, start + count)))
 
     def extend(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
-        """One more: the next, or else the last, which is the least in the way of others' growth."""
+        """Add the adjacent block if it is free, or else the last free one, which least hinders other jobs."""
         following = blocks[-1] + 1
         is_free = following < self.size and self._free[following]
         return (*blocks, self._take(following if is_free else self._free.rindex(_FREE)))

@@ -28,7 +28,7 @@ class KvPool:
         self, config: TransformerConfig, blocks: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.config = config
-        self.scratch_block = blocks  # after those that jobs can hold, for the rows that pad a batch
+        self.scratch_block = blocks  # an extra block, to which a batch's padding rows write
         slots = (blocks + 1) * BLOCK_TOKENS
         self.kv = torch.empty(config.kv_shape(slots), device=device, dtype=dtype)
         self.layers = self.kv.unbind()
@@ -36,7 +36,7 @@ class KvPool:
         self.pending = torch.zeros(slots, device=device, dtype=torch.long)
 
     def rows(self, blocks: tuple[int, ...], slots: range) -> Rows:
-        """Where a job's `slots` lie: a slice if they are adjacent, which spares a copy."""
+        """Return the pool's rows for a job's `slots`. Adjacent rows come as a slice, which saves a copy."""
         used = blocks[slots.start // BLOCK_TOKENS : blocks_for(slots.stop)]
         skipped = slots.start % BLOCK_TOKENS
         if used == tuple(range(used[0], used[0] + len(used))):
@@ -46,12 +46,12 @@ class KvPool:
         return upload(rows.flatten()[skipped : skipped + len(slots)], self.kv.device)
 
     def layer(self, layer: int, rows: Rows) -> Tensor:
-        """`[key or value, heads, rows, size]`."""
+        """Return one layer's KV at `rows`, as `[key or value, heads, rows, size]`."""
         kv = self.layers[layer]
         return kv[:, :, rows] if isinstance(rows, slice) else kv.index_select(2, rows)
 
     def read(self, blocks: tuple[int, ...], slots: range) -> Tensor:
-        """A copy, as the loser of two racing stores reads on after the blocks have been given back."""
+        """Return a copy, as the slower of two racing stores may still read after the blocks are freed."""
         rows = self.rows(blocks, slots)
         return self.kv[:, :, :, rows].clone() if isinstance(rows, slice) else self.kv.index_select(3, rows)
 
@@ -63,7 +63,7 @@ class KvPool:
             start = slots.stop
 
     def swap_out(self, blocks: tuple[int, ...], slots: int) -> Swapped:
-        """Waits for the device, as `swap_in` does. A layer at a time, as a device has little memory over."""
+        """Copy KV to the host, layer by layer to save device memory. This blocks, as `swap_in` does."""
         rows = self.rows(blocks, range(slots))
         kv = torch.empty(self.config.kv_shape(slots), dtype=self.kv.dtype, device="cpu")
         for layer, target in enumerate(kv):

@@ -1,4 +1,4 @@
-"""When the pool is short: who may have more blocks, and who gives way."""
+"""The policy for a full KV pool: which jobs may have more blocks, and which are swapped out."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ _LONGEST_PAUSE_STEPS = 512
 
 
 def pause_steps(preempted: Sequence) -> int:
-    """How long until it may preempt others in turn. Short jobs are soon back, and long ones seldom swap."""
+    """Return the steps until a victim may preempt others. Short jobs return soon; long ones seldom swap."""
     return min(preempted.steps, _LONGEST_PAUSE_STEPS)
 
 
@@ -16,7 +16,7 @@ class Overcommit:
     """Keeps all KV, in the pool and swapped out, within twice the pool, and yet lets every job finish.
 
     The oldest jobs, as many as would fit the pool together at their longest, may always grow. The others
-    share one more pool's worth, and each joins the oldest as those end.
+    share a further allowance of one pool, and each becomes one of the oldest as earlier jobs end.
     """
 
     def __init__(self, by_arrival: Collection[Sequence], pool_blocks: int) -> None:
@@ -40,10 +40,11 @@ class Overcommit:
 def choose_victims(
     claimant: Sequence, shortfall: int, sequences: Collection[Sequence], overcommit: Overcommit, step: int
 ) -> list[Sequence] | None:
-    """Whom to swap out for `shortfall` blocks, or None if that would not be enough.
+    """Choose jobs to swap out for `shortfall` blocks. Return None if they would not free enough.
 
-    First those that cannot go on anyway. Then, once the claimant is due, whoever entered the pool first.
-    Running does not change that order, so the choice stands while the victims' last steps end.
+    Jobs that cannot continue anyway come first. Once the claimant is due, the others follow in the order in
+    which they entered the pool. That order is stable, so the choice holds while the victims' last steps
+    finish.
     """
     others = [s for s in sequences if s.phase is Phase.RUNNING and s is not claimant and s.had_its_turn]
     stuck = {s for s in others if s.lacks_blocks and not overcommit.allows(s)}
@@ -54,7 +55,7 @@ def choose_victims(
             shortfall -= len(other.blocks)
     if shortfall > 0:
         return None
-    for victim in victims[::-1]:  # a large one may have made a small one needless
+    for victim in victims[::-1]:  # a large victim may have made a small one unnecessary
         if shortfall + len(victim.blocks) <= 0:
             victims.remove(victim)
             shortfall += len(victim.blocks)

@@ -1,10 +1,10 @@
-"""Which jobs may enter TensorRT-LLM. A pure state machine."""
+"""Decides which jobs may enter TensorRT-LLM. It is a pure state machine."""
 
 from triton_omni.ar.trtllm.limits import Limits
 
 
 class BlockAdmission:
-    """First come, first served, with all of a job's blocks at once.
+    """Admits jobs in order of arrival, and reserves all of a job's blocks at once.
 
     The library would queue jobs too, but each would wait there with its whole prefix in memory.
     """

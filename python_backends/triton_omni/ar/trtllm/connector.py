@@ -60,7 +60,7 @@ class Scheduler(KvCacheConnectorScheduler):  # type: ignore[misc]
         return False  # the copy is over, so the blocks are free
 
     def _drop_unscheduled_records(self, step: Any) -> None:
-        """The library never deletes one. They only feed `step`, and it makes a missing one again."""
+        """Delete the library's records of requests outside `step`. It leaks them, and remakes a lost one."""
         if step is not None:
             scheduled = {request.request_id for request in (*step.new_requests, *step.cached_requests)}
             for request_id in self._handoffs.library_records.keys() - scheduled:
@@ -86,7 +86,7 @@ class Worker(KvCacheConnectorWorker):  # type: ignore[misc]
         pass
 
     def wait_for_save(self, stream: object) -> None:
-        self._handoffs.choose()  # the only call between a step's logits processors and its sampler
+        self._handoffs.choose()  # this is the only call between the logits processors and the sampler
 
     def get_finished(
         self, finished_gen_req_ids: list[int], started_loading_req_ids: list[int]
@@ -95,5 +95,5 @@ class Worker(KvCacheConnectorWorker):  # type: ignore[misc]
 
 
 def _salt_id(request: object) -> int:
-    """The only mark of ours that every callback can read. Without it the job fails, and not the executor."""
+    """Return the salt, our only id that every callback can read. If it is missing, only that job fails."""
     return getattr(request, "cache_salt_id", None) or 0

@@ -1,4 +1,4 @@
-"""The AR stage on TensorRT-LLM: a task for each job, on one event loop, and one place where jobs end."""
+"""The AR stage on TensorRT-LLM. Each job is a task on one event loop, and every job ends in `_end`."""
 
 import asyncio
 import logging
@@ -97,7 +97,7 @@ class TrtllmEngine:
     def _start(self, job: TextJob, emit: Emit) -> None:
         runner, late = JobRunner(job, emit, self._parts), Timeout("ar: the deadline passed")
         task = self._loop.create_task(runner.complete())
-        # A callback, as a task that is cancelled before its first step runs none of its own code.
+        # A callback ends the job, as a task that is cancelled before it starts runs none of its own code.
         task.add_done_callback(lambda _: self._end(job.id))
         deadline = self._loop.call_later(job.timeout_s, self._cut_short, job.id, late)
         self._open[job.id] = _OpenJob(runner, task, deadline)
@@ -113,7 +113,7 @@ class TrtllmEngine:
         entry = self._open.pop(job_id)
         entry.deadline.cancel()
         self._admission.leave(job_id)
-        self._admit()  # first, so that whoever hears of the ending finds its blocks free
+        self._admit()  # before the ending is sent, so that its receiver finds the blocks free
         try:
             ending: Finished | Failed = entry.task.result()
         except asyncio.CancelledError:

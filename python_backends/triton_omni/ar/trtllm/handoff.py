@@ -1,7 +1,7 @@
-"""What passes between a job and a library's executor: the prefix going in, and the receipt coming out.
+"""The hand-off between a job and TensorRT-LLM's executor: the prefix goes in, and a receipt for KV comes out.
 
-The executor's thread calls in here, and one exception would end it for every request. So a fault is written
-on the job's hand-off, where the job finds it before it releases anything.
+The executor's thread calls this code, and one exception would end that thread for every request. So a fault
+is recorded on the job's hand-off, where the job finds it before it releases anything.
 """
 
 import time
@@ -25,7 +25,7 @@ _PLACEHOLDER = 0  # stands for a slot of the prefix; it is never embedded
 
 @dataclass(frozen=True)
 class Receipt:
-    """Proof that a request's KV has left the pool. A finished generation proves nothing."""
+    """Proof that a request's KV was copied out of the pool, which a finished generation does not prove."""
 
     tokens: tuple[int, ...]  # the prompt and all that was decoded
     kv: Tensor
@@ -52,7 +52,7 @@ class Handoff:
     # On the executor's thread
 
     def match(self, reused: int) -> int:
-        """How many slots will be loaded, given that the library found `reused` in its own cache."""
+        """Return how many slots will be loaded. `reused` is what the library found in its own cache."""
         if reused:
             self.fail(StageFailed(f"foreign KV: the engine reused {reused} tokens of another request"))
             return 0
@@ -74,7 +74,7 @@ class Handoff:
         self._choices.append((tokens, row))
 
     def extract(self, pool: TrtllmKvPool, blocks: Sequence[int], tokens: Sequence[int]) -> None:
-        """The last token has no KV. After an error others may lack it too, so the job has the last word."""
+        """Copy out the KV of all tokens but the last. An error may leave it short, so the job checks it."""
         if self._wants_kv:
             with self._guard():
                 kv = pool.read(blocks, range(self.prefix_slots, len(tokens) - 1), self._shift)
@@ -95,7 +95,7 @@ class Handoff:
     # On the job's side
 
     def drop_prefix(self) -> None:
-        """A failed job's traceback keeps its hand-off alive, which must not keep device memory."""
+        """Free the prefix's device memory, as a failed job's traceback keeps its hand-off alive."""
         self._prefix = []
 
     def verify(self, decoded: Sequence[int]) -> None:
@@ -130,11 +130,11 @@ class Handoff:
 
 
 class HandoffRegistry:
-    """The open hand-offs, by the number of their salt. A request that has none is left alone."""
+    """The open hand-offs, by the id of their salt. Callbacks for any other request do nothing."""
 
     def __init__(self) -> None:
         self.pool_tensor: Tensor | None = None  # as the library registers it
-        self.pool: TrtllmKvPool | None = None  # until the library has started
+        self.pool: TrtllmKvPool | None = None  # None until the library has started
         self.library_records: dict[int, object] = {}  # its copy of each request's tokens and blocks, by id
         self._open: dict[int, Handoff] = {}
         self._rows: dict[Handoff, Tensor] = {}  # views of the current step's logits
@@ -142,7 +142,7 @@ class HandoffRegistry:
 
     @property
     def silent_s(self) -> float:
-        """How long the executor has had work and not stirred. A job that gives up does not reset this."""
+        """How long the executor has had work but made no progress. An aborted job does not reset this."""
         since = self._quiet_since
         return 0.0 if since is None else time.monotonic() - since
 
@@ -151,7 +151,7 @@ class HandoffRegistry:
 
     @contextmanager
     def offering(self, salt_id: int, handoff: Handoff) -> Iterator[None]:
-        """The job withdraws its own hand-off, as an aborted request may get no callback at all."""
+        """Register a hand-off. Its job removes it again, as an aborted request may get no callback."""
         self._open[salt_id] = handoff
         self._quiet_since = self._quiet_since or time.monotonic()
         try:
@@ -193,7 +193,7 @@ class HandoffRegistry:
 
 @torch.inference_mode()
 def _force_tokens(rows: Sequence[Tensor], draws: Sequence[Draw]) -> Tensor:
-    """Leave one token possible in each row: the library's own sampler has one generator for all requests."""
+    """Sample here, and mask all other logits, as the library's sampler has one generator for all requests."""
     logits = torch.cat(list(rows)).flatten(1)
     tokens = sample_rows(logits, draws, SAMPLED_ROWS)
     for row, forced in zip(rows, logits.fill_(-torch.inf).scatter_(1, tokens[:, None], 0), strict=True):

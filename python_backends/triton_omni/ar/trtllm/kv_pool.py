@@ -17,7 +17,7 @@ from triton_omni.jobs.ticket import Prefix, next_position, slot_count
 
 
 class TrtllmKvPool:
-    """`[blocks, layers, key or value, heads * tokens * head size]`. Copies go a layer at a time.
+    """The pool is `[blocks, layers, key or value, heads * tokens * head size]`. Copies go layer by layer.
 
     They are queued on the executor's current stream, which the library orders with its forward passes. That
     also keeps them behind a pass that is still in flight for a block's last owner.
@@ -36,7 +36,7 @@ class TrtllmKvPool:
         """Put `spans` into a request's first slots. For spans on the device, the host does not wait."""
         block, offset = self._places(blocks, range(sum(span.shape[3] for span in spans)))
         for span in spans:
-            if span.is_cuda:  # or the next upload could take its memory before this stream has read it
+            if span.is_cuda:  # or the next upload could reuse its memory before this stream has read it
                 span.record_stream(torch.cuda.current_stream(self.device))
         for layer in range(self._config.layers):
             keys, values = torch.cat([span[layer].to(self.device) for span in spans], 2)
@@ -45,7 +45,7 @@ class TrtllmKvPool:
 
     @torch.inference_mode()
     def read(self, blocks: Sequence[int], slots: range, shift: int) -> Tensor:
-        """A copy, on the CPU, of what was computed after a prefix that was written with `shift`."""
+        """Copy to the CPU the KV that was computed after a prefix, and undo that prefix's `shift`."""
         block, offset = self._places(blocks, slots)
         span = torch.empty(self._config.kv_shape(len(slots)), dtype=self.dtype)
         for layer in range(self._config.layers):
@@ -56,7 +56,7 @@ class TrtllmKvPool:
     def _places(self, blocks: Sequence[int], slots: range) -> tuple[Tensor, Tensor]:
         needed = blocks_for(slots.stop, TOKENS_PER_BLOCK)
         used = list(blocks[:needed])
-        # Checked here, as a wrong index on a GPU would end every request.
+        # The blocks are checked here, as a wrong index on a GPU would fail every request.
         if len(used) < needed or not all(0 <= block < self.blocks for block in used):
             raise StageFailed(
                 f"short KV: the request's {len(blocks)} blocks do not hold {slots.stop} tokens",

@@ -1,4 +1,4 @@
-"""From settings to a running engine, or to one line that says why there is none."""
+"""Starts the TensorRT-LLM engine, or raises a one-line error that says why it cannot start."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -58,7 +58,7 @@ def start_engine(
 
 
 def _check_pool(pool: TrtllmKvPool, settings: Settings, limits: Limits, device: torch.device) -> None:
-    """The library takes device, dtype and size as wishes, so see what it made of them."""
+    """Check the pool's device, dtype and size, as the library may not give what it was asked for."""
     if pool.device != device:
         raise SetupError(f"it runs on {pool.device}, but the AR stage's device is {device}")
     if pool.dtype != getattr(torch, settings.dtype):

@@ -10,7 +10,7 @@ _KERNEL_HEAD_SIZES = (64, 128, 256)
 
 
 def refuse_unsupported(settings: Settings, config: TransformerConfig, device: str) -> None:
-    """What is known to fail, before gigabytes are exported and loaded."""
+    """Refuse settings that are known to fail, before gigabytes are exported and loaded."""
     if settings.max_batch_tokens != Settings.model_fields["max_batch_tokens"].default:
         raise SetupError(
             f"max_batch_tokens is {settings.max_batch_tokens}, but TensorRT-LLM must fit a whole prompt "
@@ -22,7 +22,7 @@ def refuse_unsupported(settings: Settings, config: TransformerConfig, device: st
             f"leave it unset, or {OTHER_ENGINE}"
         )
     if not device.startswith("cuda"):
-        return  # no CUDA kernel is asked for; the start finds out whether the library obliges
+        return  # the limits below are those of its CUDA kernels
     if device not in ("cuda", "cuda:0"):
         raise SetupError(
             f"the AR stage's device is {device}, but TensorRT-LLM takes the first visible GPU; "

@@ -10,7 +10,7 @@ from triton_omni.device.copies import upload_aside
 
 
 class Uploader:
-    """Threads may share it. Its copies hold at most `tokens` together, and each counts until it is freed."""
+    """It is thread-safe. Its copies hold at most `tokens` in all, and each counts until it is freed."""
 
     def __init__(self, device: torch.device, tokens: int) -> None:
         self._device, self._tokens = device, tokens
@@ -18,7 +18,7 @@ class Uploader:
         self._lock = threading.Lock()  # held during a copy, as all of them share one stream anyway
 
     def ahead(self, span: Tensor) -> Tensor:
-        """Without room, the span stays on the host, and the executor's thread copies it layer by layer."""
+        """Upload a span if there is room. Otherwise the executor's thread later copies it layer by layer."""
         with self._lock:
             if sum(kv.shape[3] for kv in (span, *self._copies.values())) > self._tokens:
                 return span

@@ -1,4 +1,4 @@
-"""A LoRA adapter as it is stored, bound to the weights that it changes."""
+"""Reads a stored LoRA adapter, and matches its tensors to the weights that they change."""
 
 import math
 import re
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
-# A state dict has the adapter's name before `.weight`; a file that PEFT saved has not.
+# In a state dict, the adapter's name stands before `.weight`. PEFT leaves it out when it saves a file.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # With any of these, PEFT computes something other than the weight plus a multiple of B·A.
@@ -52,7 +52,7 @@ _WAY_OUT = "merge it with PEFT's merge_and_unload, and give the result with --mo
 
 @dataclass(frozen=True)
 class Factors:
-    """One weight changes by `scale` times the `rows` of the tensor `b`, times the tensor `a`."""
+    """The update of one weight, `scale * b[rows] @ a`. `a` and `b` are the names of stored tensors."""
 
     a: str
     b: str
@@ -62,7 +62,7 @@ class Factors:
 
 class StoredAdapter:
     def __init__(self, path: Path, weights: Mapping[str, StoredTensor], files: Files = LOCAL_FILES) -> None:
-        """`path` is a PEFT folder or a file. Every tensor in it must bind to one of `weights`."""
+        """`path` is a PEFT folder or a file. Every tensor in it must belong to one of `weights`."""
         self.file = _weights_file(path, files)
         self.tensors, self._weights = files.header(self.file), weights
         config_file = self.file.with_name(CONFIG_FILE)
@@ -81,7 +81,7 @@ class StoredAdapter:
             raise SetupError(f"{self.file} is not a LoRA adapter: it has no lora_A.weight")
 
     def read(self, factors: Factors) -> tuple["Tensor", "Tensor"]:
-        """A and B, in float32."""
+        """Return the matrices A and B in float32."""
         rows = slice(factors.rows.start, factors.rows.stop)
         a = read_tensor(self.tensors[factors.a], factors.a).float()
         b = read_tensor(self.tensors[factors.b], factors.b, rows).float()
@@ -91,7 +91,7 @@ class StoredAdapter:
 
     @cached_property
     def digest(self) -> str:
-        """Of every number and scale, and not of how the file spells its keys."""
+        """A hash of the adapter's numbers and scales. The spelling of the file's keys does not affect it."""
         digest = xxhash.xxh3_64()
         for weight, factors in sorted(self.factors.items()):
             digest.update(f"{weight} {factors.rows} {factors.scale!r}".encode())
@@ -102,7 +102,7 @@ class StoredAdapter:
         return digest.hexdigest()
 
     def _find_the_base(self) -> set[str]:
-        """Its tensors will not be used, so they must hold nothing that training or PiSSA has changed."""
+        """Find the base model's tensors in the file. They are ignored, so they must equal the served ones."""
         named = {name: stored_name(name.replace(".base_layer.", "."), self._weights) for name in self.tensors}
         weights = {name: weight for name, weight in sorted(named.items()) if weight}
         if not all(each.is_here for each in (*self.tensors.values(), *self._weights.values())):
@@ -134,7 +134,7 @@ class StoredAdapter:
                 yield match["module"], a, b
 
     def _bind(self, module: str, a: str, b: str) -> Iterator[tuple[str, Factors]]:
-        """A fused projection has one A, and B's rows are its parts' in turn."""
+        """Yield each weight that `module` changes. The parts of a fused projection share A, and split B."""
         fused = next((name for name in _FUSED if name in module), None)
         parts = [module.replace(fused, part) for part in _FUSED[fused]] if fused else [module]
         names = [name for part in parts if (name := stored_name(f"{part}.weight", self._weights))]

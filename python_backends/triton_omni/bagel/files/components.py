@@ -1,4 +1,4 @@
-"""The parts that a checkpoint is put together from. Each comes whole from one model."""
+"""The components of a checkpoint. Each one comes whole from either the model or its base model."""
 
 import re
 from collections.abc import Container
@@ -30,12 +30,12 @@ COMPONENTS = {
 
 
 def component_of(tensor: str) -> str | None:
-    """None for a tensor that nothing uses."""
+    """Return the component that a tensor belongs to, or None if no module uses it."""
     return next((name for name, pattern in COMPONENTS.items() if pattern.fullmatch(tensor)), None)
 
 
 def stored_name(name: str, weights: Container[str]) -> str | None:
-    """Trainers wrap the model at different depths, so only the end of a name is BAGEL's own."""
+    """Find `name` among `weights` by its ending, as trainers put different prefixes before BAGEL's names."""
     # The ViT's layers have the same names as the text expert's.
     in_vit = re.search(r"vit_model|vision|visual|encoder\.layers", name)
     roots = (

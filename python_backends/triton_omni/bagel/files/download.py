@@ -1,4 +1,4 @@
-"""Hugging Face repositories as folders in the usual cache, whose weights arrive once they are chosen."""
+"""Downloads from Hugging Face into its usual cache. Weights are fetched only after they have been chosen."""
 
 import glob
 import json
@@ -15,7 +15,7 @@ from triton_omni.bagel.files.weight_files import NOT_DOWNLOADED, Files, StoredTe
 from triton_omni.runtime.files import write_atomically
 from triton_omni.runtime.sigterm import exiting_at_once_on_sigterm
 
-# Newer versions of the library never come back to such a file. Older ones resume `ETAG.incomplete`.
+# Newer versions of huggingface_hub never resume such a file. Older ones write and resume `ETAG.incomplete`.
 _UNIQUE_PARTIAL = re.compile(r"\w+\.\w+\.incomplete")
 
 
@@ -24,7 +24,7 @@ class _Snapshot:
     """One commit of a repository. Its `folder` in the cache has the commit's name."""
 
     repository: str
-    revision: str  # as it was asked for
+    revision: str  # the branch, tag or commit that the user gave
     folder: Path
     listed: set[Path]  # its files and folders
     why_unlisted: str | None
@@ -32,14 +32,14 @@ class _Snapshot:
 
 
 class HubFiles(Files):
-    """Also those that a repository lists. Only a file whose header was asked for is ever downloaded."""
+    """Local files, and those that a repository lists. A file is downloaded only if its header was read."""
 
     def __init__(self) -> None:
         self.snapshots: list[_Snapshot] = []
 
     def add(self, setting: str, text: str, revision: str | None) -> Path:
-        """Where `owner/name`, or a folder or file in it, will be. The JSON files there are fetched now."""
-        import huggingface_hub  # slow to import, and most starts have a folder
+        """Fetch the JSON files of `owner/name`, or of a path inside it, and return its place in the cache."""
+        import huggingface_hub  # it is slow to import, and most starts use a local folder
 
         owner, name, *parts = text.split("/")
         repository, inside = f"{owner}/{name}", Path(*parts)
@@ -101,14 +101,14 @@ class HubFiles(Files):
             _move_ref(snapshot)
 
     def with_ids(self, message: str) -> str:
-        """A path in the cache is no use as advice while its file is not there."""
+        """Replace cache paths in `message` by repository ids, as those files may not be downloaded yet."""
         for snapshot in (each for each in self.snapshots if each.listed):
             message = message.replace(str(snapshot.folder), snapshot.repository)
         return message
 
 
 def _list(repository: str, revision: str | None) -> tuple[list[str], str | None, str | None]:
-    """The files and their commit, or why they are unknown. The cache may then still serve a start."""
+    """Return the files and their commit, or the reason for a failure, after which the cache may serve."""
     from huggingface_hub import constants, model_info
 
     if constants.HF_HUB_OFFLINE:
@@ -121,7 +121,7 @@ def _list(repository: str, revision: str | None) -> tuple[list[str], str | None,
 
 
 def _move_ref(snapshot: _Snapshot) -> None:
-    """Offline starts follow it, so it names a commit only once that one's weights are here."""
+    """Point the cache's ref at the commit. Offline starts follow the ref, so the weights must come first."""
     ref, commit = snapshot.folder.parents[1] / "refs" / snapshot.revision, snapshot.folder.name
     if snapshot.revision != commit and not (ref.is_file() and ref.read_text() == commit):
         with suppress(OSError, SetupError):  # a complete cache may be read-only
@@ -134,7 +134,7 @@ def _listing_of(folder: Path) -> Path:
 
 
 def _remember(folder: Path, names: list[str]) -> list[str]:
-    """Or a start without the Hub would take whichever weights happen to be cached for the only ones."""
+    """Save the list of files. An offline start would otherwise assume that the cached ones are all."""
     if names != _recall(folder):
         with suppress(OSError):  # a complete cache may be read-only
             _listing_of(folder).parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +143,7 @@ def _remember(folder: Path, names: list[str]) -> list[str]:
 
 
 def _recall(folder: Path) -> list[str]:
-    """Nothing, if another program filled the cache."""
+    """Return the saved list of files, which is empty if another program filled the cache."""
     with suppress(OSError, ValueError):
         return list(json.loads(_listing_of(folder).read_text()))
     return []
@@ -163,7 +163,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _remove_partial_files() -> None:
-    """The library does so only as it unwinds."""
+    """Delete unfinished downloads. huggingface_hub does that only after an exception, not on SIGTERM."""
     for path in (Path(file.path) for file in psutil.Process().open_files()):
         if _UNIQUE_PARTIAL.fullmatch(path.name):
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""From what the user typed as the model, its base and its adapters to files on this machine."""
+"""Turns the settings for the model, its base and its adapters into files on this machine."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^/.][^/]*)*", re.ASCII)  # perhaps with a path inside
 _ADAPTER_NAME = re.compile(r"\w[\w./:-]{0,127}", re.ASCII)
 
-# Called before weights are downloaded, and may refuse them. Its checkpoint has all sizes, but cannot be read.
+# A precheck runs before the download, and may raise. Its checkpoint knows all sizes, but cannot read tensors.
 Precheck = Callable[[Checkpoint], None]
 
 
@@ -35,7 +35,7 @@ class _Paths(NamedTuple):
 def open_checkpoint(
     settings: Settings, precheck: Precheck | None = None, *, quiet: bool = False
 ) -> Checkpoint:
-    """`quiet` is for a process whose launcher has already said what comes from where."""
+    """Pass `quiet` if the launcher has already logged where the weights come from."""
     checkpoint = Checkpoint(*_fetch_all(settings, precheck))
     for note in () if quiet else notes(checkpoint):
         _log_once(*note)
@@ -43,7 +43,7 @@ def open_checkpoint(
 
 
 def with_local_paths(settings: Settings, precheck: Precheck | None = None) -> Settings:
-    """Settings that mean the same files in any folder, and without the network."""
+    """Download what is needed, and return settings in which every model and adapter is an absolute path."""
     model, base, merged, adapters = _fetch_all(settings, precheck)
     if awkward := [path for path in (*merged, *adapters.values()) if "," in str(path)]:
         raise SetupError(f"adapter {awkward[0]} has a comma in its path, which would split the list; move it")
@@ -63,7 +63,7 @@ def _log_once(level: int, line: str) -> None:
 
 
 def _fetch_all(settings: Settings, precheck: Precheck | None) -> _Paths:
-    """Whatever the headers can refuse is refused first, and only files that will be read are downloaded."""
+    """Check all headers before anything is downloaded, and then fetch only the files that will be read."""
     files = HubFiles()
     paths = _locate_all(settings, files)
     if files.snapshots:
@@ -112,7 +112,7 @@ def _by_name(items: Sequence[str]) -> dict[str, str]:
 
 
 def _locate(setting: str, text: str, files: HubFiles, revision: str | None = None) -> Path:
-    """The folder or file `text`, or the place in the cache of that Hugging Face id."""
+    """Return the local path `text`, or the place in the cache of that Hugging Face id."""
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown ~user)
     if text and os.path.lexists(path):
         if revision is not None:
@@ -123,10 +123,10 @@ def _locate(setting: str, text: str, files: HubFiles, revision: str | None = Non
             return path.resolve()
         if path.exists() and not path.is_file():
             raise SetupError(f"{setting} {text} is neither a folder nor a plain file")
-        # A file in a snapshot is a link to a blob, which has neither its name nor its neighbours.
+        # The link itself is not resolved, as a blob in the cache has neither the file's name nor its folder.
         return downloaded(path.parent.resolve() / path.name)
     is_file = text.endswith((".safetensors", ".gguf"))
-    # What goes on inside a folder that is here is a mistyped path, and none of the Hub's business.
+    # A missing path inside an existing local folder is a typing mistake, so the Hub is not asked for it.
     if _HUB_ID.fullmatch(text) and not (Path(*path.parts[:2]).is_dir() if path.parts[2:] else is_file):
         return files.add(setting, text, revision)
     if is_file:

@@ -1,4 +1,4 @@
-"""What the log says of a checkpoint: what came from where, and what was passed over."""
+"""Log lines that say which file each component came from, and which files and tensors are unused."""
 
 import logging
 import re

@@ -27,7 +27,7 @@ _THREADS = 8
 _COARSEST_CLOCK_S = 2  # of any file system
 # The most that a cast to each type changes a number: relatively, and near zero.
 _ROUNDING = {
-    "F32": (2**-7, 1e-7),  # it may have been through either of the next two
+    "F32": (2**-7, 1e-7),  # it may have been cast to one of the next two and back
     "BF16": (2**-7, 1e-7),
     "F16": (2**-7, 1e-7),
     "F8_E4M3": (2**-3, 2**-9),
@@ -56,7 +56,7 @@ def _recall_or_hash(file: Path, stamp: Stamp, tensors: Mapping[str, StoredTensor
     known = _recall(file, inode, stamp)
     if unknown := {name: tensor for name, tensor in tensors.items() if name not in known}:
         _log.info("hashing %s, which is done once", file)
-        # A second write within one tick of the file system's clock would leave the stamp as it is.
+        # A write in the same tick of the file system's clock keeps the stamp, so wait for that tick to end.
         age_s = time.time() - stamp.changed_ns / 1e9
         time.sleep(min(max(_COARSEST_CLOCK_S - age_s, 0), _COARSEST_CLOCK_S))
         known |= _hash(unknown)

@@ -1,4 +1,4 @@
-"""Text to ids and back, and the marker tokens that frame spans."""
+"""Converts text to token ids and back, and finds the marker tokens that open and close a span."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -54,11 +54,11 @@ class Tokenizer:
         return _encode(self._literal, text)
 
     def encode_with_markers(self, text: str) -> tuple[int, ...]:
-        """Tokenise the model's own text, in which a marker is a marker."""
+        """Tokenise the model's own text, in which a marker becomes its special token."""
         return _encode(self._with_markers, text)
 
     def spell(self, token: int) -> bytes:
-        """The bytes of one token, which may be part of a character. An unknown id has none."""
+        """Return a token's bytes, which may be only part of a character. An unknown id has none."""
         if token in self._added:
             return str(self._added[token]).encode()
         return bytes(_BYTE_OF[letter] for letter in self._literal.id_to_token(token) or "")

@@ -1,4 +1,4 @@
-"""Names what people bring as a model that cannot be served, with the way out."""
+"""Recognises models that cannot be served, and tells the user what to do instead."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from triton_omni.bagel.files.components import VAE, component_of, stored_name
 from triton_omni.bagel.files.weight_files import VAE_FILE, Files, StoredTensor
 from triton_omni.bagel.spec.config import read_json
 
-# By a tensor that only this format has.
+# Each pattern matches the name of a tensor that only this format has.
 _QUANTISED = {
     "bitsandbytes NF4": r"bitsandbytes__nf4$",
     "bitsandbytes INT8": r"\.SCB$",
@@ -24,7 +24,7 @@ _ARCHITECTURES = {"neo_chat": "SenseNova-U1", "qwen2_5_vl": "Lance or Qwen2.5-VL
 
 
 def refuse_by_files(model: Path, files: Files) -> None:
-    """What a folder's or a file's names and configs give away."""
+    """Refuse a model whose file names or config files show that it is unsupported."""
     if not model.is_dir():
         if model.suffix.lower() == ".gguf":
             _refuse_quantised(model, "GGUF")
@@ -50,7 +50,7 @@ def refuse_by_files(model: Path, files: Files) -> None:
 
 
 def refuse_by_tensors(model: Path, tensors: Mapping[str, StoredTensor]) -> None:
-    """These would change the result, so they cannot be ignored as other unused ones are."""
+    """Refuse unused tensors that would change the result, such as adapters and quantisation scales."""
     unused = [name for name in tensors if not component_of(name)]
     if adapter := next(filter(_ADAPTER.search, unused), None):
         raise SetupError(
@@ -70,7 +70,7 @@ def refuse_by_tensors(model: Path, tensors: Mapping[str, StoredTensor]) -> None:
 
 
 def refuse_misnamed(tensors: Mapping[str, StoredTensor], spare: Mapping[str, StoredTensor]) -> None:
-    """A base's `spare` tensors must not take the place of trained ones that a wrapper has renamed."""
+    """Refuse a model whose trained tensors were renamed, as the base's `spare` ones would replace them."""
     for name, tensor in sorted(tensors.items()):
         unwrapped = re.sub(r"\._\w+", "", name)  # torch's wrappers, such as `_checkpoint_wrapped_module`
         meant = None if component_of(name) else stored_name(unwrapped, spare)

@@ -1,4 +1,4 @@
-"""Which files of a folder hold its weights, and what their headers say."""
+"""Finds the files that hold a model's weights, and reads their headers and tensors."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Stamp(NamedTuple):
-    """Any write to a file changes this."""
+    """A file's size and times. Any write to the file changes them."""
 
     size: int
     modified_ns: int
@@ -39,7 +39,7 @@ class Stamp(NamedTuple):
 
     @contextmanager
     def held_by(self, file: Path) -> Iterator[None]:
-        """Raise unless the block has read the very `file` that was stamped, or a model could mix two."""
+        """Raise if `file` has changed by the end of the block, so that a model never mixes two versions."""
         try:
             yield
             if self == Stamp.of(file.stat()):
@@ -69,7 +69,7 @@ class StoredTensor:
 
 
 class Files:
-    """Those on this machine. All choices among files look through one, so they hold for the Hub's too."""
+    """The files on this machine. `HubFiles` extends this, so the same code chooses among the Hub's files."""
 
     def glob(self, folder: Path, pattern: str) -> set[Path]:
         return set(folder.glob(pattern))
@@ -85,7 +85,7 @@ LOCAL_FILES = Files()
 
 
 def transformer_files(model: Path, files: Files) -> list[Path]:
-    """Those of a folder, or the one file that `model` is."""
+    """Return the files that hold all weights but the VAE's. `model` is a folder, or that one file."""
     if not model.is_dir():
         if _SHARD.fullmatch(model.name) and not re.search(r"-of-0*1\.", model.name):
             raise SetupError(f"{model} is one shard of several; give the folder that holds them")
@@ -113,7 +113,7 @@ def _indexed(folder: Path, present: set[str]) -> set[str]:
 
 
 def downloaded(path: Path) -> Path:
-    """Refuse what only stands in for a file. Other faults are left to its reader."""
+    """Return `path`, unless it is a dangling link or a Git LFS pointer. Its reader reports other faults."""
     if path.is_symlink() and not path.exists():
         raise SetupError(
             f"{path} is a dangling link to {path.readlink()}; a Hugging Face snapshot needs the blobs "
@@ -161,7 +161,7 @@ def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:
 
 
 def read_tensor(stored: StoredTensor, name: str, rows: slice | None = None) -> "Tensor":
-    """FP8 comes as bfloat16, which holds it exactly: PyTorch can do little else with it."""
+    """Read a tensor. FP8 is widened to bfloat16, which is exact, as PyTorch has few operators for FP8."""
     with stored.stamp.held_by(stored.file), safe_open(stored.file, framework="pt") as file:
         tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
     return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

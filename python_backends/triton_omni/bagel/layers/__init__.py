@@ -1,1 +1,1 @@
-"""What a layer is made of, and the kernels that compute it on each device."""
+"""The building blocks of a transformer layer, and the kernels that compute them on each device."""

@@ -18,7 +18,7 @@ KeysAndValues = tuple[Tensor, Tensor]
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`mask` has a row for each query of the heads that share keys, as `causal_mask`'s."""
+    """`mask` has one row for each query of each head in a group, as `causal_mask` makes it."""
     if mask is None and _flash_suits(queries):
         return _flash(queries, keys, values, causal=False)
     *batch, tokens, heads, size = queries.shape
@@ -34,7 +34,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = 
 
 
 class Causal:
-    """Attention for the last tokens of one context. If it needs a mask, all layers share that."""
+    """Causal attention for the last tokens of one context. If it needs a mask, all layers share one."""
 
     def __init__(self) -> None:
         self._mask: Tensor | None = None
@@ -65,7 +65,7 @@ def _flash_suits(queries: Tensor) -> bool:
 
 
 def _flash(queries: Tensor, keys: Tensor, values: Tensor, *, causal: bool) -> Tensor:
-    """By name, as `sdpa_kernel` would choose for all threads. Its causal mask ends at the last key."""
+    """Call FlashAttention by name, as `sdpa_kernel` affects all threads. Its mask ends at the last key."""
     if queries.ndim == 3:
         return _flash(queries[None], keys[None], values[None], causal=causal)[0]
     flash = torch.ops.aten._scaled_dot_product_flash_attention.default
@@ -74,14 +74,14 @@ def _flash(queries: Tensor, keys: Tensor, values: Tensor, *, causal: bool) -> Te
 
 
 def gives_weights(queries: Tensor) -> bool:
-    """Whether `attend_with_weights` is the fastest way for these. A CPU has it for the interpreter's sake."""
+    """Whether `attend_with_weights` is fastest here. A CPU says yes, so the interpreter can test it."""
     if queries.is_cpu:
         return True
     return _flash_suits(queries) and queries.shape[-1] <= 128 and _architecture(queries.device) in (9, 10)
 
 
 def attend_with_weights(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """One context's result, and the log of each softmax's total, `[heads, tokens]`. Both are contiguous."""
+    """Return one context's attention and its log-sum-exp, `[heads, tokens]`. Both are contiguous."""
     batch = queries.transpose(0, 1)[None], keys[None], values[None]
     if queries.is_cuda:
         attended, logs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(*batch, None, True)
@@ -98,7 +98,7 @@ def _products_beat_fusion(queries: Tensor) -> bool:
 
 
 def _attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Only one block's scores exist at a time. They are in float32, as large ones need its digits."""
+    """Attend with one block of queries at a time. Scores are float32, as large ones need the precision."""
     scaled = keys.float() * keys.shape[-1] ** -0.5
     attended = []
     for head, own_keys, own_values in zip(*(x.flatten(0, 1) for x in (queries, scaled, values)), strict=True):

@@ -1,4 +1,4 @@
-"""How tokens reach a KV cache: the slots that they write, and the blocks that they read."""
+"""Access to a KV cache: the slots that tokens write to, and the blocks that they read."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,21 +12,21 @@ from triton_omni.bagel.spec.config import BLOCK_TOKENS
 
 
 class Attention(Protocol):
-    """Where some tokens keep their KV, and what they see. Tensors are `[tokens, heads, size]`."""
+    """Stores the KV of some tokens, and computes their attention. Tensors are `[tokens, heads, size]`."""
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None: ...
 
     def flush(self, layer: int) -> None:
-        """Let all that attend see what was written, by `write` or by a fused kernel."""
+        """Make the KV that `write` or a fused kernel has stored visible to every group."""
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         """Return `[tokens, heads * size]`."""
 
 
 class CachedAttention:
-    """Each token has its slot, `written`, in `layers` of `[key or value, heads, slots, size]`.
+    """Writes token `n` to slot `written[n]` of `layers`, each of `[key or value, heads, slots, size]`.
 
-    Fused kernels write there themselves.
+    Fused kernels write there directly, without calling `write`.
     """
 
     def __init__(self, layers: Sequence[Tensor], written: Tensor) -> None:
@@ -48,7 +48,7 @@ class PageTable:
 
     @cached_property
     def padded(self) -> tuple[Tensor, Tensor]:
-        """For a gather that all layers share: each row's slots in the cache, and which are its own."""
+        """Each row's slots, padded to one length, and a mask of the real ones. All layers share them."""
         context = torch.arange(self.blocks.shape[1] * BLOCK_TOKENS, device=self.blocks.device)
         slots = self.blocks[:, context // BLOCK_TOKENS] * BLOCK_TOKENS + context % BLOCK_TOKENS
         own = context < self.lengths[:, None]
@@ -57,7 +57,7 @@ class PageTable:
 
 
 class PagedRows(CachedAttention):
-    """One token for each row of `pages`, in one call of a `paged_attention` kernel."""
+    """Attends with one token for each row of `pages`, in one call of a `paged_attention` kernel."""
 
     def __init__(
         self,

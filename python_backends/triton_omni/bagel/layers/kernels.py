@@ -1,7 +1,7 @@
-"""A layer's work between its products, in plain PyTorch. Each function has a twin in `fused`.
+"""A layer's work between its matrix products, in plain PyTorch. `fused` has a version of each function.
 
-`into` is the 8-bit format of the projection that comes next, if it has one. A fused kernel writes its rows in
-that; a plain one leaves it to the projection.
+`into` is the 8-bit format of the next projection, if it has one. A fused kernel writes its rows in that
+format, while a plain one leaves the quantising to the projection.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ Format = torch.dtype | None
 
 
 def add_norm(hidden: Tensor, update: Product | None, norm: RMSNorm, into: Format) -> tuple[Tensor, Rows]:
-    """The residual stream with `update` added, and its norm."""
+    """Return the residual stream with `update` added, and its norm."""
     if update is not None:
         hidden = hidden + scaled(update)
     return hidden, norm(hidden)
@@ -47,18 +47,18 @@ def rope_write(
 def swiglu(gate_up: Product, into: Format, separate_rows: bool) -> Rows:
     gate, up = scaled(gate_up).chunk(2, -1)
     if separate_rows and gate.is_cpu:
-        # The built-in SiLU rounds the elements at the end of a thread's share in another way.
+        # The built-in SiLU rounds a thread's last elements differently, so rows would affect each other.
         return (gate.float() / (1 + gate.float().neg().exp())).to(up.dtype) * up
     return functional.silu(gate).mul_(up)
 
 
 def quantise(rows: Tensor, into: Format) -> Rows:
-    """For rows that no other kernel has made."""
+    """Quantise rows that no other kernel has produced. The plain version leaves that to the projection."""
     return rows
 
 
 def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
-    """One token for each row of `pages`, over a layer's cache. Tensors are as in `CachedAttention`."""
+    """Attend with one token for each row of `pages`. `kv` is one layer of a `CachedAttention`."""
     slots, own = pages.padded
     keys, values = kv.index_select(2, slots).unflatten(2, (len(queries), -1)).transpose(1, 2)
     stacked = queries.unflatten(1, (kv.shape[1], -1))  # heads that share keys become extra queries
@@ -66,7 +66,7 @@ def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
 
 
 def span_attention(queries: Tensor, contexts: Sequence[KeysAndValues]) -> Tensor:
-    """An equal share of the queries for each context, which they see whole."""
+    """Split the queries evenly among the contexts. Each query attends to the whole of its context."""
     pairs = zip(queries.chunk(len(contexts)), contexts, strict=True)
     attended = [attend(own, *context) for own, context in pairs]
     return torch.cat(attended) if len(attended) > 1 else attended[0]
@@ -74,7 +74,7 @@ def span_attention(queries: Tensor, contexts: Sequence[KeysAndValues]) -> Tensor
 
 @dataclass(frozen=True)
 class Kernels:
-    """The back end that an expert computes with. `selection` makes all but the plain one."""
+    """The kernels that an expert computes with. `selection` chooses them for a device."""
 
     add_norm: Callable[[Tensor, Product | None, RMSNorm, Format], tuple[Tensor, Rows]]
     rope_write: Callable[[Product, int, tuple[RMSNorm, RMSNorm], RotaryEmbedding, Attention, int], Tensor]
@@ -98,5 +98,5 @@ PLAIN = Kernels(add_norm, rope_write, swiglu, quantise, paged_attention, span_at
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Fused kernels launch on the current GPU. This is for a thread that is not a stage's own."""
+    """Make `device` current for fused kernels, in a thread that has not adopted a `StageStream`."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

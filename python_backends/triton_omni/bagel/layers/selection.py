@@ -18,9 +18,9 @@ from triton_omni.bagel.linear.quantised import quantise
 from triton_omni.bagel.linear.tuning import tune
 from triton_omni.bagel.spec.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 
-# Relative errors, by the dtype of a result. In 8 bits, twins round a few values to different neighbours.
+# The relative errors allowed, by dtype. In 8 bits, the two versions round a few values differently.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 0.01, torch.int8: 0.015, torch.float8_e4m3fn: 0.025}
-_LENGTHS = (1, 70, 2100)  # of the rows' contexts: one token, a broken block, and several tiles in a split
+_LENGTHS = (1, 70, 2100)  # the contexts: one token, a partial block, and several tiles in a split
 _ROWS, _SPAN_TOKENS = len(_LENGTHS), 20
 
 Results = Iterator[tuple[Rows, Format]]  # each with the format that it was asked for
@@ -36,27 +36,29 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance  # not for NaN
+        return self.error <= self.tolerance  # a NaN fails
 
 
 @dataclass(frozen=True)
 class KernelCheck:
+    """Compares a kernel with its plain version, in every form that a model calls. That also compiles it."""
+
     config: TransformerConfig
     device: torch.device
     dtype: torch.dtype
     into: Format
-    sums: torch.dtype  # of the values of a projection's product
+    sums: torch.dtype  # the dtype of a projection's unscaled result
 
     @property
     def names(self) -> list[str]:
-        """The kernels that have work here. The others call their twins, so a check proves nothing."""
+        """The kernels worth checking here. The others would only call their plain versions."""
         queries = torch.empty(0, self.config.head_size, device=self.device, dtype=self.dtype)
         has_work = {"quantise": self.into is not None, "span_attention": gives_weights(queries)}
         return [name for name in KERNEL_NAMES if has_work.get(name, True)]
 
     @torch.no_grad()
     def compare(self, kernels: Kernels, name: str) -> Comparison:
-        """The result that is furthest from its twin's, for its tolerance."""
+        """Return the worst comparison among the kernel's results, relative to each one's tolerance."""
         pairs = zip(self.run(kernels, name), self.run(PLAIN, name), strict=True)
         comparisons = []
         with on_device(self.device):
@@ -78,7 +80,7 @@ def _numbers(rows: Rows, into: Format) -> Tensor:
 
 
 class _Calls:
-    """A method for each kernel. Every instance draws the same arguments."""
+    """Calls each kernel with random arguments. Every instance draws the same ones."""
 
     def __init__(self, check: KernelCheck) -> None:
         self._check, self._config = check, check.config
@@ -116,7 +118,9 @@ class _Calls:
         pages = PageTable(blocks.to(device), torch.tensor(_LENGTHS, device=device))
         cache = self._normal(*config.kv_shape(count * BLOCK_TOKENS)[1:])
         queries = self._normal(_ROWS, config.heads, config.head_size)
-        for row in kernels.paged_attention(queries, cache, pages):  # a long context's result is the smallest
+        for row in kernels.paged_attention(
+            queries, cache, pages
+        ):  # a large row would hide a small one's error
             yield row, None
 
     def span_attention(self, kernels: Kernels) -> Results:
@@ -185,7 +189,7 @@ def choose_kernels(
 def kernel_check(
     config: TransformerConfig, device: torch.device, dtype: torch.dtype, quantize: str | None
 ) -> KernelCheck:
-    """A projection is asked what it takes and gives, as that depends on the device."""
+    """Make the check for a device. A small projection is run, as its 8-bit formats depend on the device."""
     if quantize is None:
         return KernelCheck(config, device, dtype, None, dtype)
     linear = Linear(64, 64, device="meta", dtype=dtype, bias=False)

@@ -1,4 +1,4 @@
-"""Fill a model from a checkpoint. Models start on the meta device, so nothing can be left random."""
+"""Fills a model from a checkpoint. Models start on the meta device, so no weight can be left random."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -24,12 +24,12 @@ from triton_omni.settings import Settings
 _Model = TypeVar("_Model", TextModel, ImageModel)
 
 QUANTISED_PARTS = ("text_expert", "image_expert")
-_IMAGE_PARTS = ("image_expert", "vit")  # only ever given a whole picture's rows
+_IMAGE_PARTS = ("image_expert", "vit")  # these always get all rows of a picture at once
 _NAMED_AT_MOST = 8
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The device called `name`; by default the GPU, if there is one."""
+    """Return the device called `name`. The default is the GPU, if there is one."""
     if name != "cpu" and not torch.cuda.is_available():
         refuse_unusable_gpu(torch.__version__, torch.version.cuda)
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -75,16 +75,16 @@ def load(
             if name == "markers":
                 markers = Tokenizer(checkpoint).markers
                 parts = [parts[0][[markers.image_start, markers.image_end]]]
-            # cat copies, which frees the model from the file's mapping.
+            # `cat` makes a copy, so the model does not keep the file mapped.
             value = torch.cat(parts).to(device, vae_dtype if name.startswith("vae.") else dtype)
             setattr(module, attribute, nn.Parameter(value, requires_grad=False))
             del parts, value
-        if isinstance(module, Linear):  # at once, so that only one weight is ever held twice
+        if isinstance(module, Linear):  # tuning copies the weight, so each is tuned before the next is read
             own_format = quantize if prefix.startswith(QUANTISED_PARTS) else None
             tune(module, own_format, "image" if prefix.startswith(_IMAGE_PARTS) else "text")
         if offloaded and isinstance(module, Layer) and prefix.startswith("image_expert"):
             offloaded.offload(module)
-        if offload and prefix == "vit" and device.type == "cuda":  # a CPU's is packed, and in host memory
+        if offload and prefix == "vit" and device.type == "cuda":  # on a CPU it is in host memory already
             offload_between_calls(module)
     model.text_expert = text_expert or model.text_expert
     return model.eval()
@@ -118,7 +118,7 @@ def _read(checkpoint: Checkpoint, name: str, device: torch.device) -> Tensor:
 
 
 def check_weights(checkpoint: Checkpoint, settings: Settings) -> None:
-    """Refuse at once what any stage of this host would, as another may first load for minutes."""
+    """Check the tensors of all stages on this host now, as the first stage may take minutes to load."""
     with torch.device("meta"):
         if settings.runs("ar"):
             _check(checkpoint, sources(TextModel(checkpoint.config)))
@@ -147,4 +147,4 @@ def _check(checkpoint: Checkpoint, wanted: Mapping[str, Mapping[str, tuple[int, 
         named.append(f"and {len(faults) - len(named)} more")
     if first not in checkpoint.tensors:
         named.append(f"it has only some tensors of the {part}, and --base-model supplies only whole parts")
-    raise SetupError(f"{files[0].parent}: {'; '.join(named)}")  # which may be the base
+    raise SetupError(f"{files[0].parent}: {'; '.join(named)}")  # this folder may be the base model's

@@ -1,4 +1,4 @@
-"""LoRA adapters that requests switch between."""
+"""Loads the LoRA adapters that requests can choose."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,11 @@ from triton_omni.bagel.loading.tensor_names import sources
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.settings import Settings
 
-_Weights = dict[str, tuple[int, ...]]  # the stored ones that a projection stacks, with their shapes
+_Weights = dict[str, tuple[int, ...]]  # the shapes of the stored tensors that a projection stacks
 
 
 def attach_adapters(model: ImageModel, checkpoint: Checkpoint, settings: Settings) -> None:
-    """Load those of `settings.lora` onto the model's device."""
+    """Load the checkpoint's switchable adapters onto the model's device."""
     for adapter in checkpoint.adapters.values():
         model.image_expert.adapters[adapter.digest] = {
             place: _load(adapter, weights, model.markers, rotate=settings.quantize is not None)

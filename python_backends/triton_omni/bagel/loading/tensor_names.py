@@ -1,4 +1,4 @@
-"""Which checkpoint tensors each of our parameters is made of."""
+"""Maps the model's parameters to the checkpoint's tensors."""
 
 import re
 
@@ -35,7 +35,7 @@ _RENAMES = {
 
 
 def sources(model: TextModel | ImageModel) -> dict[str, dict[str, tuple[int, ...]]]:
-    """For each parameter, the names and shapes of the stored tensors that are stacked to make it.
+    """Return the names and shapes of the stored tensors that are stacked to make each parameter.
 
     `markers` is the exception: it is two rows of its source.
     """
@@ -66,7 +66,7 @@ def _stored_name(name: str) -> str:
 
 
 def stored_shapes(config: BagelConfig) -> dict[str, tuple[int, ...]]:
-    """Every tensor that a checkpoint of these sizes must hold."""
+    """Return the name and shape of every tensor that a checkpoint of these sizes must hold."""
     with torch.device("meta"):
         stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
     return {name: shape for parts in stored for name, shape in parts.items()}

@@ -51,7 +51,7 @@ def write_configs(folder: Path, config: BagelConfig) -> None:
 
 
 def randomise(name: str, weight: torch.Tensor, generator: torch.Generator) -> None:
-    """Scaled so that every layer keeps its input's size, and the result depends on all of them."""
+    """Fill `weight` so that a layer keeps the magnitude of its input, and every layer affects the result."""
     if weight.ndim > 1:
         centre, spread = 0.0, 1.0 if "embed_tokens" in name else (3 / weight[0].numel()) ** 0.5
     else:

@@ -21,7 +21,7 @@ def _embedding(rows: int, width: int) -> nn.Embedding:
 
 
 class TextModel(nn.Module):
-    """What the AR stage holds."""
+    """The weights of the AR stage."""
 
     def __init__(self, config: BagelConfig) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class TextModel(nn.Module):
 
 
 class ImageModel(nn.Module):
-    """What the DiT stage holds. It embeds no token but the two image markers."""
+    """The weights of the DiT stage. Of the token embeddings, it has only the two image markers."""
 
     def __init__(self, config: BagelConfig) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class ImageModel(nn.Module):
         return self.embed_patches(patches, time, self.latent_positions(rows, patches.shape[1] // rows))
 
     def embed_patches(self, patches: Tensor, time: Tensor, places: Tensor) -> Tensor:
-        """`embed_latent` for a caller that keeps its patches' `latent_positions`."""
+        """Like `embed_latent`, but with `places` already looked up in `latent_positions`."""
         dtype = self.markers.dtype
         steps = torch.arange(_TIME_FREQUENCIES, device=time.device)
         angles = time[:, None, None] * torch.exp(-math.log(10_000) * steps / _TIME_FREQUENCIES)

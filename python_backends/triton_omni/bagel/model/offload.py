@@ -1,8 +1,8 @@
-"""Weights that stay in host memory until they are used: the image expert's projections, and the ViT.
+"""Keeps the image expert's projections and the ViT in host memory until they are used.
 
-The expert's reach the device one layer ahead. The device has two slots, one for the even layers and one for
-the odd. A projection's weight *is* its slot's tensor, for good, so the same kernels read the same bytes in
-the same layout as without offloading. Norms, biases, scales and adapters are small, and stay on the device.
+The expert's weights are copied to the device one layer ahead, into one slot for even layers and one for odd.
+A projection's weight is always its slot's tensor, so the same kernels read the same bytes in the same layout
+as without offloading. Norms, biases, scales and adapters are small, and stay on the device.
 """
 
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ from triton_omni.device.streams import stream_for
 _SLOTS = 2
 _ALIGNMENT = 256
 
-Copies = list[tuple[Tensor, Tensor]]  # each a slot's tensor, and what the host has for it
+Copies = list[tuple[Tensor, Tensor]]  # pairs of a slot's tensor and its source on the host
 
 
 class _Slot:
-    """Room for one layer. Only the device ever waits here, never the host."""
+    """Device memory for one layer. Its methods make streams wait, and never block the host."""
 
     def __init__(self, stream: "torch.cuda.Stream | None") -> None:
-        self._stream = stream  # for the copies; a CPU has none, and copies at once
+        self._stream = stream  # a CPU has no stream, and copies at once
         self._tensors: dict[object, Tensor] = {}
         self._holds: Copies | None = None
         self._arrival: torch.cuda.Event | None = None
@@ -41,18 +41,18 @@ class _Slot:
         return self._tensors[key]
 
     def _record_stream(self, tensor: Tensor) -> None:
-        if self._stream is not None:  # or a copy that is under way could write to it once it is freed
+        if self._stream is not None:  # a running copy could otherwise write to it after it is freed
             tensor.record_stream(self._stream)
 
     def free(self) -> None:
-        """Its tensors keep their shapes, and get memory again at the next `fill`."""
+        """Free the slot's memory. Its tensors keep their shapes, and the next `fill` allocates them again."""
         self._holds = None
         for tensor in self._tensors.values():
             if not tensor.is_mkldnn:
                 tensor.untyped_storage().resize_(0)
 
     def fill(self, copies: Copies) -> None:
-        """The copy begins once the work that is queued so far has ended, as that may still read the slot."""
+        """Queue a layer's copies behind all work queued so far, as that work may still read the slot."""
         if self._holds is copies:
             return
         self._holds = None
@@ -70,13 +70,13 @@ class _Slot:
         self._holds = copies
 
     def wait(self) -> None:
-        """Work that is queued from now on sees the last `fill`."""
+        """Make the current stream wait for the last `fill`."""
         if self._stream is not None and self._arrival is not None:
             torch.cuda.current_stream(self._stream.device).wait_event(self._arrival)
 
 
 class OffloadedExpert(Expert):
-    """For one thread at a time."""
+    """An expert whose projections live in host memory. Only one thread at a time may use it."""
 
     def __init__(self, config: TransformerConfig, device: torch.device) -> None:
         super().__init__(config)
@@ -101,10 +101,10 @@ class OffloadedExpert(Expert):
         self._copies.append(list(zip(targets, _on_host(weights), strict=True)))
 
     def layer(self, index: int) -> Layer:
-        """Its weights are in place for the work that is queued before the next call."""
-        following = (index + 1) % len(self._copies)  # after the last comes the next pass's first
+        """Return a layer, valid for work that is queued before the next call. Prefetch the next layer."""
+        following = (index + 1) % len(self._copies)  # the last layer prefetches the first
         slot, other = self._slots[index % _SLOTS], self._slots[following % _SLOTS]
-        slot.fill(self._copies[index])  # does nothing if the last call has foreseen this one
+        slot.fill(self._copies[index])  # this does nothing if the previous call prefetched it
         slot.wait()
         if other is not slot:
             other.fill(self._copies[following])
@@ -116,7 +116,7 @@ class OffloadedExpert(Expert):
 
 
 def offload_between_calls(module: nn.Module) -> None:
-    """For a module that runs seldom. During a call, its weights take room that denoising leaves free."""
+    """Keep a module's weights on the device only during its calls, in memory that denoising has freed."""
     places = [
         (owner, *named) for owner in module.modules() for named in owner.named_parameters(recurse=False)
     ]
@@ -146,12 +146,12 @@ def _copy(copies: Copies) -> None:
 
 
 def _row_major(weight: Tensor) -> Tensor:
-    """8-bit weights are transposed views. A copy between contiguous tensors is one transfer and no kernel."""
+    """Undo the transposed view of an 8-bit weight, as a contiguous copy is one transfer and no kernel."""
     return weight if weight.is_mkldnn or weight.is_contiguous() else weight.T
 
 
 def _on_host(weights: Sequence[Tensor]) -> list[Tensor]:
-    """In one buffer, as torch rounds each pinned one up to a power of two. oneDNN's stay as they are."""
+    """Copy all but oneDNN's weights into one host buffer, as torch rounds each pinned buffer up to 2^n."""
     sizes = [0 if each.is_mkldnn else each.nbytes + -each.nbytes % _ALIGNMENT for each in weights]
     *starts, total = accumulate(sizes, initial=0)
     try:

@@ -1,4 +1,4 @@
-"""Between images and rows of patches."""
+"""Cuts images into patches and joins them again, and embeds a patch's position."""
 
 import torch
 from torch import Tensor

@@ -15,7 +15,7 @@ from triton_omni.bagel.linear.low_rank import Adapter
 from triton_omni.bagel.spec.config import TransformerConfig
 from triton_omni.device.streams import ONE_STREAM, SecondStream
 
-# The residual stream, and an MLP's output that has yet to be added to it. The next norm does that in passing.
+# The residual stream, and an MLP's output that is still to be added. The next norm's kernel adds it.
 Residual = tuple[Tensor, Product | None]
 
 
@@ -33,7 +33,7 @@ class TokenGroup:
     adapter_scale: float = 1.0
 
     def multiply(self, rows: Rows, projection: Linear, place: tuple[int, str]) -> Product:
-        """`place` is the projection's layer and name."""
+        """Apply a projection and the group's adapter. `place` is the projection's layer and name."""
         if self.adapter and (update := self.adapter.get(place)):
             return update.product(projection, rows, self.adapter_scale)
         return projection.product(rows, self.separate_rows)
@@ -53,14 +53,14 @@ class Layer(nn.Module):
         self.down_proj = Linear(config.mlp_width, config.width, bias=False)
 
     def project(self, residual: Residual, group: TokenGroup, index: int) -> tuple[Tensor, Tensor]:
-        """Everything before attention: write the keys and values. Return the hidden states and queries."""
+        """Run the layer up to attention. Write the keys and values, and return hidden states and queries."""
         kernels, qkv_proj = group.expert.kernels, self.qkv_proj
         hidden, normed = kernels.add_norm(*residual, self.input_layernorm, qkv_proj.input_format)
         qkv, norms = group.multiply(normed, qkv_proj, (index, "qkv_proj")), (self.q_norm, self.k_norm)
         return hidden, kernels.rope_write(qkv, self.kv_heads, norms, group.rotation, group.attention, index)
 
     def finish(self, hidden: Tensor, attended: Tensor, group: TokenGroup, index: int) -> Residual:
-        """Everything after attention."""
+        """Run the rest of the layer after attention, in chunks of rows if the projections need that."""
         most = self.gate_up_proj.most_rows(hidden.device)
         if most is None or len(hidden) <= most:
             return self._finish_rows(hidden, attended, group, index)
@@ -75,7 +75,7 @@ class Layer(nn.Module):
         kernels, separate, into = group.expert.kernels, group.separate_rows, self.o_proj.input_format
         update = group.multiply(kernels.quantise(attended, into), self.o_proj, (index, "o_proj"))
         hidden, normed = kernels.add_norm(hidden, update, self.post_attention_layernorm, into)
-        del update  # a pass peaks in the MLP, where nothing stays longer than it must
+        del update  # memory peaks in the MLP, so each tensor is freed as early as possible
         gate_up = group.multiply(normed, self.gate_up_proj, (index, "gate_up_proj"))
         del normed
         gated = kernels.swiglu(gate_up, into, separate)
@@ -87,7 +87,7 @@ class Expert(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.kernels = PLAIN
-        self.adapters: dict[str, Adapter] = {}  # by digest; they act only on a group that names one
+        self.adapters: dict[str, Adapter] = {}  # by digest; one applies only to groups that name it
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -97,7 +97,7 @@ class Expert(nn.Module):
         return layer
 
     def make_room(self) -> None:
-        """Free the device of what the next pass will bring back. This class keeps all its weights there."""
+        """Free device memory that the next pass can fill again. Only an `OffloadedExpert` has any."""
 
     def output(self, residual: Residual) -> Tensor:
         _, normed = self.kernels.add_norm(*residual, self.norm, None)
@@ -121,7 +121,7 @@ def run_layers(groups: Sequence[TokenGroup], for_first: SecondStream = ONE_STREA
 def _run_layer(
     index: int, groups: Sequence[TokenGroup], residuals: list[Residual], for_first: SecondStream
 ) -> None:
-    """It updates `residuals` in place, so that the last layer's are freed before the MLP's peak."""
+    """Update `residuals` in place, so that the previous layer's are freed before the MLP's memory peak."""
     layers, projected = [group.expert.layer(index) for group in groups], []
     streams = [for_first, *[ONE_STREAM] * len(groups[1:])]
     for n, group in enumerate(groups):

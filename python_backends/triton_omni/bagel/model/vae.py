@@ -116,14 +116,14 @@ class Vae(nn.Module):
         self.decoder = _decoder(config)
 
     def encode(self, pixels: Tensor, noise: Tensor) -> Tensor:
-        """Pixels in [-1, 1] to a float32 latent. `noise` has as many numbers as the latent."""
+        """Encode pixels in [-1, 1] as a float32 latent. `noise` has as many numbers as the latent."""
         mean, log_variance = self.encoder(self._as_input(pixels)).float().chunk(2, 1)
         sample = mean + torch.exp(log_variance / 2) * noise.reshape(mean.shape)
         latent: Tensor = LATENT_SCALE * (sample - LATENT_SHIFT)
         return latent
 
     def decode(self, latent: Tensor) -> Tensor:
-        """A latent to float32 pixels, nominally in [-1, 1]."""
+        """Decode a latent to float32 pixels, nominally in [-1, 1]."""
         pixels: Tensor = self.decoder(self._as_input(latent / LATENT_SCALE + LATENT_SHIFT))
         return pixels.float()
 

@@ -1,1 +1,1 @@
-"""A model's sizes, and what follows from them. It imports no torch."""
+"""A model's sizes, and the picture sizes that follow from them. This package does not import torch."""

@@ -49,7 +49,7 @@ class TransformerConfig:
         return (self.layers, 2, self.kv_heads, tokens, self.head_size)
 
     def as_json(self) -> dict[str, object]:
-        """Under the names that a Hugging Face config has."""
+        """Return the sizes under the keys of a Hugging Face config."""
         sizes = {key: getattr(self, field) for field, key in _SIZE_KEYS.items()}
         return {**sizes, "rope_theta": self.rope_theta, "rms_norm_eps": self.norm_eps}
 
@@ -69,7 +69,7 @@ class VitConfig:
 
 @dataclass(frozen=True)
 class VaeConfig:
-    widths: tuple[int, ...]  # one a level, from the pixels inwards
+    widths: tuple[int, ...]  # one for each level, starting at full resolution
     blocks: int
     channels: int
 

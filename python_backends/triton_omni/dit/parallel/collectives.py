@@ -1,6 +1,6 @@
 """A rank's end of `torch.distributed`: NCCL between GPUs, and gloo between CPUs.
 
-It holds a back end of its own and not the default group, as it must be replaced whenever a rank is lost.
+It uses a back end of its own, not the default group, as the back end is replaced whenever a rank is lost.
 """
 
 import os
@@ -16,20 +16,20 @@ from torch import Tensor, distributed
 from triton_omni.api.errors import SetupError
 from triton_omni.runtime.threads import spawn
 
-_TIMEOUT = timedelta(minutes=15)  # the libraries' own, which `Ranks` always comes before
+_TIMEOUT = timedelta(minutes=15)  # for NCCL and gloo; the limits in `Ranks` always expire first
 _POLL = timedelta(milliseconds=100)
 _ABORT_S = 2
 _NCCL_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NET": "Socket",  # for GPUs that have neither a link nor shared memory
-    "NCCL_RAS_ENABLE": "0",  # or it would listen on a fixed port
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or torch would end the leader for a follower's fault
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # or torch would go on reading the rendezvous file
+    "NCCL_RAS_ENABLE": "0",  # NCCL would otherwise listen on a fixed port
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # torch would otherwise end the leader if a follower fails
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # torch would otherwise keep reading the rendezvous file
 }
 
 
 class CollectiveError(Exception):
-    """Usually the effect of a fault of another rank's."""
+    """A collective failed, which usually means that another rank has failed."""
 
 
 def require_backend(device: torch.device) -> None:
@@ -42,18 +42,18 @@ class Collectives:
     """All ranks make the same calls in the same order. On a GPU a call only queues work."""
 
     def __init__(self, rendezvous: str, rank: int, size: int, device: torch.device) -> None:
-        """Return once all ranks have come to the file `rendezvous`."""
+        """Block until all ranks have connected through the file `rendezvous`."""
         self.rank, self.size, self._device = rank, size, device
-        self._unfinished: deque[Any] = deque()  # the leader's
+        self._unfinished: deque[Any] = deque()  # only the leader keeps these
         self._backend = _connect(rendezvous, rank, size, device)
-        self.all_gather(torch.zeros(1, device=device))  # NCCL connects at the first
+        self.all_gather(torch.zeros(1, device=device))  # NCCL connects at the first collective
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Fill it with the leader's."""
+        """Overwrite `tensor` with the leader's values."""
         self._run(lambda backend: backend.broadcast([tensor]))
 
     def scatter(self, own: Tensor, shares: Sequence[Tensor] = ()) -> Tensor:
-        """Fill `own` with this rank's among the leader's `shares`."""
+        """Fill `own` with this rank's element of `shares`, which only the leader passes."""
         self._run(lambda backend: backend.scatter([own], [list(shares)] if shares else []))
         return own
 
@@ -64,18 +64,18 @@ class Collectives:
         return gathered
 
     def oldest_unfinished(self) -> object | None:
-        """For the one thread that watches."""
+        """Return the oldest collective that is still running. Only the monitoring thread may call this."""
         while self._unfinished and self._unfinished[0].is_completed():
             self._unfinished.popleft()
         return self._unfinished[0] if self._unfinished else None
 
     def abort(self) -> None:
-        """Release whoever waits, the device included. Queued collectives then leave wrong values."""
+        """Unblock every waiting thread and the device. Queued collectives then produce wrong values."""
         last, self._backend = [self._backend], None
         self._unfinished.clear()
 
         def drop() -> None:
-            if self._device.type == "cuda":  # gloo's does nothing, and torch 2.6 has none
+            if self._device.type == "cuda":  # gloo's abort does nothing, and is missing in torch 2.6
                 last[0].abort()
             last.clear()
 
@@ -92,7 +92,7 @@ class Collectives:
             while self._device.type == "cpu" and not work.is_completed():
                 if self._backend is None:
                     raise CollectiveError("the group was given up")
-                with suppress(RuntimeError):  # the last wait raises again, unless this was the poll's end
+                with suppress(RuntimeError):  # a time-out raises too; the final wait repeats a real error
                     work.wait(_POLL)
             work.wait()
         except torch.OutOfMemoryError:
@@ -107,7 +107,7 @@ def _connect(rendezvous: str, rank: int, size: int, device: torch.device) -> Any
     if device.type == "cuda":
         os.environ.update(_NCCL_ENVIRONMENT)
         backend, options = library.ProcessGroupNCCL, library.ProcessGroupNCCL.Options()
-        # From torch 2.16 it would take GPU number `rank`; before, it follows the first tensor.
+        # From torch 2.16 the default is GPU number `rank`. Earlier versions use the first tensor's GPU.
         if "device_id" in backend.__init__.__doc__:  # where pybind11 keeps the signature
             placement["device_id"] = device
     else:

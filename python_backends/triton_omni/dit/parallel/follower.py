@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It does as it is told, in order, until its leader ends it."""
+"""The process of a rank other than 0. It executes the leader's instructions in order until it is killed."""
 
 import os
 import threading
@@ -50,7 +50,7 @@ class Follower:
 
 
 def main(rank: int) -> None:
-    """The standard input is the socket."""
+    """Run a follower. Its standard input is a socket to the leader."""
     leader, follower, sending = Connection(0), Follower(rank), threading.Lock()
 
     def beat() -> None:
@@ -73,4 +73,4 @@ def main(rank: int) -> None:
         detail = f"cannot start: {error}" if isinstance(error, SetupError) else messages.describe(error)
         with suppress(OSError), sending:
             leader.send(messages.Fault(detail))
-    heart.join()  # an exit would only be mistaken for the cause
+    heart.join()  # if it exited, the leader might report the exit instead of the fault

@@ -1,4 +1,4 @@
-"""Keeps a stage's ranks at work. After a fault it fails the jobs, and starts all followers again."""
+"""Supervises a stage's ranks. After a fault it fails the running jobs, and restarts all followers."""
 
 import logging
 import threading
@@ -33,15 +33,15 @@ _SELF_CHECK_S = 300
 _CLOSE_S = 30  # a process that is stuck in its GPU's driver outlasts SIGKILL
 _P2P_ADVICE = "ACS or an IOMMU may block copies between the GPUs, so try again with NCCL_P2P_DISABLE=1"
 
-CheckRanks = Callable[[MakePass], None]  # of new ranks, with their passes. It may raise a `SetupError`
+CheckRanks = Callable[[MakePass], None]  # tests newly started ranks, and may raise `SetupError`
 
 
 class _Stuck(Exception):
-    """New followers do not help, so the leader's device is suspect. A crash gets its process replaced."""
+    """Restarting followers has not helped, so the leader's device may be broken. This crashes its process."""
 
 
 class _Closed(Exception):
-    """Ends whichever wait the group is in."""
+    """Interrupts the supervising thread's wait when the group is closed."""
 
 
 class _LeadingPass(SharePass):
@@ -60,7 +60,7 @@ class _LeadingPass(SharePass):
     def run(
         self, expert: Expert, patches: Tensor | None, *, kv_only: bool, lora: Lora | None = None
     ) -> Tensor | None:
-        require_adapter(expert, lora)  # now, as a failure in the pass would cost the group
+        require_adapter(expert, lora)  # checked first, as a failure inside the pass restarts all ranks
         cache, places = self.contexts[0].cache, [(c.slots, c.span, c.position) for c in self.contexts]
         run = messages.Run(id(cache), places, self._once, expert is self._model.text_expert, kv_only, lora)
         with self._turn, self._ranks.following(run, cache):
@@ -69,7 +69,7 @@ class _LeadingPass(SharePass):
 
 class RankGroup:
     def __init__(self, devices: Sequence[torch.device], load: messages.LoadModel, folder: Path) -> None:
-        """The followers begin to `load` at once, beside the leader. They meet in `folder`."""
+        """Start the followers, which `load` while the leader does. Their rendezvous file is in `folder`."""
         require_backend(devices[0])
         self.outage: StageFailed | None = RankLost("the ranks have not started yet")
         self.on_loss: Callable[[StageFailed], None] = lambda error: None
@@ -77,11 +77,11 @@ class RankGroup:
         self._self_check: CheckRanks | None = None
         self._started: Future[None] = Future()
         self._closed = threading.Event()
-        self._turn = threading.Lock()  # a lost group's last pass may not have left the model yet
+        self._turn = threading.Lock()  # a failed group's last pass may still be using the model
         self._thread = spawn("dit-ranks", self._keep)
 
     def start(self, self_check: CheckRanks) -> None:
-        """Once the leader has loaded. Return when the ranks work, or raise a `SetupError`."""
+        """Call this once the leader has loaded. It returns when the ranks work, or raises `SetupError`."""
         self._self_check = self_check
         self._started.result()
 
@@ -111,7 +111,7 @@ class RankGroup:
                         return
                     if isinstance(error, _Stuck):
                         raise
-                    # Before the ranks are closed, which lets a GPU finish its jobs with wrong values.
+                    # Fail the jobs first, as closing the ranks lets a GPU finish them with wrong values.
                     self.outage = RankLost(f"{detail}, and the ranks are starting again")
                     self.on_loss(self.outage)
                     _log.error("dit: %s", self.outage.detail)
@@ -145,7 +145,7 @@ class RankGroup:
     def _run(
         self, ranks: Ranks, work: Callable[[], None], limit_s: float, ended: Callable[[], bool] = lambda: True
     ) -> bool:
-        """In another thread, as it may hang. Return whether it has returned, and `ended`, in time."""
+        """Run `work` in a thread, as it may hang. Return whether it finished and `ended()` held in time."""
 
         def on_the_leaders_device() -> None:
             with torch.no_grad(), on_device(self._devices[0]):
@@ -163,7 +163,7 @@ class RankGroup:
         return True
 
     def _wait_for_the_model(self) -> None:
-        with self._turn:  # the self_check's own passes use the model too
+        with self._turn:  # the self-check's unsplit passes also use the model, without this lock
             pass
 
     def _try(self, ranks: Ranks) -> None:

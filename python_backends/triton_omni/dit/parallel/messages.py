@@ -1,4 +1,4 @@
-"""What a leader and a follower tell each other, pickled, over a socket pair that only the two hold."""
+"""The messages between the leader and a follower. They are pickled, over a private socket pair."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from triton_omni.bagel.model.models import ImageModel
 from triton_omni.jobs.messages import Lora
 
 HEARTBEAT_S = 0.5
-ECHO_S = 2.0  # a failed collective is reported only after this, so that its cause is heard first
+ECHO_S = 2.0  # a failed collective is reported after this delay, so that its cause arrives first
 
 LoadModel = Callable[[torch.device], ImageModel]  # it must pickle
 
@@ -26,7 +26,7 @@ class Connect(NamedTuple):
 
 
 class Keep(NamedTuple):
-    """A job's cache, whose values follow in a broadcast."""
+    """Allocate a job's KV cache. Its values follow in a broadcast."""
 
     cache: int
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Free(NamedTuple):
 
 class Run(NamedTuple):
     cache: int
-    contexts: list[tuple[range, range, int]]  # the rest of each `BranchKv`
+    contexts: list[tuple[range, range, int]]  # the slots, span and position of each `BranchKv`
     once: bool
     text_expert: bool
     kv_only: bool

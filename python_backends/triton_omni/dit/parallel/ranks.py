@@ -1,4 +1,4 @@
-"""The leader's followers, from their start to the first fault. None outlives that."""
+"""One generation of follower processes. All of them are killed at the first fault."""
 
 import os
 import secrets
@@ -26,9 +26,9 @@ from triton_omni.runtime.threads import Inbox, spawn
 _TICK_S = 0.1
 _SILENT_S = 8.0
 _SILENT_AT_START_S = 120.0  # importing torch, or compiling a kernel, can stop all of a process's threads
-# For one collective. A CPU can take minutes over a layer, and its ranks drift apart by as much.
+# The longest time in one collective. A CPU can take minutes for a layer, and its ranks drift as far apart.
 _STALLED_S = {"cuda": 10.0, "cpu": 600.0}
-# The kernel ends a follower with its leader, even a frozen one. Ctrl-C is the leader's to act on.
+# The kernel kills a follower, even a frozen one, when its leader dies. Only the leader handles Ctrl-C.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "  # first, as -c would import from the working folder
     "import ctypes, signal; ctypes.CDLL(None).prctl(1, signal.SIGKILL); "  # PR_SET_PDEATHSIG
@@ -43,18 +43,18 @@ class RankLost(StageFailed):
 
 
 class Ranks:
-    """One thread starts, watches and closes them. The followers end with that thread."""
+    """One thread must start, watch and close the followers, as the kernel kills them when it ends."""
 
     collectives: Collectives
 
     def __init__(self, devices: Sequence[torch.device], folder: Path) -> None:
-        self.at_work = False  # the limits on waiting are short from then on
+        self.at_work = False  # once this is set, the time limits are short
         self._devices, self._rendezvous = devices, folder / f"ranks-{secrets.token_hex(8)}"
         self._followers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
         self._loading = set(range(1, len(devices)))
         self._news: Inbox[tuple[int, messages.Heartbeat | messages.Fault]] = Inbox()
         self._instructions: SimpleQueue[messages.Instruction | None] = SimpleQueue()
-        self._caches: set[int] = set()  # that the followers have
+        self._caches: set[int] = set()  # the ids of the caches that the followers hold
         self._fault, self._closed = "the group was closed", threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -74,13 +74,13 @@ class Ranks:
         return not self._loading
 
     def join(self) -> None:
-        """Once they are `loaded`. This waits for all, so it is not for the thread that watches."""
+        """Connect the ranks once they are `loaded`. This blocks, so the watching thread must not call it."""
         self._instructions.put(messages.Connect(str(self._rendezvous), len(self._devices)))
         self.collectives = Collectives(str(self._rendezvous), 0, len(self._devices), self._devices[0])
 
     @contextmanager
     def following(self, run: messages.Run, cache: Tensor) -> Iterator[None]:
-        """They make a pass while the block makes the leader's. A failure leaves all out of step."""
+        """Make the followers run the pass that the block runs here. Any failure ends the whole group."""
         try:
             if run.cache not in self._caches:
                 self._caches.add(run.cache)
@@ -103,7 +103,7 @@ class Ranks:
         oldest, oldest_since = None, 0.0
         while not until():
             before, news = time.monotonic(), self._news.take_all(_TICK_S)
-            clock += min(time.monotonic() - before, 2 * _TICK_S)  # a paused container is nobody's fault
+            clock += min(time.monotonic() - before, 2 * _TICK_S)  # time in a paused container does not count
             for rank, message in news:
                 if isinstance(message, messages.Fault):
                     raise self._lost(f"{self._name(rank)} {message.detail}")
@@ -126,14 +126,14 @@ class Ranks:
         self._instructions.put(None)
         for process, _ in self._followers.values():
             process.kill()
-        self._rendezvous.unlink(missing_ok=True)  # first, or the store would write to it as it is dropped
+        self._rendezvous.unlink(missing_ok=True)  # or the FileStore would write to it when dropped
         if hasattr(self, "collectives"):
             self.collectives.abort()
         for thread in self._threads:
             thread.join()
         for _, connection in self._followers.values():
             connection.close()
-        self._rendezvous.unlink(missing_ok=True)  # which a follower may have made as it was killed
+        self._rendezvous.unlink(missing_ok=True)  # a dying follower may have created it again
 
     def _lost(self, fault: str) -> RankLost:
         self._fault = fault
@@ -155,11 +155,11 @@ class Ranks:
     def _send_instructions(self) -> None:
         while (instruction := self._instructions.get()) is not None:
             for _, connection in self._followers.values():
-                with suppress(OSError):  # its reader reports that
+                with suppress(OSError):  # `_attend_to` reports a broken connection
                     connection.send(instruction)
 
 
 def _free(cache: int, caches: set[int], instructions: SimpleQueue[messages.Instruction | None]) -> None:
-    """In whichever thread drops the leader's copy, however its job has ended. It must take no lock."""
+    """Free the followers' copies of a cache. This finalizer can run in any thread, so it takes no lock."""
     caches.discard(cache)
     instructions.put(messages.Free(cache))

@@ -1,7 +1,7 @@
 """One rank's part of a `SpanPass`. Every rank holds the whole context, and computes both markers.
 
-All shares are equally long, so the last ranks' may end in padding, or be nothing else. A padding row reads
-the context like any other, but its keys and values never reach it.
+All shares have the same length, so those of the last ranks may be partly or wholly padding. A padding row
+attends like any other, but its keys and values are never written to the context.
 """
 
 from collections.abc import Sequence
@@ -24,21 +24,21 @@ def share_length(patches: int, ranks: int) -> int:
 
 
 def exchanged_bytes(config: BagelConfig, patches: int, contexts: int, ranks: int, value_bytes: int) -> int:
-    """What all ranks together receive in a denoising step: embeddings, KV and velocities."""
+    """Return the bytes that all ranks receive in one denoising step: embeddings, KV and velocities."""
     sizes = config.transformer
     gathered = sizes.kv_bytes(contexts, value_bytes) + contexts * config.latent_size * value_bytes
     return (ranks - 1) * share_length(patches, ranks) * (sizes.width * value_bytes + ranks * gathered)
 
 
 class _ShareAttention(PatchAttention):
-    """The share is written to a buffer, and all ranks' buffers are gathered into the contexts."""
+    """Writes this rank's KV to a buffer, and gathers all ranks' buffers into the contexts."""
 
     def __init__(self, contexts: Sequence[BranchKv], kernels: Kernels, collectives: Collectives) -> None:
         super().__init__(contexts, kernels)
         self._contexts, self._patches, self._collectives = len(contexts), contexts[0].patches, collectives
         cache, rows = contexts[0].cache, len(contexts) * share_length(self._patches, collectives.size)
         self._buffer = cache.new_empty(*cache.shape[1:3], rows, cache.shape[4])
-        # One for all layers, as a queued collective holds on to its result.
+        # All layers share this tensor, as each queued collective would otherwise keep its own alive.
         self._gathered = cache.new_empty(collectives.size, *self._buffer.shape)
         self._whole = CachedAttention(self.layers, self.written)
         self.layers, self.written = [self._buffer] * len(cache), torch.arange(rows, device=cache.device)

@@ -1,4 +1,4 @@
-"""From exported graphs to plans."""
+"""Builds TensorRT plans from the exported ONNX graphs."""
 
 import logging
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What TensorRT needs of CUDA."""
+"""The CUDA calls that TensorRT needs: the GPU's name, and a stream to work on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

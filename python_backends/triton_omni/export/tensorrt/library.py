@@ -1,4 +1,4 @@
-"""Every call to TensorRT, and nothing else. Only running a plan needs a GPU to be tested for real."""
+"""All calls to the TensorRT library."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -18,7 +18,7 @@ def version() -> str:
 
 
 def build(graph: Path, shapes: Sequence[tuple[int, ...]], device: torch.device, *, tf32: bool) -> bytes:
-    """`shapes` are the input's smallest, usual and largest. The plan computes in the graph's own types."""
+    """Build a plan in the graph's own types. `shapes` are the input's smallest, usual and largest."""
     trt = _tensorrt()
     with gpu.working_on(device):
         builder = trt.Builder(_logger(trt))
@@ -30,7 +30,7 @@ def build(graph: Path, shapes: Sequence[tuple[int, ...]], device: torch.device, 
         profile, config = builder.create_optimization_profile(), builder.create_builder_config()
         profile.set_shape(INPUT, *shapes)
         config.add_optimization_profile(profile)
-        # Without it, the scratch memory of every shape is that of the largest. TensorRT 10.10 added it.
+        # Without this feature of TensorRT 10.10, every shape takes the scratch memory of the largest.
         if (resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None)) is not None:
             config.set_preview_feature(resize, True)
         if not tf32:
@@ -42,7 +42,7 @@ def build(graph: Path, shapes: Sequence[tuple[int, ...]], device: torch.device, 
 
 
 class Engine:
-    """A loaded plan, for one thread at a time. Its scratch memory is torch's, and held only during a call."""
+    """A loaded plan, for one thread at a time. It takes scratch memory from torch, only during a call."""
 
     def __init__(self, name: str, plan: bytes, device: torch.device) -> None:
         trt, self._name = _tensorrt(), name

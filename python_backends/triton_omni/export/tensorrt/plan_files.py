@@ -21,7 +21,7 @@ _LABELS = {"gpu": "GPU", "tensorrt": "TensorRT", "dtype": "dtype", "checkpoint":
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """It applies to height and width alike."""
+    """The range of sizes that a plan is built for. It applies to both height and width."""
 
     smallest: int
     usual: int
@@ -32,7 +32,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("must have 0 < smallest <= usual <= largest")
 
     def fitted_to(self, part: VisionPart) -> "Profile":
-        """From pixels of the picture to sizes that the part's input can have."""
+        """Convert from the picture's pixels to sizes that the part's input can have."""
         sides = (side // part.pixels // part.step * part.step for side in msgspec.structs.astuple(self))
         return Profile(*(min(max(side, part.step), part.largest) for side in sides))
 
@@ -63,13 +63,13 @@ class _Record(msgspec.Struct, frozen=True):
 
 
 def default_folder(fingerprint: str, dtype: str) -> Path:
-    """In a checkout. Each checkpoint and dtype has its own, so that serving another needs no tidying."""
+    """Return the checkout's folder for plans. Each checkpoint and dtype has its own, so none are replaced."""
     return _CHECKOUT / "engines" / "plans" / f"{fingerprint}-{dtype}"
 
 
 def write_plan(path: Path, plan: bytes, target: Target, profile: Profile) -> None:
     _write_record(path, _Record(target, profile, xxhash.xxh3_64_hexdigest(plan)))
-    write_atomically(path, plan)  # last, as its presence is what makes the stage use it
+    write_atomically(path, plan)  # written last, as the stage uses any plan that it finds
 
 
 def _write_record(path: Path, record: _Record) -> None:
@@ -77,7 +77,7 @@ def _write_record(path: Path, record: _Record) -> None:
 
 
 def read_plan(path: Path, target: Target) -> tuple[bytes, Profile]:
-    """TensorRT itself would load a plan of another checkpoint, and only warn of some other GPUs."""
+    """Read a plan, and check it. TensorRT would accept one for other weights, and some for other GPUs."""
     try:
         record = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=_Record)
         plan = path.read_bytes()
@@ -99,7 +99,7 @@ def read_plan(path: Path, target: Target) -> tuple[bytes, Profile]:
         raise SetupError(f"{path} was built for {' and for '.join(differences)}; {advice}")
     if xxhash.xxh3_64_hexdigest(plan) != record.checksum:
         raise SetupError(f"{path} is damaged, or is not the plan that its .json describes; {REBUILD}")
-    if record.target != target:  # of format 1; from now on it serves these very weights alone
+    if record.target != target:  # the record has format 1, so give it the full fingerprint
         try:
             _write_record(path, replace(record, target=target))
         except SetupError as error:

@@ -1,4 +1,4 @@
-"""Puts plans in the place of the image model's own VAE and ViT."""
+"""Replaces the image model's VAE and ViT by TensorRT plans."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-# To catch a wrong plan, not to measure a right one: in bfloat16 both sides round, each in its own way.
+# These only have to catch a wrong plan. In bfloat16, TensorRT and PyTorch round differently.
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 _CHECKED_STEPS = (12, 16)  # of height and of width
 
@@ -27,7 +27,7 @@ _CHECKED_STEPS = (12, 16)  # of height and of width
 def find_tensorrt_plans(
     checkpoint: Checkpoint, settings: Settings, device: torch.device
 ) -> dict[VisionPart, Path]:
-    """The plans that the DiT stage will use. A folder that the user named must hold at least one."""
+    """Return the plans that the DiT stage will use. A folder that the user named must hold at least one."""
     if settings.tensorrt_plans is not None:
         # Triton's Python takes file names to be ASCII, whatever the locale.
         folder = Path(os.fsdecode(settings.tensorrt_plans.encode(errors="surrogateescape")))
@@ -52,7 +52,7 @@ def find_tensorrt_plans(
 def use_tensorrt_plans(
     model: ImageModel, plans: dict[VisionPart, Path], fingerprint: str, dtype: str
 ) -> None:
-    """Each plan must first agree with the module that it replaces."""
+    """Replace modules by their plans. Raise if a plan's result differs from its module's."""
     if not plans:
         return
     from triton_omni.export.tensorrt import library  # imports onnx, which a stage without plans does not need

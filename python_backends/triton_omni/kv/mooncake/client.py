@@ -1,4 +1,4 @@
-"""Mooncake's binding, with exceptions for its codes and arrays for its pointers."""
+"""Wraps Mooncake's binding, so that it raises exceptions and takes arrays instead of pointers."""
 
 import ipaddress
 import logging
@@ -55,11 +55,11 @@ class Absent(Exception):
 
 
 class Unavailable(Exception):
-    """A failure that may pass. The message gives the reason."""
+    """A failure that may be temporary. The message gives the reason."""
 
 
 class Client:
-    """One connection. It finds a restarted master by itself. Only `__init__` and `close` hold the GIL."""
+    """One connection, which reconnects to a restarted master. Only `__init__` and `close` hold the GIL."""
 
     def __init__(self, settings: Settings, segment_bytes: int) -> None:
         """Lend Mooncake `segment_bytes` of this process's memory, which may be none."""
@@ -68,7 +68,7 @@ class Client:
         if settings.mooncake_protocol == "rdma":
             if not any(_RDMA_DEVICES.glob("uverbs*")):
                 raise SetupError(f"mooncake_protocol is rdma, but {_RDMA_DEVICES} has no device; use tcp")
-            os.environ["MC_FORCE_HCA"] = "1"  # or with no usable adapter it would take TCP, and say nothing
+            os.environ["MC_FORCE_HCA"] = "1"  # without an adapter, it would silently fall back to TCP
         master, devices = settings.mooncake_master, settings.mooncake_devices
         own_address = _address_towards(master)
         host, protocol = settings.mooncake_host or own_address, settings.mooncake_protocol
@@ -96,7 +96,7 @@ class Client:
             return _checked(self._native.get_size(name))
 
     def write(self, name: str, parts: Sequence[bytes | memoryview], segment: str, *, pinned: bool) -> None:
-        """If `name` exists, even half written, this keeps it and reports nothing."""
+        """Write an object. If `name` exists, even half written, Mooncake keeps it and reports success."""
         placement = self._library.ReplicateConfig()
         placement.preferred_segment, placement.with_hard_pin = segment, pinned
         arrays = [array for part in parts if (array := np.frombuffer(part, np.uint8)).size]
@@ -105,7 +105,7 @@ class Client:
             _checked(self._native.batch_put_from_multi_buffers([name], [addresses], [sizes], placement)[0])
 
     def read(self, name: str, size: int) -> Buffer:
-        """Always into new memory, so that a read that nobody waits for any more can harm nothing."""
+        """Read into new memory, so that an abandoned read cannot overwrite anything that is in use."""
         with self._call(), self._registered([np.empty(size, np.uint8)]) as (data,):
             _checked_read(self._native.get_into(name, data.ctypes.data, size))
             return data
@@ -127,7 +127,7 @@ class Client:
         with self._idle:
             self._closed = True
             idle = self._idle.wait_for(lambda: not self._calls, 3 * _SILENCE_S)
-        if idle:  # it frees what a call under way uses
+        if idle:  # closing frees memory that a running call uses
             self._native.close()
 
     @contextmanager
@@ -150,7 +150,7 @@ class Client:
         with ExitStack() as registrations:
             for array in arrays:
                 if self._native.register_buffer(array.ctypes.data, array.size):
-                    array = array.copy()  # another call has it, and no memory can be registered twice
+                    array = array.copy()  # another call has registered it, which is allowed only once
                     _checked(self._native.register_buffer(array.ctypes.data, array.size))
                 registrations.callback(self._native.unregister_buffer, array.ctypes.data)
                 registered.append(array)
@@ -192,7 +192,7 @@ def _import_library() -> ModuleType:
 
 
 def _address_towards(master: str) -> str:
-    """Also proves that the master is there, which Mooncake would find out slowly, holding the GIL."""
+    """Return our address on the route to `master`. Mooncake would notice its absence slowly, with the GIL."""
     try:
         with socket.create_connection(split_address(master), _SILENCE_S) as connection:
             return str(connection.getsockname()[0])
@@ -205,7 +205,10 @@ def _address_towards(master: str) -> str:
 
 @contextmanager
 def confined_to(host: str) -> Iterator[None]:
-    """If peers are told a loopback `host`, only this machine may reach the ports that the block opens."""
+    """If `host` is a loopback address, bind the ports that the block opens to the loopback device.
+
+    Mooncake's client listens on every address, and has no setting to change that.
+    """
     if not is_loopback(host):
         yield
         return

@@ -1,13 +1,13 @@
-"""What a key stands for in Mooncake. Keys are secrets, and the master lists and logs names."""
+"""The names of a key's objects in Mooncake. They are hashes, as keys are secret and the master logs names."""
 
 import hashlib
 import secrets
 
-UNCONFIRMED = "?"  # starts a key that was handed out before the master had its mark
+UNCONFIRMED = "?"  # the prefix of a key that was handed out before its mark reached the master
 
 
 def new_key(segment: str) -> str:
-    """The key tells a writer on any host where the entry belongs."""
+    """Make a key. It includes the segment, so that a writer on any host knows where the entry belongs."""
     return f"{secrets.token_hex(16)}@{segment}"
 
 
@@ -24,12 +24,12 @@ def entry(key: str) -> str:
 
 
 def mark(key: str) -> str:
-    """Exists while the key is open."""
+    """Name the object that exists while the key is open."""
     return _name("mark", plain(key))
 
 
 def owner_mark(segment: str) -> str:
-    """Exists while the segment's owner has open keys and the master knows of them."""
+    """Name the object that exists while the segment's owner has open keys that the master knows of."""
     return _name("roll", segment)
 
 

@@ -1,4 +1,4 @@
-"""The owner's keys. One thread brings the master into line with them, however long the master is away."""
+"""Tracks the owner's open keys. A thread mirrors them to the master, and catches up after an outage."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ _SECOND_SWEEP_S = 10.0  # for a writer that saw the mark just before the release
 class OpenKeys:
     def __init__(self, client: Client) -> None:
         self._client, self._owner_mark = client, names.owner_mark(client.segment)
-        self._changed = threading.Condition()  # over the next six
+        self._changed = threading.Condition()  # guards the next six fields
         self._open: set[str] = set()
         self._marked: set[str] = set()
         self._released: dict[str, float] = {}  # when each is due for removal
@@ -34,7 +34,7 @@ class OpenKeys:
         self._thread = spawn("mooncake-keys", self._run)
 
     def open(self) -> str:
-        """Never fails: if the master is away, the key is marked when it returns."""
+        """Open a key. This never fails: if the master is down, the key is marked when it returns."""
         key = names.new_key(self._client.segment)
         with self._changed:
             self._open.add(key)
@@ -83,7 +83,7 @@ class OpenKeys:
     def _remove_released(self) -> None:
         with self._changed:
             due = _due(self._released)
-        # The marks first: a writer that finds its mark after writing leaves its entry to us.
+        # Marks are removed first, as a writer that finds its mark after writing leaves its entry to us.
         gone = self._remove(names.entry, self._remove(names.mark, due))
         with self._changed:
             self._released |= dict.fromkeys(due, time.monotonic() + _REMOVE_AGAIN_S)
@@ -99,7 +99,7 @@ class OpenKeys:
 
     def _mark_open(self) -> None:
         self._owner_mark_may_exist = True
-        # A master that restarted, or lost sight of us, has dropped the marks with all else.
+        # A master that restarted, or lost its connection to us, has dropped all our marks.
         (remembered,) = self._client.exist(self._owner_mark)
         with self._changed:
             unmarked = self._open - self._marked if remembered else set(self._open)

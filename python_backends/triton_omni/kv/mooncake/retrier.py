@@ -1,4 +1,4 @@
-"""How long a caller waits for Mooncake, whose own calls can block for a minute."""
+"""Retries calls to Mooncake, and bounds the wait for them, as one call can block for a minute."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ _PAUSE_S = 0.1
 
 class Retrier:
     def __init__(self, seconds: float) -> None:
-        """`seconds` is how long an outage is ridden out. Bytes to copy add to the wait."""
+        """Retry through an outage of `seconds`. The bytes that are being copied extend the time limit."""
         self._seconds = seconds
         self._lock, self._bytes_under_way = threading.Lock(), 0
 

@@ -14,7 +14,7 @@ from triton_omni.kv.store import ALREADY_FILLED, SharedMemoryStore, check_bytes,
 from triton_omni.settings import Settings
 
 _OUTAGE_S = 5.0
-# Mooncake reports success for a put that it ignored. An entry's last bytes tell whose put it is.
+# Mooncake reports success for a put that it ignored. A random signature at the end shows which put won.
 _SIGNATURE_BYTES = 16
 # Its allocator rounds sizes up by as much as an eighth and leaves holes, and it evicts from 90% full.
 _SEGMENT_PER_BUDGET, _SEGMENT_EXTRA_BYTES = 1.5, 16 << 20
@@ -22,7 +22,7 @@ _SEGMENT_PER_BUDGET, _SEGMENT_EXTRA_BYTES = 1.5, 16 << 20
 
 class MooncakeStore:
     def __init__(self, settings: Settings, folder: Path, budget: int | None) -> None:
-        """With a `budget` in bytes it is an owner, which lends memory and opens keys."""
+        """With a `budget` in bytes, this store is the owner, which lends its memory and opens keys."""
         segment_bytes = 0 if budget is None else int(_SEGMENT_PER_BUDGET * budget) + _SEGMENT_EXTRA_BYTES
         self._client = Client(settings, segment_bytes)
         self._keys = None if budget is None else OpenKeys(self._client)
@@ -69,10 +69,10 @@ class MooncakeStore:
         owner_is_marked, is_marked = self._client.exist(owner_mark, names.mark(key))
         if is_marked:
             return
-        self._client.remove(names.entry(key))  # the owner may have looked for it before it was there
+        self._client.remove(names.entry(key))  # the owner may have cleaned up before it was written
         if owner_is_marked and not key.startswith(names.UNCONFIRMED):
             raise StageFailed("missing KV: the store has no such key", Reason.KV_LOST)
-        # Either the master was away and the mark is on its way, or no request is waiting for us.
+        # Either the mark is late after an outage of the master, or no request needs this entry any more.
         raise Unavailable("Mooncake has no open key of the coordinator's")
 
     def _read(self, blob: Blob, label: bytes) -> Buffer:
@@ -85,7 +85,7 @@ class MooncakeStore:
         try:
             check_bytes(blob, [data.data], label)
         except StageFailed:
-            # The tail of a copy that broke off can land in reused space. Once missing, a span is made again.
+            # A broken copy can still write to reused space. Removing the entry gets the span computed again.
             self._client.remove(name)
             raise
         return data

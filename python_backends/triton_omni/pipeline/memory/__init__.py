@@ -1,1 +1,1 @@
-"""What the stages need of their devices, and the plan that makes them fit. It imports without torch."""
+"""Estimates the stages' memory, and makes the memory plan. All but `allocator` load without torch."""

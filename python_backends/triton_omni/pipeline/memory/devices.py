@@ -19,11 +19,11 @@ from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-CONTEXT_BYTES = 500_000_000  # of a GPU, for each process that uses it; an estimate
+CONTEXT_BYTES = 500_000_000  # an estimate of the GPU memory that each process's CUDA context takes
 
 _PROBE_S = 300
 _OWN_GROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller, which version 2 leaves empty: the limit, the usage, and the prefix of a subtree's statistics.
+# For cgroups v2 and v1: the limit's file, the usage's file, and the prefix of a subtree's statistics.
 _FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -32,24 +32,24 @@ _FILES = {
 
 @dataclass(frozen=True)
 class Devices:
-    """Each is named cpu or cuda:N."""
+    """The devices of a host's stages, each named cpu or cuda:N, and the bytes available on each."""
 
     ar: str | None  # if this host runs the stage
     dit: tuple[str, ...]  # one for each rank of each replica
     memory: dict[str, int]
-    host_memory: int | None = None  # free for offloading, unless the plan is for any machine or a sized CPU
+    host_memory: int | None = None  # free bytes; None for another machine, or for a CPU with device_memory
     default_store_bytes: int = 0
 
     @classmethod
     def of_size(cls, settings: Settings, default: str = "cuda") -> "Devices":
-        """Each of `device_memory`, on any machine. `default` is for a stage that has no device."""
+        """Assume that each device has `device_memory`. A stage without a device is placed on `default`."""
         assert settings.device_memory
         ar, dit = _placed(settings, default)
         return cls(ar, dit, dict.fromkeys(filter(None, (ar, *dit)), int(settings.device_memory)))
 
     @classmethod
     def of_this_host(cls, settings: Settings, *, in_process: bool = False) -> "Devices":
-        """A process that asks a GPU keeps a context on it, so by default another is started to ask."""
+        """Measure the free memory. By default a child process asks, as asking leaves a context on the GPU."""
         refuse_faulty_gpus(settings)
         default = "cuda" if gpu_count() else "cpu"
         gpus = wanted_gpus(settings, default)
@@ -58,7 +58,7 @@ class Devices:
         if settings.device_memory:
             sized = cls.of_size(settings, default)
             for name, size in sized.memory.items():
-                if size > free.get(name, size):  # not refused, as it is the way past a plan's estimates
+                if size > free.get(name, size):  # only a warning, as users may override the estimates
                     short = f"{name} has only {amount(free[name])} free, so it may run out"
                     _log.warning("device_memory is %s, but %s", amount(size), short)
             return sized if "cpu" in sized.memory else cls(sized.ar, sized.dit, sized.memory, **host)
@@ -68,7 +68,7 @@ class Devices:
 
 
 def refuse_faulty_gpus(settings: Settings) -> None:
-    """Unless every stage was put on the CPU. The demo model needs no GPU, so it needs no driver for one."""
+    """Raise if a stage may use a GPU and the driver is broken. The demo model may run without a driver."""
     if wanted_gpus(settings, "cuda"):
         refuse_faulty_driver()
         if settings.model is not None:
@@ -90,7 +90,7 @@ def _placed(settings: Settings, default: str) -> tuple[str | None, tuple[str, ..
 
 
 def free_on_gpus(names: Sequence[str]) -> dict[str, int]:
-    """What this process's context and torch's cache hold counts as free."""
+    """Return each GPU's free bytes. This process's context and torch's cache count as free."""
     import torch
 
     from triton_omni.bagel.loading.loader import choose_device
@@ -132,12 +132,12 @@ def _answer_apart() -> None:
 
 
 def free_on_host() -> int:
-    """A container or a batch job sees all of the host's memory, but is killed at its cgroup's limit."""
+    """Return the free host memory. A container sees all of it, but is killed at its cgroup's limit."""
     return max(min([psutil.virtual_memory().available, *_free_in_cgroups()]), 0)
 
 
 def _free_in_cgroups() -> Iterator[int]:
-    """A scheduler limits a group above ours. In a container, only the topmost of them is mounted."""
+    """Yield the free bytes of our cgroup and its parents. A container mounts only the topmost of them."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controller, name = line.split(":", 2)
         own = PurePosixPath(name.lstrip("/"))

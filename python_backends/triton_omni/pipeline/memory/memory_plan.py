@@ -1,4 +1,4 @@
-"""One way to run a host's stages, and what it takes of each device and of the host."""
+"""The memory plan: settings for a host's stages, and the memory that they take on each device."""
 
 from dataclasses import dataclass, replace
 
@@ -11,14 +11,12 @@ from triton_omni.settings import Settings
 from triton_omni.settings.placement import inner_stages
 from triton_omni.settings.planned import PlannedSettings
 
-_ALLOCATOR_SHARE = 1 / 50  # of a GPU, for the gaps between tensors and the libraries' workspaces
-_PROCESS_BYTES = 4 * 10**9  # of the host, for our processes, CUDA's libraries and the copies' buffers
+_ALLOCATOR_SHARE = 1 / 50  # of a GPU is set aside for fragmentation and the libraries' workspaces
+_PROCESS_BYTES = 4 * 10**9  # of host memory, for our processes, CUDA's libraries and copy buffers
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """One way to run, and what it takes."""
-
     config: BagelConfig
     settings: PlannedSettings
     devices: Devices
@@ -36,13 +34,13 @@ class MemoryPlan:
     @property
     def shares(self) -> bool:
         wanted = self.settings.share_weights
-        # On one GPU, two processes would take turns, and pass all KV through the host.
+        # Sharing is the default on a GPU, where two processes would take turns and pass KV through the host.
         by_default = self.one_process or (len(self.devices.dit) == 1 and self.devices.ar != "cpu")
         return self.can_share and (by_default if wanted is None else wanted)
 
     @property
     def budgets(self) -> dict[str, int]:
-        """In tokens, by their settings' names."""
+        """The budgets in tokens, by the names of their settings."""
         return {
             "kv_cache_tokens": self.settings.pool_tokens(self.config.transformer.context),
             "resident_tokens": needs.resident_tokens(self.settings),
@@ -73,7 +71,7 @@ class MemoryPlan:
         return sum(stage.total + stage.more_under_load for stage in self.on(device))
 
     def room(self, device: str) -> int:
-        """For tensors."""
+        """Return the bytes that are left for tensors after CUDA contexts and fragmentation."""
         memory = self.devices.memory[device]
         if device == "cpu":
             return memory
@@ -90,13 +88,13 @@ class MemoryPlan:
 
     @property
     def memory_caps(self) -> tuple[str, ...]:
-        """Where processes share a GPU, each gets its need under load, and an equal part of the rest."""
+        """A cap for each process on a shared GPU: its need under load, plus an equal part of what is left."""
         caps = {}
         for device, memory in self.devices.memory.items():
             if device == "cpu" or self.one_process or self._processes(device) < 2:
                 continue
             one, loaded, stages = self.for_one_edit(device), self.under_load(device), self.on(device)
-            granted = min(loaded, self.room(device)) - one  # of what load adds
+            granted = min(loaded, self.room(device)) - one  # the part of the extra need under load that fits
             rest = (memory - self._context_bytes(device) - one - granted) // len(stages)
             for stage in stages:
                 cap = stage.total + stage.more_under_load * granted // max(loaded - one, 1) + rest
@@ -106,11 +104,11 @@ class MemoryPlan:
         return tuple(f"{name}={size}" for name, size in caps.items())
 
     def is_elastic(self, device: str) -> bool:
-        """A host's free memory is no limit: it changes, and a budget takes none of it until it is used."""
+        """Whether budgets ignore this device's size. Free host memory varies, and is taken only when used."""
         return device == "cpu" and self.devices.host_memory is not None
 
     def shortage(self, *, lenient: bool = False) -> str | None:
-        """Why one edit does not fit. If `lenient`, an elastic device need only hold the weights."""
+        """Say why one edit does not fit, if so. With `lenient`, an elastic device only has to start."""
         for device, memory in self.devices.memory.items():
             if lenient and self.is_elastic(device):
                 need, purpose = sum(stage.at_start for stage in self.on(device)), "to start"
@@ -133,7 +131,7 @@ class MemoryPlan:
 
     @property
     def room_for_store(self) -> int | None:
-        """Pinned pages cannot be swapped, so beside them a full store would get a stage killed."""
+        """The host memory left for the store, if any is pinned. Overrunning it would get a stage killed."""
         host = self.devices.host_memory
         return host - self.pinned_bytes - _PROCESS_BYTES if host is not None and self.pinned_bytes else None
 
@@ -164,7 +162,7 @@ class MemoryPlan:
 def as_asked(
     settings: Settings, checkpoint: Checkpoint, devices: Devices | None = None, *, one_process: bool = False
 ) -> MemoryPlan:
-    """With nothing decided yet. By default it is for this host's devices, as free as they are now."""
+    """Return a memory plan with nothing decided yet. By default it is for this host's free memory."""
     devices = devices or Devices.of_this_host(settings, in_process=one_process)
     planned = PlannedSettings.of(settings)
     return MemoryPlan(

@@ -10,25 +10,25 @@ from triton_omni.dit.scheduler import HELD_TOKENS, started_spans
 from triton_omni.pipeline.memory import weights
 from triton_omni.settings.planned import PlannedSettings
 
-_RESIDENT_TOKENS = 1 << 15  # that stay on the device: 1.9 GB, which is three 1024² sources
+_RESIDENT_TOKENS = 1 << 15  # the default for KV that stays on the device: 1.9 GB, or three 1024² sources
 _BRANCHES = 3
-_PROMPT_TOKENS = 768  # of an edit, with its cache's rounding
+_PROMPT_TOKENS = 768  # allowed for an edit's prompt and the rounding of its cache
 _LIVE_VAE_TENSORS = 3  # a residual block's input, its norm, and the activation or the result
 _WORKSPACE_TENSORS = 2  # cuDNN rearranges a convolution's input and its output
 _OFFLOAD_SLOTS = 2
-_INT32_ROWS = 4096  # that an int8 projection takes at a time
+_INT32_ROWS = 4096  # the rows that an int8 projection computes at a time
 
 
 @dataclass(frozen=True)
 class StageMemory:
-    """One stage's bytes."""
+    """The bytes that one stage needs on its device."""
 
     stage: str
     device: str
     weights: int
     kv: int  # the AR stage's pool; the DiT stage's resident spans and one edit at the largest size
     activations: int
-    at_start: int  # of those three, what is taken before any request
+    at_start: int  # the part of those three that is allocated before any request
     more_under_load: int = 0
 
     @property
@@ -44,7 +44,7 @@ def amount(size: float) -> str:
 def resident_tokens(settings: PlannedSettings) -> int:
     if settings.resident_tokens is not None:
         return settings.resident_tokens
-    # Whoever shrinks the AR pool is short of memory.
+    # A user who shrinks the AR pool is short of memory, so this default shrinks with it.
     return min(_RESIDENT_TOKENS, settings.kv_cache_tokens or _RESIDENT_TOKENS)
 
 
@@ -53,35 +53,35 @@ def held_tokens(settings: PlannedSettings) -> int:
 
 
 def graph_tokens(settings: PlannedSettings, device: str) -> int:
-    """The patches, in all branches, of the largest denoising step that is replayed as a CUDA graph."""
-    needs_the_host = settings.offload or settings.dit_parallel > 1  # in every layer
+    """Count the patches, over all branches, of the largest denoising step that replays as a CUDA graph."""
+    needs_the_host = settings.offload or settings.dit_parallel > 1  # both need the host in every layer
     possible = settings.cuda_graphs and device != "cpu" and not needs_the_host
     return (settings.graph_tokens or 0) if possible else 0
 
 
 def step_tokens(config: BagelConfig) -> int:
-    """The patches in all branches of the largest denoising step."""
+    """Count the patches, over all branches, of the largest denoising step."""
     return _BRANCHES * config.latent_grid**2
 
 
 def source_tokens(config: BagelConfig) -> int:
-    """The VAE span and the ViT span of the largest source image, each between two markers."""
+    """Count the tokens of the largest source image: its VAE span and its ViT span, with their markers."""
     return config.latent_grid**2 + config.vit.grid**2 + 4
 
 
 def edit_tokens(config: BagelConfig) -> int:
-    """In all branches of the largest edit of one source. One branch lacks the source, and one the prompt."""
+    """Count the largest edit's tokens over all branches. One branch lacks the source, and one the prompt."""
     return step_tokens(config) + (_BRANCHES - 1) * (source_tokens(config) + _PROMPT_TOKENS)
 
 
 def pinned_bytes(config: BagelConfig, settings: PlannedSettings) -> int:
-    """What offloading takes of the host. torch rounds each buffer up to a power of two."""
+    """Return the host memory that offloading pins. torch rounds each buffer up to a power of two."""
     layer, vit = _layer_weights(config, settings), weights.vit(config) * settings.value_bytes
     return (config.transformer.layers << (layer - 1).bit_length()) + (1 << (vit - 1).bit_length())
 
 
 def adapter_bytes(checkpoint: Checkpoint, settings: PlannedSettings) -> int:
-    """Of those that requests pick. They stay on the DiT stage's device, offloaded or not."""
+    """Return the bytes of the switchable adapters, which stay on the device even with offloading."""
     return settings.value_bytes * sum(
         math.prod(adapter.tensors[name].shape)
         for adapter in checkpoint.adapters.values()
@@ -98,7 +98,7 @@ def ar_need(config: BagelConfig, settings: PlannedSettings, device: str) -> Stag
     loading = tokens  # a prefix is on a GPU twice while it loads, and all in the pool may load at once
     if settings.ar_engine == "pytorch":
         activations = _layer_activations(config, settings, min(settings.max_batch_tokens, tokens))
-    else:  # TensorRT-LLM takes a whole prompt in one step, and tries the longest before it makes its pool
+    else:  # TensorRT-LLM runs a whole prompt in one step, and runs the longest one as it starts
         each = (2 * sizes.mlp_width + 4 * sizes.width) * settings.value_bytes
         activations = min(sizes.context, tokens) * each
         at_start += activations
@@ -133,11 +133,11 @@ def dit_need(
     widest = max(config.vae.widths[:2]) * config.largest_side**2 * vae_item
     decoding = _LIVE_VAE_TENSORS * widest + embedded
     if device != "cpu":
-        decoding += _WORKSPACE_TENSORS * widest - slots  # which are freed for it
+        decoding += _WORKSPACE_TENSORS * widest - slots  # the offloading slots are freed for the VAE
     activations = max(denoising, decoding, seeing)  # a preview runs the VAE beside its KV
     graphs = _layer_activations(config, settings, graph_tokens(settings, device), adapters > 0)
     crowd = min(held_tokens(settings), settings.max_image_requests * edit)
-    # While it is copied, an image span holds the span before it or itself.
+    # During its copy, each started image span holds one more span: the previous one, or itself.
     copying = started_spans(held_tokens(settings)) * (max(patches, config.vit.grid**2) + 2)
     more = kv_bytes(max(crowd - edit, 0) + copying)
     # Resident spans fill up even if edits come one by one.
@@ -159,7 +159,7 @@ def _expert(config: BagelConfig, settings: PlannedSettings) -> int:
 def _layer_activations(
     config: BagelConfig, settings: PlannedSettings, tokens: int, adapted: bool = False
 ) -> int:
-    """Inside one MLP, where a layer holds the most: gate, up, their product, and the rows around them."""
+    """Return a layer's peak bytes, in the MLP: gate, up, their product, and the rows around them."""
     sizes, item = config.transformer, settings.value_bytes
     inner, around = tokens * 3 * item, 5
     if settings.quantize and (adapted or settings.kernels == "plain"):

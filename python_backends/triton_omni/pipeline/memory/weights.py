@@ -1,4 +1,4 @@
-"""How many numbers each part of the model has. Counting its modules instead would need torch."""
+"""Counts the parameters of each part of the model from its config, as building the modules needs torch."""
 
 from itertools import pairwise
 
@@ -6,22 +6,22 @@ from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeCon
 
 
 def projections(config: TransformerConfig) -> int:
-    """Of one layer. They are what is quantised and offloaded."""
+    """Count the weights of one layer's projections, which are what is quantised and offloaded."""
     return config.width * (2 * (config.heads + config.kv_heads) * config.head_size + 3 * config.mlp_width)
 
 
 def projection_outputs(config: TransformerConfig) -> int:
-    """Of one layer. Quantised, each has a scale."""
+    """Count the outputs of one layer's projections. When quantised, each output has a scale."""
     return _qkv(config) + 2 * config.width + 2 * config.mlp_width
 
 
 def norms_and_biases(config: TransformerConfig) -> int:
-    """The rest of an expert."""
+    """Count all parameters of an expert but its projections' weights."""
     return config.layers * (_qkv(config) + 2 * config.width + 2 * config.head_size) + config.width
 
 
 def vit(config: BagelConfig) -> int:
-    """With its connector."""
+    """Count the parameters of the ViT and its connector."""
     own, width = config.vit, config.transformer.width
     layer = 4 * _dense(own.width, own.width) + 4 * own.width + _mlp(own.width, own.mlp_width, own.width)
     seeing = _dense(3 * own.patch**2, own.width) + own.layers * layer + 2 * own.width
@@ -29,7 +29,7 @@ def vit(config: BagelConfig) -> int:
 
 
 def around_image_expert(config: BagelConfig) -> int:
-    """What leads a latent into the transformer and out of it."""
+    """Count the parameters that embed a latent, and that project the transformer's output back."""
     width = config.transformer.width
     latent = _dense(config.latent_size, width) + _dense(width, config.latent_size)
     return (config.latent_grid**2 + 2) * width + latent + _mlp(256, width, width)

@@ -1,4 +1,4 @@
-"""Runs each stage's half, and judges the two wherever they come together."""
+"""Runs each stage's half of the self-check, and compares the halves once both are known."""
 
 import logging
 from functools import cached_property
@@ -21,10 +21,10 @@ Side = Literal["engine", "expert"]
 
 class SelfCheck:
     def __init__(self, factory: StageFactory, folder: Path) -> None:
-        """Whichever half comes second to `folder` judges both."""
+        """Each stage leaves its findings in `folder`, and the one that finishes second compares them."""
         self._factory, self._settings, self._folder = factory, factory.settings, folder
         self._side: Side = "engine"
-        self.subject, self.findings = "", b""  # of this stage's half, for one in another server to `compare`
+        self.subject, self.findings = "", b""  # this stage's half, which another server can `compare`
 
     def check_ar(self, engine: Worker[TextJob]) -> None:
         if self._settings.self_check:
@@ -41,7 +41,7 @@ class SelfCheck:
             self._report("expert", ask_expert(self._probe, model, self._factory.checkpoint))
 
     def compare(self, subject: str, findings: bytes, ar_engine: str) -> float | None:
-        """Judge the other stage's half and ours. Return the error, or None if they cannot be compared."""
+        """Compare another server's half with ours. Return the error, or None if they are not comparable."""
         if not self.findings or subject != self.subject:
             return None
         ours, theirs = load(self.findings), load(findings)
@@ -60,16 +60,16 @@ class SelfCheck:
         # Triton may load its models one at a time, so neither stage waits. Each leaves its findings and only
         # then looks for the other's, so the later one always finds both.
         for earlier in set(self._folder.glob(f"self-check-*-{side}")) - {self._file(side)}:
-            earlier.unlink(missing_ok=True)  # of weights that this stage no longer holds
+            earlier.unlink(missing_ok=True)  # they are from weights that this stage no longer holds
         write_atomically(self._file(side), self.findings)
         try:
             engine, expert = load(self._file("engine").read_bytes()), load(self._file("expert").read_bytes())
         except FileNotFoundError:
             return
         error = verdict.judge(engine, expert, self._settings)
-        self._file("engine").unlink(missing_ok=True)  # the expert's stay, for an engine that is loaded again
+        self._file("engine").unlink(missing_ok=True)  # the expert's file stays, for a reloaded engine
         _log.info("the %s AR engine passed its self-check, within %.2g", self._settings.ar_engine, error)
 
     def _file(self, side: Side) -> Path:
-        """Only findings on one subject meet: a model may be loaded again with other settings."""
+        """The name includes the subject, as a model may be loaded again with other settings."""
         return self._folder / f"self-check-{self.subject}-{side}"

@@ -1,7 +1,7 @@
 """The spans of the self-check, and each stage's way of computing them.
 
-The opening is prefilled alone. Its KV is then loaded twice over, the second time as if it were an image: many
-slots, one position. That needs no image, and gives attention nothing that a trained model has not seen.
+The opening text is prefilled alone. Its KV is then loaded twice as a prefix, and the second copy takes many
+slots but one position, as an image does. So the check needs no image, and a trained model sees ordinary KV.
 """
 
 import itertools
@@ -33,7 +33,7 @@ from triton_omni.settings import Settings
 Findings = dict[str, Tensor]
 
 _TEXT = "A red circle lies to the left of a blue square, and a small green triangle stands above them both. "
-_OPENING_TOKENS = 45  # no span ends where a block does, and decoding takes a new block, at slot 96
+_OPENING_TOKENS = 45  # so that no span ends on a block boundary, and decoding crosses one, at slot 96
 _SEQUEL_TOKENS = _DECODED_TOKENS = 4
 _SMALLEST_POOL = 16
 _JOB_TIMEOUT_S = 300
@@ -78,9 +78,9 @@ def ask_engine(probe: Probe, engine: Worker[TextJob], spans: SpanStore) -> Findi
         opening = run("opening", (), probe.opening, None)
         prefix = (opening.ticket, spans.publish(open_key(), (opening.ticket,), opening.kv, positions=1))
         decoded = run("decode", prefix, probe.sequel, SamplingParams(_DECODED_TOKENS))
-        # The DiT stage cannot know these tokens in advance, so their KV is held against the engine's prefill.
+        # The DiT stage cannot know these tokens, so their KV is compared with the engine's own prefill.
         prefilled = run("prefill", prefix, (*probe.sequel, *decoded.tokens[:-1]), None)
-        # Sampling and stop tokens take other paths through an engine. So small a top_p leaves one choice.
+        # Sampling and stop tokens use other code in an engine. This tiny top_p leaves only one choice.
         sampling = SamplingParams(_DECODED_TOKENS, (decoded.tokens[0],), temperature=1.0, top_p=1e-9)
         sampled = run("sample", prefix, probe.sequel, sampling)
     return {
@@ -140,7 +140,7 @@ def ask_expert(probe: Probe, model: ImageModel, checkpoint: Checkpoint) -> Findi
 def _forward(
     model: ImageModel, checkpoint: Checkpoint, prefix: Tensor, position: int, ids: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """The KV of `ids`, and the last one's final state."""
+    """Return the KV of `ids`, and the final hidden state of the last one."""
     embeddings = torch.cat([checkpoint.read(EMBEDDINGS, slice(token, token + 1)) for token in ids]).to(prefix)
     config = model.config.transformer
     rotation = RotaryEmbedding(torch.arange(position, position + len(ids), device=prefix.device), config)

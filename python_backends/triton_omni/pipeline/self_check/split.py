@@ -1,4 +1,4 @@
-"""Whenever ranks start, a pass that they share must agree with the leader's own."""
+"""Checks, whenever ranks start, that a pass split over them agrees with the same pass on the leader."""
 
 import logging
 
@@ -37,7 +37,7 @@ def check_split(model: ImageModel, settings: Settings, split: MakePass) -> None:
         kv, velocities = run(split, lora, *prefixes)
         own_kv, own_velocities = run(SpanPass, lora, *prefixes)
         errors += verdict.kv_errors(kv, own_kv, what)
-        # Like values, they are a bare projection of a normed state.
+        # Velocities get the values' tolerance, as both are plain projections of a normed state.
         error = verdict.relative_error(velocities, own_velocities)
         errors.append(verdict.Difference(f"the velocities {what}", error, of_values=True))
     if not settings.self_check:

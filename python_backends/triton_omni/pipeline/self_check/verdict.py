@@ -1,4 +1,4 @@
-"""Whether the two stages' findings agree, and if not, where they part."""
+"""Compares the two stages' findings, and reports the first difference that is too large."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from triton_omni.api.errors import SetupError
 from triton_omni.pipeline.self_check.probe import Findings
 from triton_omni.settings import Settings
 
-# Relative errors. bfloat16's rounding reaches 0.03 in 28 layers; keys that are one position off, 0.2.
+# These are relative errors. bfloat16 reaches 0.03 in 28 layers, while keys one position off give 0.2.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}
-# Where two roundings part, 8 bits widen the gap: to 0.03 in int8, and 0.08 in fp8.
+# Quantising enlarges differences in rounding, to 0.03 in int8 and 0.08 in fp8.
 _QUANTISED_TOLERANCES = {"int8": 0.1, "fp8": 0.15}
-# A trained model's values part by 0.2 in fp8. Keys must keep their limit, as only they show a wrong position.
+# A trained model's values differ by 0.2 in fp8. Keys keep their limit, as only they show a wrong position.
 _FP8_VALUES_TOLERANCE = 0.3
 
 
@@ -25,7 +25,7 @@ class Difference(NamedTuple):
 
 
 def errors(engine: Findings, expert: Findings) -> Iterator[Difference]:
-    """Each comparison and its error, causes before their effects."""
+    """Yield each comparison in the order of computation, so that a cause is reported before its effects."""
     against_dit = "differ from the DiT stage's text expert"
     yield from kv_errors(engine["opening"], expert["opening"], f"of a plain prefill {against_dit}")
     yield from kv_errors(engine["sequel"], expert["sequel"], f"after a loaded prefix {against_dit}")
@@ -62,7 +62,7 @@ def largest(found: Iterable[Difference], settings: Settings, fail: Callable[[str
     """Return the largest error, or raise at the first that is too large."""
     most = 0.0
     for what, error, of_values in found:
-        if not error <= (tolerance := _tolerance(settings, of_values)):  # NaN too
+        if not error <= (tolerance := _tolerance(settings, of_values)):  # a NaN fails too
             way_out = "if that is only the rounding of these weights, give --no-self-check"
             raise fail(f"{what}: relative error {error:.3g}, allowed {tolerance:g} ({way_out})")
         most = max(most, error)

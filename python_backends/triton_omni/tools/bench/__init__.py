@@ -1,1 +1,1 @@
-"""`triton-omni bench`: every figure is a ratio of two things that were measured in the same run."""
+"""`triton-omni bench`. Its figures are ratios of two measurements from the same run."""

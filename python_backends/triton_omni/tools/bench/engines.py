@@ -1,4 +1,4 @@
-"""Both AR engines on the same fresh prompts: which is faster, and whether they say the same."""
+"""Runs both AR engines on the same fresh prompts, and compares their speed and their answers."""
 
 import os
 import random
@@ -36,7 +36,7 @@ class _Outcome:
 
 
 def engines(target: BenchTarget, seed: int) -> Iterator[Measurement]:
-    """The servers take turns on the device. TensorRT-LLM's is first, as it is the one that may not start."""
+    """Run one server after the other. TensorRT-LLM goes first, as it is more likely to fail at start."""
     most = target.settings.max_requests
     workloads = [
         *(_Workload("greedy", clients) for clients in sorted({1, min(16, most), min(48, most)})),
@@ -76,7 +76,7 @@ def _round(client: Client, workload: _Workload, chance: random.Random, tokens: i
 
 
 def _prompt(chance: random.Random) -> str:
-    """Real words, as after noise many tokens are nearly tied, and any rounding changes the answer."""
+    """Make a prompt of real words. After random tokens, logits are so close that rounding changes answers."""
     hero, place, year = chance.choice(_HEROES), chance.choice(_PLACES), chance.randrange(1000, 3000)
     return f"Write a long story about a {hero} in a {place}, in the year {year}."
 

@@ -1,4 +1,4 @@
-"""What the device can do with no server around it."""
+"""Measures the device's own speed without a server, as the baseline for the benchmarks."""
 
 import statistics
 from collections.abc import Callable
@@ -18,9 +18,9 @@ _CPU_CHUNKS = (1, 3)  # a third of a picture's rows suits a CPU's caches and mal
 
 @torch.no_grad()
 def linear_rate(config: TransformerConfig, rows: int, device: torch.device, dtype: torch.dtype) -> float:
-    """The most FLOPS that one product in `dtype` reached, on a projection to the MLP's width.
+    """Return the best FLOPS of one matrix product in `dtype`, for a projection to the MLP's width.
 
-    A CPU tries its weight plain and packed, and fewer rows as well.
+    On a CPU it tries both plain and packed weights, and also fewer rows.
     """
     counts = [-(-rows // chunks) for chunks in _CPU_CHUNKS] if device.type == "cpu" else [rows]
     x, rates = torch.randn(rows, config.width, device=device).to(dtype), []
@@ -35,12 +35,12 @@ def linear_rate(config: TransformerConfig, rows: int, device: torch.device, dtyp
 
 
 def projection_flops(config: TransformerConfig) -> int:
-    """For one token's pass through one expert."""
+    """Count the operations of the projections for one token in one expert."""
     return 2 * config.layers * sum(linear.weight.numel() for linear in _one_layer(config))
 
 
 class Projections:
-    """A decoding step's projections alone, on the server's own kernels and without padding."""
+    """Times only the projections of a decoding step, with the server's kernels and without padding."""
 
     @torch.no_grad()
     def __init__(
@@ -60,7 +60,7 @@ class Projections:
     def _time(self, linears: list[Linear], rows: int) -> float:
         device, dtype = self._device, self._dtype
         pairs = [(each, torch.randn(rows, each.in_features, device=device).to(dtype)) for each in linears]
-        # The median, as an answer of many steps cannot pick a shared machine's best moment.
+        # This takes the median, as a long answer does not run only in a shared machine's best moments.
         return statistics.median_low(_seconds_a_call(lambda: [each(x) for each, x in pairs], device))
 
 
@@ -75,10 +75,10 @@ def _one_layer(config: TransformerConfig) -> list[Linear]:
 
 
 def _seconds_a_call(work: Callable[[], object], device: torch.device) -> list[float]:
-    """Readings over some seconds.
+    """Time `work` repeatedly for some seconds, and return the seconds per call of each reading.
 
-    A GPU's clock times many calls at once. They queue behind an untimed one, so that neither the first launch
-    nor the last wait is counted.
+    On a GPU, each reading times many calls that queue behind an untimed one. So it includes neither the first
+    launch nor the last wait.
     """
     queued = device.type == "cuda"
     calls = _QUEUED_CALLS if queued else 1

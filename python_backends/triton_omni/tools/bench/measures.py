@@ -1,4 +1,4 @@
-"""Each measure starts the servers that it needs, and times them client to client."""
+"""The benchmarks. Each starts the servers that it needs, and times requests at the client."""
 
 import math
 import secrets
@@ -30,7 +30,7 @@ _CONTEXT = 512
 
 
 def share(target: BenchTarget) -> Iterator[Measurement]:
-    """The time that the necessary passes' projections would take at the best rate, over the time taken."""
+    """Compare the FLOPS that a picture's projections reach with the device's best rate."""
     config, side = target.config.transformer, target.side
     tokens = (side // target.config.latent_stride) ** 2 + 2
     guidance = Guidance(4.0, 1.0, (0.4, 1.0), "global", 0.0)
@@ -95,7 +95,7 @@ def overhead(target: BenchTarget) -> Iterator[Measurement]:
         for server in client, pipeline:
             draw(server, target.side, 2, cfg_text_scale=1)
         through_triton, in_process = target.best_seconds(*edits)
-    torch.cuda.empty_cache()  # the pipeline's, which the next server needs
+    torch.cuda.empty_cache()  # the next server needs the pipeline's memory
     yield Measurement(f"A {target.side}² edit through Triton, over Pipeline", through_triton, in_process, "s")
 
 
@@ -151,14 +151,14 @@ def _half(target: BenchTarget) -> int:
 
 
 def memory(target: BenchTarget) -> Iterator[Measurement]:
-    """A picture of a long prompt, so that both stages and the store hold the context."""
+    """Measure peak memory for a picture with a long prompt, which both stages and the store must hold."""
     context = target.config.transformer.context
     short = min(_CONTEXT, min(context, target.settings.pool_tokens(context)) // 11)
 
     def peak(tokens: int) -> float:
         with target.serve(target.settings) as client:  # a fresh one, with little freed memory to reuse
             prompt = " a" * (tokens - 2)  # a token each, between two markers
-            draw(client, target.config.latent_stride, 2)  # what any first request sets up is no context's
+            draw(client, target.config.latent_stride, 2)  # so that one-time allocations are not counted
             watch = MemoryWatch(target.device("dit"))
             return watch.peak_during(partial(draw, client, _half(target), 2, prompt)) / 1e6
 
@@ -167,7 +167,7 @@ def memory(target: BenchTarget) -> Iterator[Measurement]:
 
 
 def footprint(target: BenchTarget) -> Iterator[Measurement]:
-    """After both stages have worked, so that what they set up lazily counts."""
+    """Measure host memory after both stages have worked, so that their lazy allocations count."""
     files = {tensor.file for tensor in open_checkpoint(target.settings).tensors.values()}
     with target.serve(target.settings) as client:
         draw(client, target.config.latent_stride, 2)

@@ -1,4 +1,4 @@
-"""The memory that the servers which this process started take on a device."""
+"""Measures the memory of the servers that this process has started."""
 
 import shutil
 import threading
@@ -13,12 +13,12 @@ _SAMPLE_S = 0.01
 
 
 def servers_host_bytes() -> int:
-    """Their proportional set sizes, so a page that several map, such as a library's, counts once."""
+    """Sum the servers' proportional set sizes, so that a page that several of them map counts once."""
     return sum(process.memory_full_info().pss for process in psutil.Process().children(recursive=True))
 
 
 class MemoryWatch:
-    """Made while the server is fresh and idle, so that its weights and libraries are not counted."""
+    """Create it while the server is fresh and idle, so that weights and libraries are not counted."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

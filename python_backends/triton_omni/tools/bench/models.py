@@ -27,7 +27,7 @@ BAGEL_7B = BagelConfig(
 
 
 def write_wide_model(folder: Path, layers: int) -> None:
-    """The transformer is what is measured, so the vocabulary, the ViT and the VAE are small."""
+    """Write random weights at BAGEL-7B's width, with a small vocabulary, ViT and VAE, which are not timed."""
     config = BagelConfig(
         transformer=replace(BAGEL_7B.transformer, layers=layers, vocabulary=4096),
         vit=replace(BAGEL_7B.vit, layers=1, width=48, mlp_width=80, heads=2),

@@ -1,4 +1,4 @@
-"""What a server delivers when it is offered more than it can do, and what requests do to each other."""
+"""Measures a server's throughput under overload, and how much requests slow each other down."""
 
 import statistics
 import threading
@@ -17,7 +17,7 @@ from triton_omni.tools.bench.target import BenchTarget, chat, draw, seconds, unc
 
 _STEPS, _SMALL_STEPS, _LARGE_STEPS = 50, 10, 1000
 _ALONE, _BURST, _OFFERED = 5, 32, (0.5, 1, 2, 3)
-_SPELL, _DEADLINE = 24, 4  # of steady arrivals, in pictures' times alone
+_SPELL, _DEADLINE = 24, 4  # for steady arrivals, in multiples of one picture's time on an idle server
 
 
 class _Outcome(NamedTuple):
@@ -49,7 +49,7 @@ def _bursts(picture: Callable[..., object], count: int) -> Iterator[Measurement]
 
 
 def _steady_arrivals(picture: Callable[..., object]) -> Iterator[Measurement | Delivery]:
-    """The capacity is one picture after another."""
+    """Send pictures at multiples of the capacity, which is the rate of drawing them one after another."""
     for load in _OFFERED:
         outcomes, alone_s = _offer(
             picture, [index / load for index in range(round(_SPELL * load))], _DEADLINE
@@ -72,7 +72,11 @@ def _steady_arrivals(picture: Callable[..., object]) -> Iterator[Measurement | D
 def _offer(
     picture: Callable[..., object], times: Sequence[float], deadline: float | None = None
 ) -> tuple[list[_Outcome], float]:
-    """Times are in pictures. Also return one's seconds alone, from before and after, as machines drift."""
+    """Send pictures at `times`. Return the outcomes, and one picture's seconds on an idle server.
+
+    Those seconds are the unit of `times` and `deadline`. They are measured before and after, as machines
+    drift.
+    """
     before_s = _median_seconds(picture, _ALONE)
     request = partial(picture, timeout_ms=deadline and round(1000 * deadline * before_s))
     outcomes = _send(request, [at * before_s for at in times])
@@ -104,7 +108,7 @@ def _median_seconds(work: Callable[[], object], count: int) -> float:
 
 
 def _send(request: Callable[[], object], times: Sequence[float]) -> list[_Outcome]:
-    """Each at its own time, whatever has become of the earlier ones."""
+    """Send each request at its own time, without waiting for the earlier ones."""
     start = time.perf_counter()
 
     def send(at: float) -> _Outcome:
@@ -126,7 +130,7 @@ class _Stop(Exception):
 
 @contextmanager
 def _repeating(request: Callable[..., object], clients: int) -> Iterator[None]:
-    """They are all under way when the block begins."""
+    """Keep `clients` repeating `request` during the block, which begins once all of them are running."""
     started, done = threading.Semaphore(0), threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""What a picture gains by being split: over all GPUs, or on a CPU over two cores."""
+"""Measures the speed-up from splitting a picture over all GPUs, or over two cores of a CPU."""
 
 import os
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 def _projections_alone(target: BenchTarget, patches: int) -> Measurement:
-    """The most that ranks could gain. Two virtual cores are often one real one, or share its matrix unit."""
+    """Measure the best possible speed-up. Two virtual cores often share one real core or its matrix unit."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -1,4 +1,4 @@
-"""What was measured, as lines of a table, as JSON and as a plot."""
+"""Reports the measurements as the lines of a table, as JSON and as plots."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ class Throughput:
 
 @dataclass(frozen=True)
 class Delivery:
-    offered: float  # over the capacity, as is the next
+    offered: float  # this and `delivered` are fractions of the capacity
     delivered: float
     refused: int
     timed_out: int
@@ -112,5 +112,5 @@ def _plot(points: Sequence[tuple[float, float, str]], x_title: str, y_title: str
 
 
 def _axis_end(largest: float) -> float:
-    """So that every tick is a number of two digits."""
+    """Choose the end of an axis so that the step between ticks has two significant digits."""
     return _TICKS * float(f"{largest * _HEADROOM / _TICKS:.2g}")

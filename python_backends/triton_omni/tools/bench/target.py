@@ -50,7 +50,7 @@ class BenchTarget:
         return Image.fromarray(pixels)
 
     def best_seconds(self, *works: Callable[[], object]) -> list[float]:
-        """The works take turns, so that a slow spell of the machine falls on all of them."""
+        """Return the best time of each. They take turns, so that a slow period affects them all alike."""
         rounds = [[seconds(work) for work in works] for _ in range(self.repeats)]
         return [min(times) for times in zip(*rounds, strict=True)]
 

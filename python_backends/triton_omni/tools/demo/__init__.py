@@ -1,1 +1,1 @@
-"""The demo model's world of shapes, and how to score a server that runs it."""
+"""The shapes that the demo model knows, and the scoring of a server that runs it."""

@@ -1,4 +1,4 @@
-"""Seeded trials of the miniature model's four skills, judged from the pixels and the text alone."""
+"""Seeded trials of the demo model's four skills. They are judged only from the pixels and the text."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ LEAST_IOU = 0.85
 
 _COLOR_TOLERANCE = 60  # an RGB distance; the nearest two colours are over 160 apart
 _STRAY_SHARE = 0.02  # of the picture
-_LARGEST_SHARE = 0.8  # or a picture of one colour would pass as a square
+_LARGEST_SHARE = 0.8  # a picture of one colour would otherwise pass as a square
 _AREA_OF_BOX = {"circle": np.pi / 4, "square": 1.0, "triangle": 0.5}
 
 _DRAW_PROMPTS = (
@@ -61,7 +61,7 @@ class Reading:
 
 
 def read_picture(picture: Image.Image) -> Reading | None:
-    """None unless the picture holds one of the known colours, on white."""
+    """Fit a figure to a picture. Return None unless it shows one of the known colours on white."""
     ink = np.subtract(WHITE, np.asarray(picture.convert("RGB")), dtype=np.float64)
     inked = np.linalg.norm(ink, axis=2) > 2 * _COLOR_TOLERANCE
     if not inked.any():
@@ -92,7 +92,7 @@ def _iou(first: Mask, second: Mask) -> float:
 
 
 def _fit(mask: Mask, color: str, shape: str) -> Reading:
-    """Start from the area and the centroid, then climb."""
+    """Estimate the figure from the mask's area and centroid, then improve it by hill climbing."""
 
     def measure(figure: Figure) -> Reading:
         ideal = np.asarray(silhouette(figure, max(mask.shape), 4))[: mask.shape[0], : mask.shape[1]]
@@ -117,7 +117,7 @@ def _fit(mask: Mask, color: str, shape: str) -> Reading:
 def picture_fault(
     picture: Image.Image | None, color: str, shape: str, source: Image.Image | None = None
 ) -> str | None:
-    """What is wrong with a picture, or None. With a `source`, it must keep that one's place and size."""
+    """Say what is wrong with a picture, if anything. An edit must keep the place and size of its `source`."""
     if picture is None:
         return "no picture"
     reading = read_picture(picture)
@@ -135,7 +135,7 @@ def picture_fault(
 
 
 def text_fault(text: str, expected: str) -> str | None:
-    """None if the text names `expected`, a colour or a shape, and no other of its kind."""
+    """Return None if the text names `expected`, a colour or a shape, and no other word of that kind."""
     named = set(re.findall("[a-z]+", text.lower())) & set(COLORS if expected in COLORS else SHAPES)
     return None if named == {expected} else f"said {text!r}, not {expected}"
 
@@ -176,7 +176,7 @@ def _make_trial(skill: str, random: Random) -> Trial:
         thing, color = random.choice(list(RIDDLES.items()))
         text = random.choice(_RIDDLE_PROMPTS).format(shape=shape, thing=thing)
         return Trial(text, {**inputs, "think": True}, shows=(color, shape), says=color)
-    # With smooth or hard edges, and sometimes larger than the model takes.
+    # A source has smooth or hard edges, and is sometimes larger than the model takes.
     scale = random.choice((1, 1, 1, 4))
     scaled = replace(figure, x=scale * figure.x, y=scale * figure.y, size=scale * figure.size)
     source = draw(scaled, scale * SIDE, smooth=random.random() < 0.5)

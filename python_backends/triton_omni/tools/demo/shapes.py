@@ -1,4 +1,4 @@
-"""All that the miniature model knows: one of three shapes, in one of four colours, on white."""
+"""Draws the pictures that the demo model knows: one of three shapes, in one of four colours, on white."""
 
 from dataclasses import dataclass
 from random import Random
@@ -38,14 +38,14 @@ class Figure:
 
 
 def random_figure(random: Random, sizes: tuple[float, float] = SOURCE_SIZES, side: int = SIDE) -> Figure:
-    """Any colour and shape, anywhere inside the picture."""
+    """Choose any colour and shape, anywhere inside the picture."""
     size = random.uniform(*sizes)
     x, y = (random.uniform(size / 2, side - size / 2) for _ in range(2))
     return Figure(random.choice(list(COLORS)), random.choice(SHAPES), x, y, size)
 
 
 def silhouette(figure: Figure, side: int = SIDE, subpixels: int = _SUBPIXELS) -> Image.Image:
-    """How much of each pixel the figure covers, from 0 to 255. One subpixel gives hard edges."""
+    """Return how much of each pixel the figure covers, from 0 to 255. One subpixel gives hard edges."""
     left, top = (round((centre - figure.size / 2) * subpixels) for centre in (figure.x, figure.y))
     right, bottom = (start + max(round(figure.size * subpixels) - 1, 0) for start in (left, top))
     mask = Image.new("L", (side * subpixels, side * subpixels))

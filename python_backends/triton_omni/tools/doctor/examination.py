@@ -1,4 +1,4 @@
-"""The checks in order. One that fails stops only those that depend on it."""
+"""Runs the checks in order. A failed check skips only those that depend on it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -42,7 +42,7 @@ def _is_for_another_machine(settings: Settings) -> bool:
 
 
 def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
-    # With a size, a stage that is not placed is planned for a GPU, whether this machine has one or not.
+    # With device_memory, a stage without a device is planned for a GPU, even if this machine has none.
     devices = Devices.of_size(settings) if settings.device_memory else None
     checkpoint = open_checkpoint(settings, precheck(settings, devices))
     check_weights(checkpoint, settings)
@@ -79,7 +79,7 @@ def _examine_model(settings: Settings, requests: bool) -> Iterator[Finding]:
 
 
 def _tensorrt_plans(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Iterator[Finding]:
-    """The server checks them as it starts."""
+    """List the TensorRT plans. The server checks them when it starts."""
     if plans := find_tensorrt_plans(checkpoint, settings, device):
         yield Finding("TensorRT plans", f"found {', '.join(map(str, plans.values()))}")
     else:

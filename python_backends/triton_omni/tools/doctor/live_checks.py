@@ -20,7 +20,7 @@ ENGINES = ("pytorch", "trtllm")
 
 
 def why_unavailable(engine: str, settings: Settings, config: BagelConfig, device: torch.device) -> str | None:
-    """The chosen engine is always tried, so that its failure counts."""
+    """Say why `engine` cannot be tried, if so. The chosen engine is always tried, so its failure counts."""
     if engine in ("pytorch", settings.ar_engine):
         return None
     if importlib.util.find_spec("tensorrt_llm") is None:
@@ -35,7 +35,7 @@ def why_unavailable(engine: str, settings: Settings, config: BagelConfig, device
 
 
 def try_engine(engine: str, settings: Settings, config: BagelConfig) -> Iterator[Finding]:
-    """A question decodes after an image's KV; an edit runs the VAE both ways, the ViT and the DiT."""
+    """Ask a question, which decodes after an image's KV. Then edit, which runs the VAE, ViT and DiT."""
     side = min(config.largest_side, 16 * config.latent_stride)
     source = Image.new("RGB", (side, side), "red")
     began = time.monotonic()
@@ -56,7 +56,7 @@ def try_engine(engine: str, settings: Settings, config: BagelConfig) -> Iterator
 
 
 def judge_kernels(ran: str, settings: Settings) -> Finding:
-    """A stage on a GPU that is not wholly fused has replaced a kernel, unless it was told to."""
+    """Warn if a stage on a GPU fell back to a plain kernel without being told to."""
     names = settings.ar_device, *settings.dit_devices
     on_gpus = all(choose_device(name or settings.device).type == "cuda" for name in names)
     if "except" in ran or ("plain" in ran and on_gpus and settings.kernels == "auto"):
@@ -65,7 +65,7 @@ def judge_kernels(ran: str, settings: Settings) -> Finding:
 
 
 def try_groups(settings: Settings, *, requests: bool) -> Iterator[Finding]:
-    """Those of `dit_parallel`, or else one of all GPUs, whose failure would not stop this server."""
+    """Split a demo picture over each group of `dit_parallel`. Without it, try all GPUs, and only warn."""
     asked = settings.dit_parallel > 1
     for group in dict.fromkeys(_groups(settings)):
         devices = ", ".join(group)
@@ -74,7 +74,7 @@ def try_groups(settings: Settings, *, requests: bool) -> Iterator[Finding]:
             continue
         own = {"device": group[0], "dit_device": group, "dit_parallel": len(group), "dtype": settings.dtype}
         try:
-            with private_server(parse_settings(own)) as address:  # whose start compares them with one rank
+            with private_server(parse_settings(own)) as address:  # its start runs the ranks' self-check
                 Client(address).generate("a red circle", num_inference_steps=3, seed=0)
         except (SetupError, RequestError, OSError) as error:
             verdict = Verdict.BROKEN if asked else Verdict.WARNING
@@ -89,5 +89,5 @@ def _groups(settings: Settings) -> list[tuple[str, ...]]:
     if settings.dit_parallel > 1:
         return [tuple(map(str, settings.dit_group(index))) for index in range(len(settings.dit_devices))]
     gpus = torch.cuda.device_count() if set(settings.dit_devices) - {"cpu"} else 0
-    # In reverse, so that the trial cannot pass only because each rank has its GPU's number.
+    # The order is reversed, so that the check cannot pass only because rank N is on GPU N.
     return [tuple(f"cuda:{index}" for index in reversed(range(gpus)))] if gpus > 1 else []

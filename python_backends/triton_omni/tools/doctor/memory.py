@@ -1,4 +1,4 @@
-"""The plan that `serve` would make, and how each device fares under it."""
+"""Reports the memory plan that `serve` would make, and how full each device would be."""
 
 from collections.abc import Iterator, Mapping
 
@@ -21,7 +21,7 @@ def examine_memory_plan(asked: MemoryPlan) -> Iterator[Finding]:
 
 
 def summarise(subject: str, asked: MemoryPlan) -> Finding:
-    """For a model that is not the one to be served, so it breaks nothing."""
+    """Report the memory plan for a model that will not be served. If it does not fit, that is a warning."""
     try:
         return Finding(subject, str(fit(asked)))
     except SetupError as error:
@@ -29,7 +29,7 @@ def summarise(subject: str, asked: MemoryPlan) -> Finding:
 
 
 def judge(needs: list[StageMemory], free: Mapping[str, int]) -> Iterator[Finding]:
-    """Only what is taken at start can be broken; the rest is an estimate, and depends on the requests."""
+    """Only a shortage at start counts as broken. The rest is an estimate, which depends on the requests."""
     for need in needs:
         shares = (
             f"weights {amount(need.weights)}, KV {amount(need.kv)}, activations {amount(need.activations)}"

@@ -1,4 +1,4 @@
-"""What is installed, and what the machine has."""
+"""Checks the installed software, the GPUs and /dev/shm."""
 
 import platform
 import tempfile

@@ -1,4 +1,4 @@
-"""The twins of `kernels` in the Triton kernel language. Only this package imports the `triton` wheel.
+"""Fused versions of `kernels`, in the Triton kernel language. Only this package imports the `triton` wheel.
 
 A kernel is specialised on the model's sizes and never on a request's, so all are compiled at start.
 """

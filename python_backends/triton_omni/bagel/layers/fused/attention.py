@@ -21,13 +21,13 @@ from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, dot, narrow
 from triton_omni.bagel.layers.fused.rows import power_of_two
 from triton_omni.bagel.spec.config import BLOCK_TOKENS
 
-LEAST_SIDE = 16  # of a `tl.dot`
+LEAST_SIDE = 16  # the smallest dimension that `tl.dot` accepts
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _SPLITS = 2 if INTERPRETED else 32  # enough for one row to fill a GPU
-_TILE_BYTES = 1 << 14  # of keys, at a time
+_TILE_BYTES = 1 << 14  # the size of one tile of keys
 _ROUND_KEYS = 512
-_FEWEST_KEYS = 2048  # that repay a plan
-_TILES = {torch.bfloat16: (64, 32), torch.float32: (LEAST_SIDE, LEAST_SIDE)}  # queries and keys at a time
+_FEWEST_KEYS = 2048  # with fewer keys, cuDNN's compilation costs more than it saves
+_TILES = {torch.bfloat16: (64, 32), torch.float32: (LEAST_SIDE, LEAST_SIDE)}  # a tile's queries and keys
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def attend_tile(
     summed: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tl.tuple:
-    """Update each query's largest score, and its weights' total and values' sum relative to that."""
+    """Add a tile of keys to an online softmax: each query's largest score, total weight and weighted sum."""
     scores = tl.where(seen[None, :], dot(queries, keys.T) * SIZE**-0.5, -float("inf"))
     new_best = tl.maximum(best, tl.max(scores, 1))
     weights, fading = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
@@ -72,7 +72,7 @@ def _attend_split(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The query heads that share a KV head, over one split: its softmax's result and its total weight."""
+    """Attend over one split with all query heads of one KV head. Store the result and its log-sum-exp."""
     split, kv_head, row = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     length = tl.load(lengths + row).to(tl.int32)
     share = _split_length(length, SPLITS, TOKENS)
@@ -132,7 +132,7 @@ def paged_attention(queries: Tensor, kv: Tensor, pages: PageTable) -> Tensor:
         *(kv_heads, group, size, _SPLITS, tokens, max(power_of_two(group), LEAST_SIDE), columns),
         num_warps=2 * kv.itemsize,  # float32 multiplies in registers, and needs more of them
         num_stages=3,
-        maxnreg=255,  # or ptxas spills to fit more programs
+        maxnreg=255,  # ptxas would otherwise spill registers to fit more programs
     )
     _merge_splits[(count * heads,)](parts, log_weights, lengths, out, heads, size, _SPLITS, tokens, columns)
     return out
@@ -157,7 +157,7 @@ def _attend_rest(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Go on from key `first`. A row of the tile is one query head of one token, and all share a KV head."""
+    """Continue the softmax from key `first`. A row is one query head of one token; all share a KV head."""
     index, kv_head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1).to(tl.int64)
     token, head, lane = index // GROUP, kv_head * GROUP + index % GROUP, tl.arange(0, COLUMNS)[None, :]
     at = (token * KV_HEADS * GROUP + head)[:, None] * SIZE + lane

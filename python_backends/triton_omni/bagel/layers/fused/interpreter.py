@@ -1,4 +1,4 @@
-"""Where Triton's interpreter differs from a GPU, and how it is made to agree."""
+"""Workarounds that make Triton's CPU interpreter give the same results as a GPU."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _one_launch = threading.Lock()
 
 
 def thread_safe(launch: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter keeps a launch's state in globals."""
+    """Allow one launch at a time in the interpreter, which keeps its state in globals."""
 
     def alone(*arguments: object) -> Any:
         with _one_launch:
@@ -33,7 +33,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """In full precision, into float32. The interpreter cannot multiply bfloat16."""
+    """Multiply in full precision, into float32. The interpreter cannot multiply bfloat16."""
     if INTERPRETED:
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, input_precision="ieee")

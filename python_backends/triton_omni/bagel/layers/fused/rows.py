@@ -1,4 +1,4 @@
-"""How a kernel reads a `Product` and writes `Rows`, which is where the 8-bit scaling is done."""
+"""Helpers with which kernels read a `Product` and write `Rows`. They do the scaling for 8-bit formats."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from triton_omni.bagel.layers.fused.interpreter import INTERPRETED, narrow
 from triton_omni.bagel.layers.kernels import Format
 from triton_omni.bagel.linear import Product, Quantised, Rows, Unscaled, quantised
 
-# Numbers that a program takes at once. The interpreter spends its time on programs, not on numbers.
+# The elements in one program's tile. The interpreter's cost is per program, so it gets larger tiles.
 TILE = 1 << 16 if INTERPRETED else 1 << 12
 
 _STAGES = tl.constexpr(quantised.ROTATED_FEATURES.bit_length() - 1)
@@ -19,7 +19,7 @@ _LARGEST_FP8 = tl.constexpr(quantised.LARGEST[torch.float8_e4m3fn])
 
 
 def power_of_two(least: int) -> int:
-    """Triton's own helpers take microseconds a call."""
+    """Round up to a power of two. Triton's own helper takes microseconds a call."""
     return 1 << (least - 1).bit_length()
 
 
@@ -29,7 +29,7 @@ def tile_shape(columns: int) -> tuple[int, int]:
 
 
 def product_arguments(product: Product | None) -> tuple[Tensor | None, ...]:
-    """The values, the row scales, the column scales and the bias."""
+    """Return a kernel's arguments for `product`: the values, row scales, column scales and bias."""
     return product[:4] if isinstance(product, Unscaled) else (product, None, None, None)
 
 
@@ -40,7 +40,7 @@ def values_of(product: Product) -> Tensor:
 def new_rows(
     count: int, width: int, device: torch.device, dtype: torch.dtype, into: Format
 ) -> tuple[Rows, tuple[Tensor | None, ...]]:
-    """Room for a kernel's result, and its arguments: the values and the scales."""
+    """Allocate a kernel's result. Also return its values and scales, as arguments for the kernel."""
     values = torch.empty(count, width, device=device, dtype=into or dtype)
     if into is None:
         return values, (values, None)
@@ -60,7 +60,7 @@ def load_product(
     column_mask: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """In float32, with zeros outside the masks."""
+    """Load a tile in float32, with its scales and bias applied, and with zeros outside the masks."""
     x = tl.load(values + rows * WIDTH + columns, row_mask & column_mask, 0).to(tl.float32)
     if row_scales is not None:
         x *= tl.load(row_scales + rows, row_mask, 0)
@@ -72,7 +72,7 @@ def load_product(
 
 @triton.jit
 def rotate(tile: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """With `scales`, the Hadamard rotation. Butterflies stay in registers, where a `dot` would not."""
+    """Apply the Hadamard rotation if there are `scales`. Butterflies stay in registers, unlike a `dot`."""
     if scales is not None:
         for stage in tl.static_range(_STAGES):
             if WIDTH % (2 << stage) == 0:
@@ -92,7 +92,7 @@ def store_rows(
     row_mask: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """`tiles` lie side by side, the first at `columns`. With `scales`, they must make up whole rows."""
+    """Store `tiles` side by side, starting at `columns`. With `scales`, they must cover whole rows."""
     dtype: tl.constexpr = out.dtype.element_ty
     if scales is not None:
         peaks = tl.abs(tiles[0])
