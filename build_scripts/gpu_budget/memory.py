@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
+from build_scripts.cards import device_memory
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import PaddedRunner
@@ -50,7 +51,8 @@ _PROMPT_TOKENS, _BLOCK_BYTES = 256, 512  # torch's allocator deals in such block
 _RANK, _LORA = 64, Lora("adapter", 1.0)
 _TIME_POINTS = 3  # two steps, and between them a preview, whose VAE runs beside the picture's KV
 _CONVOLUTIONS = torch.ops.aten.convolution, torch.ops.aten.conv2d
-_L4, _resize = "22.03GiB", torch.UntypedStorage.resize_
+_L4, _RTX_4080, _RTX_4090 = map(device_memory, ("L4", "RTX 4080", "RTX 4090"))
+_resize = torch.UntypedStorage.resize_
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,11 @@ class Case:
 CASES = (
     Case("bfloat16", {"device_memory": "39.38GiB"}),
     Case("bfloat16", {"device_memory": _L4}),
-    Case("int8", {"device_memory": "15.67GiB", "quantize": "int8"}),
-    Case("fp8", {"device_memory": "23.52GiB", "quantize": "fp8", "offload": "false"}),
+    Case("int8", {"device_memory": _RTX_4080, "quantize": "int8"}),
+    Case("fp8", {"device_memory": _RTX_4090, "quantize": "fp8", "offload": "false"}),
     Case(
         "plain int8",
-        {"device_memory": "23.52GiB", "quantize": "int8", "kernels": "plain", "offload": "false"},
+        {"device_memory": _RTX_4090, "quantize": "int8", "kernels": "plain", "offload": "false"},
     ),
     Case("plain fp8", {"device_memory": _L4, "quantize": "fp8", "kernels": "plain"}),
     Case("plain, adapter", {"device_memory": _L4, "kernels": "plain"}, adapted=True),

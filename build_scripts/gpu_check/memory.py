@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from build_scripts.cards import CARD_GIB
 from build_scripts.gpu_check.random_model import RandomPipeline
 from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.verdicts import check
@@ -17,9 +18,8 @@ from triton_omni.pipeline.memory.devices import CONTEXT_BYTES
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.target import at_once, seconds
 
-_CARDS = {"an L4": 22.03 * 2**30, "an RTX 4080": 15.67 * 2**30, "an RTX 4090": 23.52 * 2**30}
 # Each leaves the plan next to no room: the card, the quantisation, and whether it may offload.
-_CASES = ("an L4", None, None), ("an RTX 4080", "int8", None), ("an RTX 4090", "fp8", False)
+_CASES = ("L4", None, None), ("RTX 4080", "int8", None), ("RTX 4090", "fp8", False)
 
 
 def plans(workload: Workload) -> Iterator[Row]:
@@ -32,7 +32,7 @@ def _on_a_small_card(
     workload: Workload, card: str, quantize: str | None, offload: bool | None
 ) -> Iterator[Row]:
     """With all 28 layers. A CPU has no allocator to cap, and runs its small model."""
-    name, side = f"A {workload.side}² edit in {quantize or 'bfloat16'}, planned for {card}", workload.side
+    name, side = f"A {workload.side}² edit in {quantize or 'bfloat16'}, planned for an {card}", workload.side
     if not _cap(workload, card):
         yield Row(name, "", status="skipped", note="the card is smaller")
         return
@@ -69,9 +69,9 @@ def offloading(workload: Workload) -> Iterator[Row]:
                 for side in sides
             ]
 
-    _cap(workload, "an L4")
-    offloaded = run(_pipeline_for("an L4", workload, workload.config, offload=True))
-    yield from _peak(workload, "an L4", "Peak memory, offloaded, loading included")
+    _cap(workload, "L4")
+    offloaded = run(_pipeline_for("L4", workload, workload.config, offload=True))
+    yield from _peak(workload, "L4", "Peak memory, offloaded, loading included")
     _cap(workload, None)
     for side, (found, taken), (expected, base) in zip(sides, offloaded, run(workload.start()), strict=True):
         same = np.array_equal(found.latent, expected.latent) and found.image_bytes == expected.image_bytes
@@ -81,7 +81,7 @@ def offloading(workload: Workload) -> Iterator[Row]:
 
 
 def _for_torch(card: str) -> int:
-    return int(_CARDS[card]) - 2 * CONTEXT_BYTES
+    return int(CARD_GIB[card] * 2**30) - 2 * CONTEXT_BYTES
 
 
 def _peak(workload: Workload, card: str, name: str) -> Iterator[Row]:

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from build_scripts.cards import device_memory
 from tests.support import small
 from tests.support.install import ROOT
 from triton_omni.api.errors import SetupError
@@ -294,10 +295,10 @@ def test_the_table_of_cards_is_what_the_plan_gives():
 
 def test_a_card_of_16_gb_is_told_to_quantise():
     with pytest.raises(SetupError, match=r"it would fit with --quantize int8$"):
-        fit(asked("15.67GiB"))
+        fit(asked(device_memory("RTX 4080")))
 
 
-@pytest.mark.parametrize(("size", "most"), [("22.03GiB", 1), ("23.52GiB", 6)])
+@pytest.mark.parametrize(("size", "most"), [(device_memory("L4"), 1), (device_memory("RTX 4090"), 6)])
 def test_how_many_adapters_of_rank_64_a_small_card_has_room_for(size, most):
     plans = [replace(asked(size), adapters=count * 323 * 10**6) for count in (most, most + 1)]
     assert (fits(plans[0]), fits(plans[1]), fits(plans[1], quantize="int8")) == (True, False, True)
