@@ -10,7 +10,7 @@ import numpy as np
 from tests.support.held_store import Hold, failure, wait_for_losers
 from tests.support.server import wait_until
 from triton_omni.kv.mooncake import client, open_keys
-from triton_omni.kv.mooncake.client import Client
+from triton_omni.kv.mooncake.client import MooncakeClient
 from triton_omni.kv.mooncake.store import MooncakeStore
 from triton_omni.settings import parse_settings
 
@@ -64,9 +64,9 @@ def lift(here):
 
 def start_put_and_stop_before_writing(here, key, data, then_die=False):
     if then_die:
-        write = Client.write
-        Client.write = lambda *arguments, **keywords: (write(*arguments, **keywords), os._exit(0))
-    here.hold = Hold(Client, "write")
+        write = MooncakeClient.write
+        MooncakeClient.write = lambda *arguments, **keywords: (write(*arguments, **keywords), os._exit(0))
+    here.hold = Hold(MooncakeClient, "write")
     here.put = ThreadPoolExecutor(1).submit(failure, here.store.put, key, data)
     wait_until(lambda: here.hold.caught)
 
@@ -81,8 +81,8 @@ def sweep_again_after(here, seconds):
 
 
 def fail_removals_for(here, seconds):
-    remove, until = Client.remove, time.monotonic() + seconds
-    Client.remove = lambda self, *names: (
+    remove, until = MooncakeClient.remove, time.monotonic() + seconds
+    MooncakeClient.remove = lambda self, *names: (
         remove(self, *names) if time.monotonic() > until else [False] * len(names)
     )
 
@@ -91,4 +91,6 @@ def start_rdma_with_a_device_file(here, master, folder, **settings):
     """As on a host whose only adapter is down."""
     (folder / "uverbs0").touch()
     client._RDMA_DEVICES = folder
-    Client(parse_settings({"mooncake_master": master, "mooncake_protocol": "rdma", **settings}), 0).close()
+    MooncakeClient(
+        parse_settings({"mooncake_master": master, "mooncake_protocol": "rdma", **settings}), 0
+    ).close()

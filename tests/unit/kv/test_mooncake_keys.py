@@ -44,7 +44,7 @@ def client():
 
 @pytest.fixture
 def owner(client, monkeypatch, tmp_path):
-    monkeypatch.setattr(store, "Client", lambda *_: client)
+    monkeypatch.setattr(store, "MooncakeClient", lambda *_: client)
     monkeypatch.setattr(open_keys, "_MARK_WAIT_S", 0.2)
     yield (owner := store.MooncakeStore(None, tmp_path, budget=1))
     owner.close()

@@ -148,7 +148,7 @@ def test_memory_is_kept_if_mooncake_gave_up_a_copy_without_stopping_it(monkeypat
     monkeypatch.setattr(client, "_import_library", lambda: library)
     monkeypatch.setattr(client, "_address_towards", lambda master: "127.0.0.1")
     monkeypatch.setattr(client, "time", Mock(monotonic=iter([0, seconds]).__next__))
-    connection = client.Client(parse_settings({"mooncake_master": "127.0.0.1:1"}), 0)
+    connection = client.MooncakeClient(parse_settings({"mooncake_master": "127.0.0.1:1"}), 0)
     with pytest.raises(Unavailable, match="broke off"):
         connection.write("name", [memory.data], "segment", pinned=False)
     del memory
@@ -159,7 +159,7 @@ def test_rdma_without_a_device_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "_import_library", Mock)
     monkeypatch.setattr(client, "_RDMA_DEVICES", tmp_path)
     with pytest.raises(SetupError, match="is rdma, but"):
-        client.Client(parse_settings({**BOTH, "mooncake_protocol": "rdma"}), 0)
+        client.MooncakeClient(parse_settings({**BOTH, "mooncake_protocol": "rdma"}), 0)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class Unavailable(Exception):
     """A failure that may be temporary. The message gives the reason."""
 
 
-class Client:
+class MooncakeClient:
     """One connection, which reconnects to a restarted master. Only `__init__` and `close` hold the GIL."""
 
     def __init__(self, settings: Settings, segment_bytes: int) -> None:

@@ -8,7 +8,7 @@ from itertools import compress
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.kv.mooncake import names
-from triton_omni.kv.mooncake.client import Absent, Client, Unavailable
+from triton_omni.kv.mooncake.client import Absent, MooncakeClient, Unavailable
 from triton_omni.runtime.threads import spawn
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _SECOND_SWEEP_S = 10.0  # for a writer that saw the mark just before the release
 
 
 class OpenKeys:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: MooncakeClient) -> None:
         self._client, self._owner_mark = client, names.owner_mark(client.segment)
         self._changed = threading.Condition()  # guards the next six fields
         self._open: set[str] = set()

@@ -7,7 +7,7 @@ from pathlib import Path
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.mooncake import names
-from triton_omni.kv.mooncake.client import Absent, Buffer, Client, Unavailable
+from triton_omni.kv.mooncake.client import Absent, Buffer, MooncakeClient, Unavailable
 from triton_omni.kv.mooncake.open_keys import OpenKeys
 from triton_omni.kv.mooncake.retrier import Retrier
 from triton_omni.kv.store import ALREADY_FILLED, SharedMemoryStore, check_bytes, check_size, describe
@@ -24,7 +24,7 @@ class MooncakeStore:
     def __init__(self, settings: Settings, folder: Path, budget: int | None) -> None:
         """With a `budget` in bytes, this store is the owner, which lends its memory and opens keys."""
         segment_bytes = 0 if budget is None else int(_SEGMENT_PER_BUDGET * budget) + _SEGMENT_EXTRA_BYTES
-        self._client = Client(settings, segment_bytes)
+        self._client = MooncakeClient(settings, segment_bytes)
         self._keys = None if budget is None else OpenKeys(self._client)
         self._retrier, self._folder = Retrier(_OUTAGE_S), folder
 
