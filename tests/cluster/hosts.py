@@ -8,7 +8,7 @@ import time
 
 from tests.support import reference
 from tests.support.calls import Call
-from tests.support.server import IDLE_GAUGES, Server, wait_until
+from tests.support.server import IDLE_GAUGES, Ports, Server, wait_until
 from triton_omni import Client
 from triton_omni.api.errors import RequestError
 
@@ -21,21 +21,21 @@ MODEL = ("--model", reference.CHECKPOINT, "--dtype", "float32", "--max-steps", 1
 class HostedServer(Server):
     """`serve` on `host`. It starts at once, and is ready after `wait_until_started`."""
 
-    def __init__(self, host, master, *flags, prefix=()):
-        self._prefix = prefix
+    def __init__(self, host, master, *flags, wrapper=()):
         self.host, self._master, self._flags = host, master, flags
         mooncake = "--mooncake-master", master.address, "--kv-store-bytes", "64MiB"
         super().__init__(
-            *MODEL, "--host", host.address, *mooncake, *flags, wrapper=host.wrapper, env=ENVIRONMENT
+            *MODEL,
+            "--host",
+            host.address,
+            *mooncake,
+            *flags,
+            wrapper=[*host.wrapper, *wrapper],
+            ports=Ports(),
+            env=ENVIRONMENT,
         )
         self.http, self.grpc = f"{host.address}:8000", f"{host.address}:8001"
         self.client = Client(f"http://{self.http}")
-
-    def command(self):
-        return [*self._prefix, *super().command()]
-
-    def port_flags(self):
-        return []
 
     def wait_until_started(self):
         return self.__enter__()

@@ -172,7 +172,7 @@ def test_a_wrong_engine_key_or_address_is_refused_by_name(cluster):
 def test_auto_falls_back_when_its_engine_disagrees_with_another_hosts_stage(cluster, tmp_path):
     flags = "--ar-engine=auto", f"--dit-url={cluster.dits[0].grpc}", "--span-cache-bytes=0"
     stand_in = with_stand_in(tmp_path, WRONG_LAYOUT)
-    with HostedServer(cluster.spare_host, cluster.master, *flags, prefix=stand_in) as front:
+    with HostedServer(cluster.spare_host, cluster.master, *flags, wrapper=stand_in) as front:
         wait_until(lambda: front.log.count("ready on") == 2, 120, "a second start")
         assert re.search("auto takes pytorch, as .* trtllm AR engine failed its self-check", front.log)
         front.wait_for_replicas(1)

@@ -14,7 +14,7 @@ from tests.cluster.remote_store import RemoteStore, opened
 from tests.support.install import ROOT
 from tests.support.namespaces import Master, Network
 from tests.support.routes import post
-from tests.support.server import START_S, Server, run_command, wait_until
+from tests.support.server import START_S, Ports, Server, run_command, wait_until
 from tests.support.store_contract import DATA
 from triton_omni.serving.launcher.installation import find_tritonserver
 
@@ -36,19 +36,12 @@ def reachable(host, neighbour):
     return {port for port in listening(host) if neighbour.call(answers, port)}
 
 
-class Entered(Server):
-    """Started as the images start it, with an API key."""
-
-    def __init__(self, host, *arguments, **variables):
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        environment = {**os.environ, "PATH": path, "TRITON_OMNI_API_KEY": KEY, **variables}
-        super().__init__(*arguments, wrapper=host.wrapper, env=environment)
-
-    def command(self):
-        return ["bash", ROOT / "docker/entrypoint.sh"]
-
-    def port_flags(self):
-        return []
+def entered(host, *arguments, **variables):
+    """Start a server as the images start it, with an API key."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path, "TRITON_OMNI_API_KEY": KEY, **variables}
+    command = ["bash", ROOT / "docker/entrypoint.sh"]
+    return Server(*arguments, command=command, wrapper=host.wrapper, ports=Ports(), env=environment)
 
 
 def test_with_an_api_key_a_neighbour_reaches_no_model_without_it():
@@ -57,8 +50,8 @@ def test_with_an_api_key_a_neighbour_reaches_no_model_without_it():
         composed, named, neighbour = map(network.host, ("composed", "named", "neighbour"))
         # With this variable, Triton by itself would open another port on every address.
         vertex = {"AIP_MODE": "PREDICTION", "AIP_HTTP_PORT": "9000"}
-        first = Entered(composed, *shlex.split(command))
-        second = Entered(named, "--host", named.address, "--openai-port=8080", **vertex)
+        first = entered(composed, *shlex.split(command))
+        second = entered(named, "--host", named.address, "--openai-port=8080", **vertex)
         with first, second:
             assert reachable(composed, neighbour) == {8080, 8002}
             assert reachable(named, neighbour) == {8080}

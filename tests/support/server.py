@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -11,13 +12,17 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+from click.testing import CliRunner
 
 from triton_omni import Client
+from triton_omni.cli.server import repository
 from triton_omni.serving.launcher.installation import find_tritonserver
 
 COMMAND = [sys.executable, "-m", "triton_omni"]
+SERVE = [*COMMAND, "serve"]
 IDLE_GAUGES = ("requests_in_flight", "kv_blocks_in_use", "kv_leased_bytes")
 START_S = 300  # for a server or a group of ranks; two slow, shared cores take up to 70 s
 
@@ -32,8 +37,26 @@ def free_ports(count):
     return list(itertools.islice(filter(_is_free, _ports), count))
 
 
+class Ports(NamedTuple):
+    """Triton's three ports."""
+
+    http: int = 8000
+    grpc: int = 8001
+    metrics: int = 8002
+
+    @classmethod
+    def free(cls):
+        return cls(*free_ports(3))
+
+    def as_settings(self):
+        return {f"{name}_port": port for name, port in self._asdict().items()}
+
+    def as_flags(self):
+        return [f"--{name}-port={port}" for name, port in self._asdict().items()]
+
+
 def free_port_flags():
-    return [f"--{name}-port={free_ports(1)[0]}" for name in ("http", "grpc", "metrics")]
+    return Ports.free().as_flags()
 
 
 def _is_free(port):
@@ -77,23 +100,40 @@ def run_command(*arguments, **options):
     )
 
 
-class Server:
-    """Use it in a `with`: it is ready inside the block, and stopped after it."""
+def assert_one_line(done, text):
+    """Assert that a command failed with a single line, which contains `text`."""
+    assert done.returncode == 1
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    assert done.stderr.startswith("triton-omni: error: ")
+    assert text in done.stderr
 
-    def __init__(self, *flags, wrapper=(), env=None):
-        self.http_port, self.grpc_port, self.metrics_port = free_ports(3)
+
+def render(folder, *flags):
+    """Run `triton-omni repository` in this process, and return click's result."""
+    written = CliRunner().invoke(
+        repository, list(map(str, ["--out", folder, *flags])), catch_exceptions=False
+    )
+    assert written.exit_code == 0, written.output
+    return written
+
+
+class Server:
+    """Use it in a `with`: it is ready inside the block, and stopped after it.
+
+    `wrapper` is a program that runs `command`, such as `nohup`. The server is told to use free ports,
+    unless `ports` says which ones it will take by itself.
+    """
+
+    def __init__(self, *flags, command=SERVE, wrapper=(), ports=None, env=None):
+        if ports is None:
+            ports = Ports.free()
+            flags = *ports.as_flags(), *flags
+        self.http_port, self.grpc_port, self.metrics_port = ports
         self.http, self.grpc = f"127.0.0.1:{self.http_port}", f"127.0.0.1:{self.grpc_port}"
         self.client = Client(f"grpc://{self.grpc}")
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it outlives the block, for `log`)
-        command = [*wrapper, *self.command(), *self.port_flags(), *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=subprocess.STDOUT, env=env)
-
-    def command(self):
-        return [*COMMAND, "serve"]
-
-    def port_flags(self):
-        ports = {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
-        return [f"--{name}-port={port}" for name, port in ports.items()]
+        arguments = [*wrapper, *command, *map(str, flags)]
+        self.process = subprocess.Popen(arguments, stdout=self._log, stderr=subprocess.STDOUT, env=env)
 
     def __enter__(self):
         try:
@@ -163,15 +203,16 @@ class Server:
 class PlainTriton(Server):
     """`tritonserver` itself, with nothing of our launcher."""
 
-    def __init__(self, scratch, *flags):
-        self._installation = find_tritonserver(scratch)
-        super().__init__(*flags, env=self._installation.environment)
+    def __init__(self, scratch, ports, *flags):
+        triton = find_tritonserver(scratch)
+        super().__init__(*flags, command=triton.command, ports=ports, env=triton.environment)
 
-    def command(self):
-        return self._installation.command
-
-    def port_flags(self):
-        return []
+    @classmethod
+    def rendered(cls, scratch, *settings, triton_flags=()):
+        """Write a repository into `scratch / "models"`, and start Triton with the flags that are printed."""
+        ports = Ports.free()
+        written = render(scratch / "models", *settings, *ports.as_flags())
+        return cls(scratch, ports, *shlex.split(written.stdout), *triton_flags)
 
     def has_started(self):
         return "Started Metrics Service" in self.log

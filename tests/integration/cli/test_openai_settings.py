@@ -8,7 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from tests.support.server import free_ports, run_command
+from tests.support.server import free_port_flags, run_command
 from triton_omni.api.errors import SetupError
 from triton_omni.cli.server import serve
 from triton_omni.serving.launcher.supervisor import prepare
@@ -18,10 +18,8 @@ from triton_omni.settings.config_file import read_config_file
 
 def test_a_busy_port_is_one_line_before_the_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        ports = zip(
-            ("openai", "http", "grpc", "metrics"), (taken.getsockname()[1], *free_ports(3)), strict=True
-        )
-        run = run_command("serve", "--model=/no/such", *(f"--{name}-port={port}" for name, port in ports))
+        busy = f"--openai-port={taken.getsockname()[1]}"
+        run = run_command("serve", "--model=/no/such", busy, *free_port_flags())
     (line,) = run.stderr.splitlines()
     assert run.returncode == 1
     assert "--openai-port" in line
@@ -39,7 +37,7 @@ def test_a_config_file_may_be_a_pipe():
 
 def test_an_empty_variable_does_not_leave_the_routes_open():
     env = {**os.environ, "TRITON_OMNI_API_KEY": ""}
-    run = run_command("serve", "--model=/no/such", f"--openai-port={free_ports(1)[0]}", env=env)
+    run = run_command("serve", "--model=/no/such", f"--openai-port={free_port_flags(1)[0]}", env=env)
     assert "TRITON_OMNI_API_KEY" in run.stderr
 
 
@@ -49,7 +47,7 @@ def test_an_empty_variable_does_not_leave_the_routes_open():
 )
 def test_a_key_that_is_left_blank_in_the_file_is_pointed_out(tmp_path, line, variable, warns):
     (config := tmp_path / "config.yaml").write_text(f"model: /no/such\n{line}")
-    ports = zip(("openai", "http", "grpc", "metrics"), free_ports(4), strict=True)
+    ports = zip(("openai", "http", "grpc", "metrics"), free_port_flags(4), strict=True)
     flags = [f"--config={config}", *(f"--{name}-port={port}" for name, port in ports)]
     run = CliRunner().invoke(serve, flags, env={"TRITON_OMNI_API_KEY": variable})
     assert "/no/such" in str(run.exception)

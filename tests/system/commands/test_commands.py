@@ -16,18 +16,11 @@ from PIL import Image
 
 from tests.integration.bagel.test_checkpoint import without
 from tests.support import reference, routes, small
-from tests.support.server import PlainTriton, free_port_flags, free_ports, run_command
+from tests.support.server import PlainTriton, Ports, assert_one_line, free_port_flags, free_ports, run_command
 from triton_omni import SetupError
 from triton_omni.api.request import Request
 from triton_omni.cli.options import read_settings
 from triton_omni.serving.launcher.installation import find_tritonserver
-
-
-def assert_one_line(done, text):
-    assert done.returncode == 1
-    assert len(done.stderr.splitlines()) == 1, done.stderr
-    assert done.stderr.startswith("triton-omni: error: ")
-    assert text in done.stderr
 
 
 def serve(*flags):
@@ -168,9 +161,8 @@ def test_a_repository_path_that_would_hang_triton_is_refused(tmp_path):
 
 
 def test_a_written_repository_works_under_a_plain_tritonserver(small_checkpoint, small_pipeline, tmp_path):
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    settings = ["--model", small_checkpoint, "--dtype", "float32", "--max-steps", 9]
-    settings += [f"--{name}-port={port}" for name, port in ports.items()]
+    ports = Ports.free()
+    settings = ["--model", small_checkpoint, "--dtype", "float32", "--max-steps", 9, *ports.as_flags()]
     written = run_command("repository", "--out", tmp_path / "models", *settings)
     assert written.returncode == 0, written.stderr
 
@@ -180,9 +172,7 @@ def test_a_written_repository_works_under_a_plain_tritonserver(small_checkpoint,
         "seed": 1,
         "num_inference_steps": 3,
     }
-    server = PlainTriton(tmp_path, *shlex.split(written.stdout))
-    server.http, server.grpc = (f"127.0.0.1:{ports[name]}" for name in ("http", "grpc"))
-    with server:
+    with PlainTriton(tmp_path, ports, *shlex.split(written.stdout)) as server:
         assert run_command("health", "--url", server.grpc).returncode == 0
         streamed, (_, whole) = routes.generate_stream(server, request)[-1], routes.generate(server, request)
         _, refused = routes.generate(server, request | {"num_inference_steps": 10})

@@ -10,8 +10,7 @@ import pytest
 
 from tests.support import small, workload
 from tests.support.calls import Bytes, Call
-from tests.support.server import Server, wait_until
-from tests.system.commands.test_commands import assert_one_line, serve
+from tests.support.server import Server, assert_one_line, free_port_flags, run_command, wait_until
 from triton_omni.pipeline.memory.devices import Devices
 from triton_omni.pipeline.memory.fitting import tightest
 from triton_omni.pipeline.memory.memory_plan import MemoryPlan
@@ -75,7 +74,8 @@ def test_the_death_of_the_shared_process_fails_pictures_and_the_server_is_restor
 
 
 def test_what_cannot_fit_is_one_line_before_any_start(small_checkpoint):
-    assert_one_line(serve("--model", small_checkpoint, "--device-memory", "1MB"), " has 1.0 MB")
+    done = run_command("serve", *free_port_flags(), "--model", small_checkpoint, "--device-memory", "1MB")
+    assert_one_line(done, " has 1.0 MB")
 
 
 def test_triton_is_told_to_take_no_memory_on_any_gpu(monkeypatch):

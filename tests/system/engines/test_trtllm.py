@@ -12,9 +12,8 @@ from tests.support.server import Server, wait_until
 from tests.support.trtllm_stand_in.environment import WRONG_LAYOUT, with_stand_in
 
 
-class ServerWithStandIn(Server):
-    def __init__(self, folder, *flags, before="pass"):
-        super().__init__(*flags, wrapper=with_stand_in(folder, before))
+def server_with_stand_in(folder, *flags, before="pass"):
+    return Server(*flags, wrapper=with_stand_in(folder, before))
 
 
 FLAGS = ("--model", reference.CHECKPOINT, "--ar-engine", "trtllm", "--device", PLACEMENT["device"])
@@ -22,7 +21,7 @@ FLAGS = ("--model", reference.CHECKPOINT, "--ar-engine", "trtllm", "--device", P
 
 def test_bfloat16_through_triton(tmp_path):
     flags = (*FLAGS, "--dtype", "bfloat16", "--kv-cache-tokens", 8192)
-    with Server(*flags) if REAL else ServerWithStandIn(tmp_path, *flags) as server:
+    with Server(*flags) if REAL else server_with_stand_in(tmp_path, *flags) as server:
         assert "the trtllm AR engine passed its self-check" in server.log
         assert server.metrics()['requests_waiting{stage="ar"}'] == 0
         assert not any(server.metrics().values())
@@ -41,7 +40,7 @@ def test_bfloat16_through_triton(tmp_path):
 @stand_in_only
 def test_a_server_that_fails_its_self_check_is_never_ready_even_with_one_load_thread(tmp_path):
     flags = (*FLAGS, "--kv-cache-tokens", 256, "--", "--model-load-thread-count=1")
-    server = ServerWithStandIn(tmp_path, *flags, before=WRONG_LAYOUT)
+    server = server_with_stand_in(tmp_path, *flags, before=WRONG_LAYOUT)
     try:
         wait_until(lambda: server.process.poll() is not None or server.is_ready(), 250, "an outcome")
         assert server.process.poll() == 1, server.log
@@ -55,7 +54,7 @@ def test_a_server_that_fails_its_self_check_is_never_ready_even_with_one_load_th
 @stand_in_only
 def test_auto_starts_again_with_pytorch_after_a_failed_self_check(tmp_path):
     flags = (*FLAGS, "--ar-engine", "auto", "--kv-cache-tokens", 256)
-    with ServerWithStandIn(tmp_path, *flags, before=WRONG_LAYOUT) as server:
+    with server_with_stand_in(tmp_path, *flags, before=WRONG_LAYOUT) as server:
         assert re.search(
             "auto takes pytorch, as .* trtllm AR engine failed its self-check: layer", server.log
         )
@@ -83,5 +82,5 @@ def test_bench_engines_starts_both_and_finds_the_same_answers(tmp_path):
 @stand_in_only
 def test_auto_starts_again_with_pytorch_after_a_step_that_ended_the_library(tmp_path):
     flags = (*FLAGS, "--ar-engine", "auto", "--kv-cache-tokens", 256)
-    with ServerWithStandIn(tmp_path, *flags, before="stand_in.api.Executor.forward = None") as server:
+    with server_with_stand_in(tmp_path, *flags, before="stand_in.api.Executor.forward = None") as server:
         assert re.search("auto takes pytorch, as .* a step failed, which ends TensorRT-LLM", server.log)

@@ -3,14 +3,12 @@
 import base64
 import json
 import re
-import shlex
 import shutil
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,11 +16,12 @@ from click.testing import CliRunner
 
 from tests.support import routes
 from tests.support.edited_weights import negate_unsampled
+from tests.support.install import ROOT
 from tests.support.model_control import ModelControl
-from tests.support.server import PlainTriton, Server, free_ports, wait_until
+from tests.support.server import PlainTriton, Server, render, wait_until
 from triton_omni import Client, Pipeline, StageFailed
 from triton_omni.bagel import demo
-from triton_omni.cli.server import health, repository
+from triton_omni.cli.server import health
 
 EXPLICIT = "--model-control-mode=explicit"
 REQUEST = {"text_input": "a cat", "seed": 1, "num_inference_steps": 3, "width": 64, "height": 64}
@@ -38,19 +37,13 @@ wire.WorkerCall = wire.Submit | wire.Abort | wire.Poll
 """
 
 
-def render(folder, model, *flags):
-    arguments = ["--out", folder, "--model", model, "--dtype", "float32", *flags]
-    written = CliRunner().invoke(repository, list(map(str, arguments)), catch_exceptions=False)
-    assert written.exit_code == 0, written.output
-    return written
+def settings(model):
+    return "--model", model, "--dtype", "float32"
 
 
 def start(scratch, model, *flags):
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    written = render(scratch / "models", model, *(f"--{name}-port={port}" for name, port in ports.items()))
-    server = PlainTriton(scratch, *shlex.split(written.stdout), EXPLICIT, *flags)
-    server.http, server.grpc = (f"127.0.0.1:{ports[name]}" for name in ("http", "grpc"))
-    server.metrics_port, server.models = ports["metrics"], scratch / "models"
+    server = PlainTriton.rendered(scratch, *settings(model), triton_flags=[EXPLICIT, *flags])
+    server.models = scratch / "models"
     return server
 
 
@@ -65,7 +58,7 @@ def through_the_ensemble(server):
 
 
 def documented_unloads():
-    page = (Path(__file__).parents[3] / "docs/operations.md").read_text()
+    page = (ROOT / "docs/operations.md").read_text()
     (words,) = re.findall(r"for model in (.*); do\n.*/unload", page)
     return subprocess.check_output(["bash", "-c", f"echo {words}"], text=True).split()
 
@@ -116,7 +109,7 @@ def test_loading_changes_no_file_so_triton_has_no_cause_to_load_again(plain):
 
 def test_models_that_disagree_answer_nothing_until_all_are_loaded_again(plain, outcomes):
     server, control, client = plain
-    assert "replaced the models named bagel" in render(server.models, demo.CHECKPOINT).stderr
+    assert "replaced the models named bagel" in render(server.models, *settings(demo.CHECKPOINT)).stderr
     for model, stale in ("bagel", "ar"), ("bagel_ar", "dit"):
         control.load(model)
         for call in client.check_health, lambda: outcome(client.generate):
@@ -142,7 +135,7 @@ def test_a_stage_of_another_dtype_or_protocol_is_named(plain, what):
     for call in client.check_health, lambda: outcome(client.generate):
         with pytest.raises(StageFailed, match=f"dit: they differ in {what}"):
             call()
-    render(server.models, demo.CHECKPOINT)
+    render(server.models, *settings(demo.CHECKPOINT))
 
 
 def test_an_unloaded_stage_is_named_and_takes_no_series_with_it(plain, outcomes):
@@ -174,7 +167,7 @@ def test_after_an_edit_of_a_few_rows_no_cached_span_or_self_check_is_of_the_old_
 ):
     server, control, client = plain
     model, scoped = shutil.copytree(small_checkpoint, tmp_path / "model"), partial(client.generate, user="a")
-    render(server.models, model)
+    render(server.models, *settings(model))
     control.load("bagel_ar", "bagel_dit", "bagel")
     old, checks = outcome(scoped), server.log.count("passed its self-check")
     with Pipeline(negate_unsampled(model), dtype="float32") as pipeline:
@@ -189,7 +182,7 @@ def test_after_an_edit_of_a_few_rows_no_cached_span_or_self_check_is_of_the_old_
     (server.models / "bagel_coordinator/1/model.py").touch()
     control.load("bagel_coordinator")
     assert outcome(scoped) == new
-    render(server.models, demo.CHECKPOINT)
+    render(server.models, *settings(demo.CHECKPOINT))
     control.load("bagel_ar", "bagel_dit", "bagel")
 
 
@@ -208,7 +201,7 @@ def test_a_model_may_be_unloaded_during_a_slow_call(plain, outcomes):
 
 def test_new_weights_roll_out_under_another_name_and_no_request_fails(plain, outcomes, small_checkpoint):
     server, control, old = plain
-    assert not render(server.models, small_checkpoint, "--name", "next").stderr
+    assert not render(server.models, *settings(small_checkpoint), "--name", "next").stderr
     new, switched = Client(server.grpc, name="next"), threading.Event()
 
     def keep_asking():

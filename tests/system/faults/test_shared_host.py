@@ -15,7 +15,7 @@ import pytest
 from tests.support.calls import Call
 from tests.support.footprint import entries
 from tests.support.install import ROOT
-from tests.support.server import COMMAND, Server, free_port_flags, free_ports, wait_until
+from tests.support.server import COMMAND, SERVE, Server, free_port_flags, free_ports, wait_until
 from tests.support.workload import CHAT, ENDLESS_FLAGS, ENDLESS_PICTURE
 from triton_omni import Client
 from triton_omni.api.errors import Overloaded
@@ -34,7 +34,7 @@ class ServerInTerminal(Server):
     def __init__(self, folder):
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "bare"], check=True)
         path = f"{ROOT}/python_backends:{sysconfig.get_path('purelib')}"
-        self._python, self._shown = folder / "bare/bin/python", b""
+        self._shown = b""
         ours, self._theirs = os.openpty()
         os.set_blocking(ours, False)
         self.terminal = os.fdopen(ours, "rb", buffering=0)
@@ -42,13 +42,11 @@ class ServerInTerminal(Server):
         (self.openai_port,) = free_ports(1)
         super().__init__(
             *("--host", "[::1]", "--openai-port", self.openai_port, *ENDLESS_FLAGS),
+            command=[folder / "bare/bin/python", *SERVE[1:]],
             wrapper=["env", "--default-signal=HUP", "setsid", *attached],
             env={**os.environ, **MANY_CORES, "PYTHONPATH": path},
         )
         self.http, self.grpc = f"[::1]:{self.http_port}", f"[::1]:{self.grpc_port}"
-
-    def command(self):
-        return [self._python, *super().command()[1:]]
 
     @property
     def log(self):

@@ -28,13 +28,12 @@ class ConfinedServer(OpenAIServer):
 
     def __init__(self, folder):
         self.checkpoint = shutil.copytree(reference.CHECKPOINT, folder / "weights")
-        self._stand_in = with_stand_in(folder)
-        engine = "--ar-engine=auto", "--device=cpu", "--kv-cache-tokens=256"
-        super().__init__("--model", self.checkpoint, *FLAGS, *engine, "--read-timeout-s=3600")
-
-    def command(self):
         confine = f'ulimit -n {DESCRIPTORS} && exec "$@" 2> >(exec cat)'
-        return ["bash", "-c", confine, "bash", *self._stand_in, *super().command()]
+        wrapper = ["bash", "-c", confine, "bash", *with_stand_in(folder)]
+        engine = "--ar-engine=auto", "--device=cpu", "--kv-cache-tokens=256"
+        super().__init__(
+            "--model", self.checkpoint, *FLAGS, *engine, "--read-timeout-s=3600", wrapper=wrapper
+        )
 
     def child(self, name):
         (child,) = [each for each in psutil.Process(self.process.pid).children() if each.name() == name]

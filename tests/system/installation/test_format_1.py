@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import triton_omni
-from tests.support.server import PlainTriton, free_ports
+from tests.support.server import PlainTriton, Ports
 from tests.unit.test_format_1 import STORED
 from triton_omni.serving.launcher.repository import triton_flags
 from triton_omni.settings import parse_settings
@@ -13,14 +13,12 @@ from triton_omni.tools.demo.scoring import picture_fault
 
 
 def test_the_repository_serves_under_a_plain_tritonserver(tmp_path):
-    ports = dict(zip(("http_port", "grpc_port", "metrics_port"), free_ports(3), strict=True))
+    ports = Ports.free()
     repository = shutil.copytree(STORED / "repository", tmp_path / "models")
-    server = PlainTriton(tmp_path, *triton_flags(parse_settings(ports), repository))
-    server.http, server.grpc = (f"127.0.0.1:{ports[name]}" for name in ("http_port", "grpc_port"))
-    with server:
-        client = triton_omni.Client(server.grpc)
-        result = client.generate("a red circle", seed=1, num_inference_steps=9)
+    flags = triton_flags(parse_settings(ports.as_settings()), repository)
+    with PlainTriton(tmp_path, ports, *flags) as server:
+        result = server.client.generate("a red circle", seed=1, num_inference_steps=9)
         with pytest.raises(triton_omni.InvalidArgument, match="max_steps, is 9"):
-            client.generate("a red circle", num_inference_steps=10)
+            server.client.generate("a red circle", num_inference_steps=10)
     assert picture_fault(result.image, "red", "circle") is None
     assert result.info["fingerprint"]["dtype"] == "float32"

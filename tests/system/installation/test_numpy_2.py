@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.foreign_python import foreign_python
-from tests.support.server import START_S, free_ports
+from tests.support.server import START_S, Ports, free_port_flags
 from triton_omni.serving.launcher.installation import find_tritonserver
 from triton_omni.serving.launcher.repository import render, triton_flags
 from triton_omni.settings import parse_settings
@@ -19,18 +19,12 @@ def python(tmp_path_factory):
     return foreign_python(tmp_path_factory.mktemp("numpy-2"), ["triton-omni", "grpcio"])
 
 
-@pytest.fixture
-def ports():
-    return dict(zip(("http_port", "grpc_port", "metrics_port"), free_ports(3), strict=True))
-
-
 def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=START_S, **options)
 
 
-def test_serve_refuses_in_one_line(python, ports):
-    flags = [f"--{name.replace('_', '-')}={port}" for name, port in ports.items()]
-    done = run(python, "-m", "triton_omni", "serve", *flags)
+def test_serve_refuses_in_one_line(python):
+    done = run(python, "-m", "triton_omni", "serve", *free_port_flags())
     (line,) = done.stderr.splitlines()
     assert (done.returncode, line.startswith("triton-omni: error: numpy is 2."), REFUSAL in line) == (
         1,
@@ -45,8 +39,8 @@ def test_doctor_says_so(python):
     assert (done.returncode, line.split()[1], REFUSAL in line) == (1, "tritonserver", True)
 
 
-def test_a_rendered_repository_does_not_load(python, ports, tmp_path):
-    settings, triton = parse_settings(ports), find_tritonserver(tmp_path)
+def test_a_rendered_repository_does_not_load(python, tmp_path):
+    settings, triton = parse_settings(Ports.free().as_settings()), find_tritonserver(tmp_path)
     render(settings, tmp_path / "models")
     environment = {**triton.environment, "PATH": f"{python.parent}:{os.environ['PATH']}"}
     done = run(*triton.command, *triton_flags(settings, tmp_path / "models"), env=environment)

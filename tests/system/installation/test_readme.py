@@ -28,13 +28,8 @@ COMMANDS = list(readme_commands())
 CLONE, ACTIVATE = (next(each for each in COMMANDS if each.startswith(start)) for start in ("git ", ". "))
 
 
-class ReadmeServer(Server):
-    def __init__(self, command, environment):
-        self._command = shlex.split(command.replace(" 8080", f" {free_ports(1)[0]}"))
-        super().__init__(env=environment)
-
-    def command(self):
-        return self._command
+def start(command, environment):
+    return Server(command=shlex.split(command.replace(" 8080", f" {free_ports(1)[0]}")), env=environment)
 
 
 def test_the_commands_of_an_installed_copy(tmp_path):
@@ -49,7 +44,7 @@ def test_the_commands_of_an_installed_copy(tmp_path):
         ):
             if command.startswith("triton-omni serve"):
                 assert not asked, "the demo needs no network"
-                servers.append(running.enter_context(ReadmeServer(command, environment)))
+                servers.append(running.enter_context(start(command, environment)))
                 continue
             local = command
             if servers:

@@ -31,17 +31,13 @@ FLAGS = (
 
 
 class OpenAIServer(Server):
-    def __init__(self, *flags, key=None, env=None, tls=None):
+    def __init__(self, *flags, key=None, tls=None, **options):
         """`tls` is the context of a client, if the port speaks HTTPS."""
         self.key, self._tls = key, tls
-        super().__init__(*flags, env=env)
+        (self.openai_port,) = free_ports(1)
+        super().__init__(f"--openai-port={self.openai_port}", *flags, **options)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.openai_port}"
         self.sdk = self.new_sdk()
-
-    def port_flags(self):
-        taken = (self.http_port, self.grpc_port, self.metrics_port)
-        self.openai_port = next(port for port in free_ports(4) if port not in taken)
-        return [*super().port_flags(), f"--openai-port={self.openai_port}"]
 
     def new_sdk(self, **options):
         defaults = {"api_key": self.key or "unused", "max_retries": 0, "timeout": 120}

@@ -1,7 +1,6 @@
 """`--dit-parallel` through a real Triton."""
 
 import os
-import shlex
 import time
 
 import psutil
@@ -11,9 +10,8 @@ from tests.support import reference
 from tests.support.calls import ROUTES, Call
 from tests.support.footprint import entries, shm_use
 from tests.support.ranks import followers, group_flags, has_ended
-from tests.support.server import START_S, PlainTriton, Server, free_ports, run_command, wait_until
+from tests.support.server import START_S, PlainTriton, Server, wait_until
 from tests.support.workload import ENDLESS_FLAGS, PICTURE
-from triton_omni import Client
 from triton_omni.api.errors import RequestError
 
 MODEL = "--model", reference.CHECKPOINT, "--dtype", "float32", "--span-cache-bytes", 0, *ENDLESS_FLAGS
@@ -54,13 +52,9 @@ def test_the_reference_cases_match_on_three_ranks(three):
 
 def test_the_reference_cases_match_on_two_ranks_of_a_plain_triton_and_none_outlives_it(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    flags = [f"--{name}-port={port}" for name, port in ports.items()]
-    flags += ["--share-weights", "--offload"]  # `three` does without
-    written = run_command("repository", "--out", tmp_path / "models", *MODEL, *group_flags(2), *flags)
-    assert written.returncode == 0, written.stderr
-    with PlainTriton(tmp_path, *shlex.split(written.stdout)) as server:
-        assert_the_reference_cases_match(Client(f"grpc://127.0.0.1:{ports['grpc']}"))
+    flags = *MODEL, *group_flags(2), "--share-weights", "--offload"  # `three` does without these two
+    with PlainTriton.rendered(tmp_path, *flags) as server:
+        assert_the_reference_cases_match(server.client)
         (follower,) = followers(server.process.pid)
         follower.suspend()
     assert server.process.returncode == 0

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.footprint import entries
-from tests.support.server import free_ports
+from tests.support.server import Ports
 from triton_omni.api.errors import SetupError
 from triton_omni.serving.launcher import supervisor
 from triton_omni.settings import Settings
@@ -47,7 +47,7 @@ def serve(monkeypatch):
 
         monkeypatch.setattr(supervisor, "TritonProcess", start)
         monkeypatch.setattr(supervisor, "raise_descriptor_limit", lambda: None)
-        ports = dict(zip(("http_port", "grpc_port", "metrics_port"), free_ports(3), strict=True))
+        ports = Ports.free().as_settings()
         supervisor.serve(PlannedSettings.of(Settings(**ports), **planned), (), stop)
         return starts
 
