@@ -8,7 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from tests.support.server import free_port_flags, run_command
+from tests.support.server import free_port_flags, free_ports, run_command
 from triton_omni.api.errors import SetupError
 from triton_omni.cli.server import serve
 from triton_omni.serving.launcher.supervisor import prepare
@@ -37,7 +37,7 @@ def test_a_config_file_may_be_a_pipe():
 
 def test_an_empty_variable_does_not_leave_the_routes_open():
     env = {**os.environ, "TRITON_OMNI_API_KEY": ""}
-    run = run_command("serve", "--model=/no/such", f"--openai-port={free_port_flags(1)[0]}", env=env)
+    run = run_command("serve", "--model=/no/such", f"--openai-port={free_ports(1)[0]}", env=env)
     assert "TRITON_OMNI_API_KEY" in run.stderr
 
 
