@@ -1,13 +1,13 @@
 // Events change the state in state.js, and every change is shown by the four views and kept by the store.
 
-import { showComposer } from "./composer.js";
-import { watchServer } from "./connection.js";
-import { showHeader } from "./header.js";
-import { showInspector } from "./inspector.js";
-import { cancel } from "./request.js";
-import { onChange } from "./state.js";
-import { restore } from "./storage.js";
-import { showThread } from "./thread.js";
+import { watchServer } from "./server/connection.js";
+import { cancel } from "./server/request.js";
+import { onChange } from "./state/state.js";
+import { restore } from "./state/storage.js";
+import { showComposer } from "./views/composer.js";
+import { showHeader } from "./views/header.js";
+import { showInspector } from "./views/inspector.js";
+import { showThread } from "./views/thread.js";
 
 function show() {
   showHeader();

@@ -1,8 +1,8 @@
 // Adds pictures to the next request. A file is judged by its bytes and the server's limits, not by its name.
 
-import { picturesIn } from "./conversation.js";
-import { count } from "./dom.js";
-import { change, state } from "./state.js";
+import { count } from "../dom.js";
+import { picturesIn } from "../state/conversation.js";
+import { change, state } from "../state/state.js";
 
 // A file that the browser cannot display is damaged, unless its format is one that some browsers lack.
 const FORMATS = [

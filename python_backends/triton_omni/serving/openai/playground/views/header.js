@@ -1,10 +1,10 @@
 // How the server is, the form for its key, and what the browser has stored.
 
-import { connect } from "./connection.js";
-import { count, element, find, redraw, say } from "./dom.js";
-import { cancel } from "./request.js";
-import { state } from "./state.js";
-import { erase } from "./storage.js";
+import { count, element, find, redraw, say } from "../dom.js";
+import { connect } from "../server/connection.js";
+import { cancel } from "../server/request.js";
+import { state } from "../state/state.js";
+import { erase } from "../state/storage.js";
 
 const STATUSES = {
   connecting: "Connecting",

@@ -3,7 +3,7 @@
 // Only the page that opened a conversation last may write to it. localStorage has a note for each conversation,
 // { owner, title, used }, as a page can check that just before it writes, without waiting.
 
-import { randomId } from "./random.js";
+import { randomId } from "../random.js";
 import { change } from "./state.js";
 
 export const FIRST = "1";

@@ -1,7 +1,7 @@
 // Keeps the user's work in IndexedDB, as pictures would not fit localStorage, and the key in this tab alone.
 // Each conversation is a database. Each turn and each field is a record, so that a keystroke rewrites no picture.
 
-import { randomId } from "./random.js";
+import { randomId } from "../random.js";
 import { BLANK, change, onChange, state } from "./state.js";
 import { chooseConversation, FIRST, isOwner, noteUse, own, titleOf } from "./tabs.js";
 

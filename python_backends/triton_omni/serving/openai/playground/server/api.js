@@ -1,8 +1,8 @@
 // This server's OpenAI routes.
 
-import { state } from "./state.js";
+import { state } from "../state/state.js";
 
-export const BASE_URL = new URL("../v1", import.meta.url).href;
+export const BASE_URL = new URL("../../v1", import.meta.url).href;
 
 async function call(route, options) {
   const headers = { ...options.headers, ...(state.key && { Authorization: `Bearer ${state.key}` }) };

@@ -1,7 +1,7 @@
 // The composer's settings. The form's own constraints check them.
 
-import { element, find, redraw } from "./dom.js";
-import { change, state } from "./state.js";
+import { element, find, redraw } from "../dom.js";
+import { change, state } from "../state/state.js";
 
 const inputs = [...find("#settings").querySelectorAll("input, select")];
 

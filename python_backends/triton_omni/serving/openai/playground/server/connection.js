@@ -1,7 +1,7 @@
 // Asks the server for its models, over and over, as a server that has stopped or hangs says nothing by itself.
 
+import { change, state } from "../state/state.js";
 import { listModels } from "./api.js";
-import { change, state } from "./state.js";
 
 const PAUSE_MS = 2000;
 const TIMEOUT_MS = 4000;

@@ -1,10 +1,10 @@
 // Runs one request at a time. What streams in stays in `state.running`; only the outcome joins the turn.
 
+import { count } from "../dom.js";
+import { randomId } from "../random.js";
+import { requestOf, resultName, withFileNames } from "../state/conversation.js";
+import { change, state } from "../state/state.js";
 import { streamChat } from "./api.js";
-import { requestOf, resultName, withFileNames } from "./conversation.js";
-import { count } from "./dom.js";
-import { randomId } from "./random.js";
-import { change, state } from "./state.js";
 
 const GIVE_UP_S = 60;
 const PREVIEWS = 3;

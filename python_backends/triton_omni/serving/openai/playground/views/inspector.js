@@ -1,10 +1,10 @@
 // What happened inside one request: its spans, its time, and how to send it again.
 
-import { BASE_URL } from "./api.js";
-import { requestOf, resultName } from "./conversation.js";
-import { count, duration, element, find, redraw, say } from "./dom.js";
+import { count, duration, element, find, redraw, say } from "../dom.js";
+import { BASE_URL } from "../server/api.js";
+import { requestOf, resultName } from "../state/conversation.js";
+import { change, inspectedTurn, state } from "../state/state.js";
 import { curl, python, withShortPictures } from "./snippets.js";
-import { change, inspectedTurn, state } from "./state.js";
 
 const KINDS = { text: "Text", vae: "Image (VAE)", vit: "Image (ViT)", thought: "Thought" };
 const STAGES = { ar: "AR", dit: "DiT" };

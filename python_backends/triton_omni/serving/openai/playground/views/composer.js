@@ -1,12 +1,12 @@
 // The form in which the next request is put together, and the examples above it.
 
-import { exchanges, nextContext, picturesIn } from "./conversation.js";
-import { button, count, element, find, redraw, say, thumbnail } from "./dom.js";
+import { button, count, element, find, redraw, say, thumbnail } from "../dom.js";
+import { run } from "../server/request.js";
+import { exchanges, nextContext, picturesIn } from "../state/conversation.js";
+import { canSend, change, finishedTurn, state } from "../state/state.js";
 import { examplesFor } from "./examples.js";
 import { addFiles } from "./files.js";
-import { run } from "./request.js";
 import { checkedSettings, showSettings } from "./settings.js";
-import { canSend, change, finishedTurn, state } from "./state.js";
 
 const PLACEHOLDERS = {
   Draw: "Describe a picture",

@@ -1,7 +1,7 @@
 // The list of turns. Its end stays in view, unless the reader has scrolled away from it.
 
-import { find, redraw } from "./dom.js";
-import { state } from "./state.js";
+import { find, redraw } from "../dom.js";
+import { state } from "../state/state.js";
 import { newTurnNode, showTurn } from "./turn.js";
 
 const NEAR_END_PX = 8;

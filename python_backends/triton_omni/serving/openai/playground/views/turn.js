@@ -1,10 +1,10 @@
 // One request and its reply, as they appear in the conversation.
 
+import { button, count, duration, element, find, redraw, say, thumbnail } from "../dom.js";
+import { cancel } from "../server/request.js";
+import { exchanges } from "../state/conversation.js";
+import { canSend, change, inspectedTurn, state } from "../state/state.js";
 import { prepare, send } from "./composer.js";
-import { exchanges } from "./conversation.js";
-import { button, count, duration, element, find, redraw, say, thumbnail } from "./dom.js";
-import { cancel } from "./request.js";
-import { canSend, change, inspectedTurn, state } from "./state.js";
 
 const TINY_SIDE = 128;
 
