@@ -86,7 +86,7 @@ def main() -> None:
 
     report: dict[str, list[dict[str, object]]] = {}
     for index, name in enumerate(arguments.parts):
-        elapsed_s, command = time.monotonic() - began, [python, "-m", "build_scripts.gpu_check.part", name]
+        elapsed_s, command = time.monotonic() - began, [python, "-m", "build_scripts.gpu_check.parts", name]
         print(f"{name} (at {elapsed_s:.0f} s)", flush=True)
         left_s = COMMAND_S * scale - elapsed_s
         for row in run_in_time(name, command, out / f"{name}.log", left_s, scale, first=not index):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from build_scripts.gpu_check import adapter, graphs, memory, neighbours, preemption, previews, served
+from build_scripts.gpu_check.parts import adapter, graphs, memory, neighbours, preemption, previews, served
 from build_scripts.gpu_check.random_folder import random_folder
 from build_scripts.gpu_check.random_model import RandomCheckpoint, count_tokens
 from build_scripts.gpu_check.workload import Workload

@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 
-from build_scripts.gpu_check import correctness
 from build_scripts.gpu_check.__main__ import run_part
+from build_scripts.gpu_check.parts import correctness
 from build_scripts.gpu_check.report import Row, against
 
 ONE_ROW = """print('{"name": "first", "value": 1}', flush=True); """

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from build_scripts.gpu_check import parallel
+from build_scripts.gpu_check.parts import parallel
 
 
 @pytest.mark.parametrize(("gpus", "reverse"), [(2, "cuda:1 cuda:0"), (3, "cuda:2 cuda:1 cuda:0")])

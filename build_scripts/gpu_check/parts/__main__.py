@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import torch
 
-from build_scripts.gpu_check import (
+from build_scripts.gpu_check.parts import (
     adapter,
     correctness,
     graphs,
