@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from build_scripts.cards import device_memory
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
@@ -258,7 +259,7 @@ def count(plan: MemoryPlan) -> tuple[int, int]:
         loading, idle = allocations.take_peak(), allocations.now
 
         ids, sampled = (0,) * settings.max_batch_tokens, SamplingParams(1, temperature=1)
-        chunk = ScheduledChunk("", tuple(range(blocks_for(len(ids) + 1))), 0, 0, ids, sampled, 0)
+        chunk = ScheduledChunk("", tuple(range(blocks_for(len(ids) + 1))), 0, 0, ids, Draw(sampled, 0))
         PaddedRunner(text, pool, eagerly).run(Step(0, (chunk,)))
         step = allocations.take_peak() - idle + config.transformer.kv_bytes(source_tokens(config), 2)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from build_scripts.gpu_budget.counting import counting
 from build_scripts.gpu_budget.steps import fake_runner
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS
 from triton_omni.bagel.layers.kernels import Kernels
@@ -32,8 +33,10 @@ def changed_shapes(config: BagelConfig, kernels: Kernels) -> set[tuple[object, .
     """The kernels' shapes that occur only in a crowd, or only when its jobs run alone."""
     blocks = blocks_for(config.transformer.context)
     jobs = [
-        ScheduledChunk("", tuple(range(blocks)), context, context, (0,) * ids, decoding, 0)
-        for context, ids, decoding in _JOBS
+        ScheduledChunk(
+            "", tuple(range(blocks)), context, context, (0,) * ids, Draw(params, 0) if params else None
+        )
+        for context, ids, params in _JOBS
     ]
     crowds = [jobs, jobs[-2:], jobs[-3:] * 5, jobs[-3:-1] * (BATCH_ROWS // 2 + 1)]
     two_layers = replace(config, transformer=replace(config.transformer, layers=2))  # the last one differs

@@ -8,6 +8,7 @@ import torch
 
 from build_scripts.gpu_budget.counting import Counts, counting
 from build_scripts.gpu_budget.fake_cuda import GPU, fake_h100, place
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.padded_runner import PaddedRunner
 from triton_omni.ar.pytorch.pool import KvPool
@@ -60,7 +61,9 @@ def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int
     """What the graph replays, and the work around it. The rows' blocks alternate, as in a busy pool."""
     blocks = rows * blocks_for(context + 2)
     chunks = [
-        ScheduledChunk(str(row), tuple(range(row, blocks, rows)), context, context, (), SamplingParams(2), 0)
+        ScheduledChunk(
+            str(row), tuple(range(row, blocks, rows)), context, context, (), Draw(SamplingParams(2), 0)
+        )
         for row in range(rows)
     ]
     with fake_runner(config, kernels, blocks) as (runner, pool), counting(pool.kv) as counts:

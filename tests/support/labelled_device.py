@@ -53,10 +53,10 @@ class LabelledDevice:
         else:
             assert self.pending[place(chunk.blocks, chunk.first_slot)] == (job_id, chunk.first_slot)
         self._write(job_id, chunk.blocks, range(chunk.first_slot, end))
-        if chunk.decoding is None:
+        if chunk.draw is None:
             return None
         self.pending[place(chunk.blocks, end)] = job_id, end
-        return chunk.draw
+        return chunk.draw.number
 
     def _write(self, job_id, blocks, slots):
         self.kv.update({place(blocks, slot): (job_id, slot) for slot in slots})

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.bagel.files.checkpoint import Checkpoint
@@ -42,7 +43,9 @@ def steps(pending=True):
         decoding = (
             SamplingParams(9, temperature=job % 2, seed=job) if done[job] >= PROMPT_TOKENS[job] else None
         )
-        return ScheduledChunk(str(job), jobs[job], slot, slot + 5 * job, ids, decoding, slot)
+        return ScheduledChunk(
+            str(job), jobs[job], slot, slot + 5 * job, ids, decoding and Draw(decoding, slot)
+        )
 
     series = [
         [chunk(0, _FIRST_CHUNK)],
@@ -61,7 +64,7 @@ def by_job(runner, pool, series):
     """Each job's tokens, and the bytes of its KV."""
     tokens, last = {}, {}
     for step in series:
-        sampling = [chunk for chunk in step.chunks if chunk.decoding]
+        sampling = [chunk for chunk in step.chunks if chunk.draw]
         for chunk, token in zip(sampling, runner.run(step).wait().tolist(), strict=True):
             tokens.setdefault(chunk.job_id, []).append(token)
         last |= {chunk.job_id: chunk for chunk in step.chunks}
@@ -76,7 +79,7 @@ def outcome(runner, model, pool, series):
         for step in series:
             tokens.append(runner.run(step))
             if batches:  # their last rows may be padding
-                logits.append(torch.cat(batches)[: sum(chunk.decoding is not None for chunk in step.chunks)])
+                logits.append(torch.cat(batches)[: sum(chunk.draw is not None for chunk in step.chunks)])
                 batches.clear()
     kv = pool.read(
         tuple(range(_POOL_BLOCKS)), range(_POOL_BLOCKS * BLOCK_TOKENS)

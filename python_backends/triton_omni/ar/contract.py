@@ -1,8 +1,9 @@
-"""What both engines do with a `TextJob`: they validate it, and account for its time."""
+"""What both engines do with a `TextJob`: they validate it, sample for it, and account for its time."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
-from triton_omni.jobs.messages import TextJob
+from triton_omni.jobs.messages import SamplingParams, TextJob
 
 
 def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
@@ -11,6 +12,36 @@ def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
     if not known or (job.decoding and job.decoding.max_tokens < 1):
         return "a job needs ids that the model has, and max_tokens > 0"
     return None
+
+
+class Draw(NamedTuple):
+    """All that `sampling.sample_rows` needs to pick one token from a row of logits."""
+
+    params: SamplingParams
+    number: int  # of the random number, among those of the request's seed
+
+
+class Sampler:
+    """One job's sampling. An engine prepares a token when it launches a step, and accepts it afterwards.
+
+    Steps overlap, so `tokens` may be two behind the one that is being prepared.
+    """
+
+    def __init__(self, params: SamplingParams) -> None:
+        self.params = params
+        self.tokens: list[int] = []
+
+    def prepare(self, index: int) -> Draw:
+        """Describe the job's token number `index`. This changes nothing, as the step may not be launched."""
+        return Draw(self.params, self.params.first_draw + index)
+
+    def accept(self, token: int) -> None:
+        self.tokens.append(token)
+
+    @property
+    def has_ended(self) -> bool:
+        stopped = bool(self.tokens) and self.tokens[-1] in self.params.stop_ids
+        return stopped or len(self.tokens) == self.params.max_tokens
 
 
 class PhaseTimer:

@@ -1,4 +1,4 @@
-"""From logits to a token, with no state but the request's seed."""
+"""Picks a step's tokens from its logits, as the jobs' samplers have prepared them."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triton_omni.ar.contract import Draw
 from triton_omni.device.copies import upload
-from triton_omni.jobs.messages import SamplingParams
 
-Draw = tuple[SamplingParams, int]  # with the number of the random number, among those of the request's seed
-
-SAMPLED_ROWS = 16  # at a time on a GPU: few, as each sorts the whole vocabulary
+SAMPLED_ROWS = 16  # a GPU samples so few rows at a time, as each of them sorts the whole vocabulary
 
 
 def sample_rows(logits: Tensor, draws: Sequence[Draw], at_a_time: int | None = None) -> Tensor:
@@ -24,13 +22,13 @@ def sample_rows(logits: Tensor, draws: Sequence[Draw], at_a_time: int | None = N
     choices = [
         (
             row,
-            min(decoding.top_k or vocabulary, vocabulary) - 1,
-            decoding.temperature,
-            decoding.top_p,
-            np.random.default_rng([decoding.seed, draw]).random(),
+            min(params.top_k or vocabulary, vocabulary) - 1,
+            params.temperature,
+            params.top_p,
+            np.random.default_rng([params.seed, number]).random(),
         )
-        for row, (decoding, draw) in enumerate(draws)
-        if decoding.temperature
+        for row, (params, number) in enumerate(draws)
+        if params.temperature
     ]
     if not choices:
         return tokens

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from tests.support import reference
 from tests.support.engine_rig import PLACEMENT, REAL, Bench, error
 from tests.support.rig import Gate
-from tests.support.sampling import sample
+from tests.support.sampling import makes_draw, sample
 from tests.support.server import wait_until
 from tests.support.store_outage import take_down
 from triton_omni.bagel.files.checkpoint import Checkpoint
@@ -135,7 +135,7 @@ def holding_the_pool(bench, **options):
         yield bench.start(IDS, ENDLESS, **options)
         return
     prefix = bench.as_image(picture(bench, 0, 4000))
-    within_its_turn = Gate(bench.engine._runner, "run", lambda step: step.chunks[0].draw == 2, 1)
+    within_its_turn = Gate(bench.engine._runner, "run", makes_draw(2), 1)
     try:
         yield bench.start(IDS, SamplingParams(40), prefix=prefix, **options)
     finally:

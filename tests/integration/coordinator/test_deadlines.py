@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.rig import join_transfers
+from tests.support.sampling import makes_draw
 from tests.support.server import wait_until
 from tests.support.workload import CHAT, EDIT, ENDLESS_PICTURE, ROOM_FOR_ONE_EDIT, THINKING_EDIT
 from triton_omni.api.errors import Cancelled, Overloaded, Timeout
@@ -50,7 +51,7 @@ PHASES = {
     "loading KV": lambda rig: (rig.spans, "load"),
     "installing KV": lambda rig: (rig.pool, "install"),
     "an image span": lambda rig: (rig.dit, "_step", lambda task: isinstance(task.job, ImageSpanJob)),
-    "decoding": lambda rig: (rig.runner, "run", lambda step: step.chunks[0].draw == 2),
+    "decoding": lambda rig: (rig.runner, "run", makes_draw(2)),
     "denoising": lambda rig: (rig.dit, "_step", lambda task: isinstance(task.job, DenoiseJob)),
     "the VAE's decoding": lambda rig: (rig.dit._model.vae, "decode"),
 }

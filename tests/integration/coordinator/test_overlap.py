@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.sampling import makes_draw
 from tests.support.server import wait_until
 from tests.support.workload import transfer_modes
 from triton_omni.jobs.messages import Progress
@@ -14,7 +15,7 @@ def test_the_whole_picture_is_denoised_while_decoding_is_held_back(rig, trigger,
     modes = transfer_modes(trigger)
     stopped = rig.answer(modes[f"{criteria}_stop"])
     last_draw = modes[f"{criteria}_stop"]["max_tokens"] - 1
-    last_token = rig.gate(rig.runner, "run", lambda step: step.chunks[0].draw == last_draw)
+    last_token = rig.gate(rig.runner, "run", makes_draw(last_draw))
     request = rig.start(modes[f"{criteria}_continue"])
     last_token.wait()
     wait_until(lambda: any(isinstance(e, Progress) and e.info.get("step") == 2 for e in request.events))

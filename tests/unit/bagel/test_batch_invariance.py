@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner
@@ -56,14 +57,17 @@ def run(model, blocks, prompt_tokens, rows=1, seat=0):
     pool.kv.normal_(generator=torch.Generator().manual_seed(rows))
     runner, logits = Runner(model, pool), []
     runner.run(
-        Step(0, (ScheduledChunk("ours", blocks, 0, 0, tuple(range(prompt_tokens)), SamplingParams(2), 0),))
+        Step(
+            0,
+            (ScheduledChunk("ours", blocks, 0, 0, tuple(range(prompt_tokens)), Draw(SamplingParams(2), 0)),),
+        )
     )
     pieces = [
-        ScheduledChunk(f"other-{n}", (40 + n,), n % 15, 7 * n, (n,), SamplingParams(1), 0)
+        ScheduledChunk(f"other-{n}", (40 + n,), n % 15, 7 * n, (n,), Draw(SamplingParams(1), 0))
         for n in range(rows - 1)
     ]
     pieces.insert(
-        seat, ScheduledChunk("ours", blocks, prompt_tokens, prompt_tokens, (), SamplingParams(2), 1)
+        seat, ScheduledChunk("ours", blocks, prompt_tokens, prompt_tokens, (), Draw(SamplingParams(2), 1))
     )
     with model.lm_head.register_forward_hook(lambda _, inputs, output: logits.append(output)):
         runner.run(Step(1, tuple(pieces)))

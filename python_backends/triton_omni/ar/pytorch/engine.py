@@ -10,7 +10,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from triton_omni.api.errors import Cancelled, RequestError, StageFailed, blame
-from triton_omni.ar.contract import why_unrunnable
+from triton_omni.ar.contract import Draw, why_unrunnable
 from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import (
     Abort,
@@ -96,7 +96,9 @@ class PyTorchEngine:
         if self._pool.kv.is_cuda:
             capture = CudaCapture() if settings.cuda_graphs else eagerly
             runner = PaddedRunner(model, self._pool, capture, choose_rows(model))
-        runner.run(Step(0, (ScheduledChunk("warm-up", (0,), 0, 0, (0, 0), SamplingParams(1), 0),))).wait()
+        runner.run(
+            Step(0, (ScheduledChunk("warm-up", (0,), 0, 0, (0, 0), Draw(SamplingParams(1), 0)),))
+        ).wait()
         return runner
 
     def submit(self, job: TextJob, emit: Emit) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from triton_omni.api.errors import RequestError
-from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
+from triton_omni.ar.contract import Draw
+from triton_omni.jobs.messages import Failed, Finished, TextJob, Tokens
 from triton_omni.jobs.ticket import Prefix
 from triton_omni.kv.transfers import Direction
 
@@ -36,8 +37,7 @@ class ScheduledChunk:
     first_slot: int
     first_position: int
     ids: tuple[int, ...]  # empty for the job's pending token, which lies in its own blocks at `first_slot`
-    decoding: SamplingParams | None  # set if a token is sampled after the chunk
-    draw: int
+    draw: Draw | None  # set if a token is sampled after the chunk
 
     @property
     def tokens(self) -> int:

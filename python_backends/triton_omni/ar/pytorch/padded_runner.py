@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.attention import PaddedSeparateRows
 from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner, run_rows, token_facts
-from triton_omni.ar.sampling import SAMPLED_ROWS, Draw, sample_rows
+from triton_omni.ar.sampling import SAMPLED_ROWS, sample_rows
 from triton_omni.bagel.layers.cache import PagedRows, PageTable
 from triton_omni.bagel.linear import Linear
 from triton_omni.bagel.model.models import TextModel

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from triton_omni.ar.contract import Draw
 from triton_omni.ar.pytorch.attention import Chunk, SeparateRows
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
-from triton_omni.ar.sampling import Draw, sample_rows
+from triton_omni.ar.sampling import sample_rows
 from triton_omni.bagel.layers.cache import PagedRows
 from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.model.models import TextModel
@@ -34,11 +35,11 @@ class Runner:
         if singles := [chunk for chunk in step.chunks if chunk.tokens == 1]:
             last_hidden.update(zip((chunk.job_id for chunk in singles), self._decode(singles), strict=True))
 
-        sampling = [(chunk, chunk.decoding) for chunk in step.chunks if chunk.decoding]
+        sampling = [(chunk, chunk.draw) for chunk in step.chunks if chunk.draw]
         if not sampling:
             return Download(self._pool.pending[:0])
         rows = torch.stack([last_hidden[chunk.job_id] for chunk, _ in sampling])
-        tokens = self._sample(rows, [(decoding, chunk.draw) for chunk, decoding in sampling])
+        tokens = self._sample(rows, [draw for _, draw in sampling])
         following = [row_of(chunk.blocks, chunk.first_slot + chunk.tokens) for chunk, _ in sampling]
         self._pool.pending.index_copy_(0, upload(torch.tensor(following), self._device), tokens)
         return Download(tokens)
@@ -47,7 +48,7 @@ class Runner:
         """Each chunk has matrix products of its own, in a shape that only it decides."""
         ids, positions, written, _ = upload(torch.tensor(token_facts([chunk])), self._device).T
         rotation, attention = RotaryEmbedding(positions, self._pool.config), Chunk(self._pool, chunk, written)
-        embeddings, unread = self._model.embed_tokens(ids), chunk.decoding is None
+        embeddings, unread = self._model.embed_tokens(ids), chunk.draw is None
         return run_layers([TokenGroup(self._model.text_expert, embeddings, rotation, attention, unread)])[0]
 
     def _decode(self, chunks: Sequence[ScheduledChunk]) -> Sequence[Tensor]:

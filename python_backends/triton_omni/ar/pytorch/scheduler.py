@@ -199,7 +199,7 @@ class Scheduler:
             self._launched.popleft()
             sampled = iter(oldest.result if isinstance(oldest.result, list) else ())
             for chunk in oldest.step.chunks:
-                token = next(sampled, None) if chunk.decoding else None
+                token = next(sampled, None) if chunk.draw else None
                 sequence = self._sequences.get(chunk.job_id)
                 if sequence is None or sequence.phase is not Phase.RUNNING:
                     continue  # launched past the job's end
@@ -210,11 +210,11 @@ class Scheduler:
 
     def _confirm(self, sequence: Sequence, chunk: ScheduledChunk, token: int | None) -> None:
         sequence.confirmed += chunk.tokens
-        if token is not None:
+        if sequence.sampler and token is not None:
+            sequence.sampler.accept(token)
             sequence.timer.begin("decode", self._now)
             self._decisions.append(Tokens(chunk.job_id, (token,), seconds=dict(sequence.timer.seconds)))
-        stopped = chunk.decoding is not None and token in chunk.decoding.stop_ids
-        if stopped or sequence.confirmed == sequence.most_tokens:
+        if sequence.has_ended:
             if sequence.job.publish_key is None:
                 self._finish(sequence, None)
             else:

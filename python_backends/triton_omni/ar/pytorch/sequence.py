@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from functools import cached_property
 
-from triton_omni.ar.contract import PhaseTimer
+from triton_omni.ar.contract import PhaseTimer, Sampler
 from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.bagel.spec.config import blocks_for
 from triton_omni.jobs.messages import TextJob
@@ -41,6 +41,7 @@ class Sequence:
         self.turn_ends = 0  # in its own `steps`
         self.first_slot = slot_count(job.prefix)
         self.timer = PhaseTimer(now)
+        self.sampler = Sampler(job.decoding) if job.decoding else None
 
     @cached_property
     def most_tokens(self) -> int:
@@ -76,17 +77,19 @@ class Sequence:
         """With the prefix."""
         return self.first_slot + self.confirmed
 
+    @property
+    def has_ended(self) -> bool:
+        return self.sampler.has_ended if self.sampler else self.confirmed == self.most_tokens
+
     def next_chunk(self, chunk_tokens: int) -> ScheduledChunk:
         job = self.job
         ids = job.ids[self.launched : self.launched + chunk_tokens]
         sampled_before = self.launched + (len(ids) or 1) - len(job.ids)
-        decoding = job.decoding if sampled_before >= 0 else None
         return ScheduledChunk(
             job_id=job.id,
             blocks=self.blocks,
             first_slot=self.first_slot + self.launched,
             first_position=next_position(job.prefix) + self.launched,
             ids=ids,
-            decoding=decoding,
-            draw=decoding.first_draw + sampled_before if decoding else 0,
+            draw=self.sampler.prepare(sampled_before) if self.sampler and sampled_before >= 0 else None,
         )

@@ -89,7 +89,7 @@ class TrtllmClient:
 
     async def generate(self, handoff: Handoff) -> AsyncGenerator[list[int] | None, None]:
         """Yield all the tokens so far at each step, then None. Closing this withdraws the hand-off."""
-        decoding = handoff.decoding
+        decoding = handoff.sampler.params
         # The library checks stop tokens in Python, request by request, and `end_id` for a whole batch.
         end_id, *other_stops = decoding.stop_ids or (_NO_END_ID,)
         parameters = SamplingParams(

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import Reason, StageFailed
-from triton_omni.ar.sampling import SAMPLED_ROWS, Draw, sample_rows
+from triton_omni.ar.contract import Draw, Sampler
+from triton_omni.ar.sampling import SAMPLED_ROWS, sample_rows
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool, key_shift
 from triton_omni.device.copies import Download
 from triton_omni.jobs.messages import SamplingParams, TextJob
@@ -38,7 +39,7 @@ class Handoff:
         self.prefix_slots = slot_count(job.prefix)
         self.prompt = (_PLACEHOLDER,) * self.prefix_slots + job.ids
         # The library cannot prefill without sampling.
-        self.decoding = job.decoding or SamplingParams(max_tokens=1)
+        self.sampler = Sampler(job.decoding or SamplingParams(max_tokens=1))
         self.receipt: Receipt | None = None
         self._prefix, self._shift, self._notify = prefix, key_shift(job.prefix), notify
         self._wants_kv = job.publish_key is not None
@@ -46,7 +47,6 @@ class Handoff:
         self._matched, self._lacks_prefix = False, bool(prefix)
         self._draws = 0
         self._choices: deque[tuple[Download, int]] = deque()  # a step's tokens, and this job's row in them
-        self._verified = 0
         self.answered = False  # the library has sent its last response
 
     # On the executor's thread
@@ -68,7 +68,7 @@ class Handoff:
     def next_draw(self) -> Draw:
         """Draws are counted here, as with overlap the library's list of tokens is one step behind."""
         self._draws += 1
-        return self.decoding, self.decoding.first_draw + self._draws - 1
+        return self.sampler.prepare(self._draws - 1)
 
     def expect(self, tokens: Download, row: int) -> None:
         self._choices.append((tokens, row))
@@ -106,11 +106,10 @@ class Handoff:
             raise StageFailed(
                 "missing KV: the engine ran the job without its prefix from the connector", Reason.KV_LOST
             )
-        if self.decoding.temperature:
-            for token in decoded[self._verified :]:
-                if token != self._oldest_choice():
-                    raise StageFailed("the engine chose a token without the request's temperature and seed")
-            self._verified = len(decoded)
+        for token in decoded[len(self.sampler.tokens) :]:
+            if self.sampler.params.temperature and token != self._oldest_choice():
+                raise StageFailed("the engine chose a token without the request's temperature and seed")
+            self.sampler.accept(token)
 
     def _oldest_choice(self) -> int | None:
         if not self._choices:

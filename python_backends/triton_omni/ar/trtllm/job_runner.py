@@ -96,9 +96,9 @@ class JobRunner:
                 for token in tokens[len(decoded) :]:
                     self.emit(Tokens(self.job.id, (token,), seconds=dict(self._timer.seconds)))
             decoded = tokens
-        wanted = handoff.decoding
-        if len(decoded) != wanted.max_tokens and not (decoded and decoded[-1] in wanted.stop_ids):
-            raise StageFailed(f"TensorRT-LLM stopped after {len(decoded)} of {wanted.max_tokens} tokens")
+        if not handoff.sampler.has_ended:
+            wanted = handoff.sampler.params.max_tokens
+            raise StageFailed(f"TensorRT-LLM stopped after {len(decoded)} of {wanted} tokens")
         return decoded
 
     async def _copy(self, direction: Direction, copy: Callable[[], _Result]) -> _Result:
