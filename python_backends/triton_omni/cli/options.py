@@ -65,6 +65,6 @@ def _whole_input(_: click.Context, flag: click.Parameter, typed: str | None) -> 
     """An input is spelled as a setting is. pydantic alone would read 600.000 as 600."""
     read = spellings.milliseconds if str(flag.name).endswith("_ms") else spellings.whole_number
     try:
-        return read(typed)
+        return None if typed is None else read(typed)
     except ValueError as error:
         raise InvalidArgument(f"{flag.name} is {quote(typed)}: {error}") from None

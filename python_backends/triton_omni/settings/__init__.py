@@ -85,7 +85,6 @@ _ENGINES = _also({"auto": "", "pytorch": "torch", "trtllm": "trt_llm tensorrt_ll
 _Store = Annotated[Literal["shm", "mooncake"], _also({"shm": "shared_memory", "mooncake": ""})]
 _Text = Annotated[str, _TEXT]
 _Path = Annotated[str, Field(min_length=1), AfterValidator(_absolute), _TEXT]
-_Switch = Annotated[bool, _also({True: "1.0", False: "0.0"})]
 _Device = Annotated[str, BeforeValidator(spellings.device)]
 _Count = Annotated[int, Field(ge=1), _WHOLE]
 _Milliseconds = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(spellings.milliseconds)]
@@ -202,8 +201,8 @@ class Settings(BaseModel):
     tensorrt_plans: _Path | None = Field(
         None, description="A folder of plans for the VAE and the ViT. Default: a checkout's engines/plans."
     )
-    self_check: _Switch = Field(True, description="At start, compare the AR engine with the DiT stage.")
-    async_scheduling: _Switch = Field(True, description="Launch an AR step before the last one has ended.")
+    self_check: bool = Field(True, description="At start, compare the AR engine with the DiT stage.")
+    async_scheduling: bool = Field(True, description="Launch an AR step before the last one has ended.")
     max_batch_tokens: _Count = Field(2048, description="Tokens in one AR step.")
     kv_cache_tokens: Annotated[_Count | None, _AUTO] = Field(
         None, description="The AR pool. Default: twice the context."

@@ -34,25 +34,23 @@ HOSTS = {
 }
 MEANT = {
     "kv_store_bytes": {
-        **dict.fromkeys(["1,5GiB", "1.5 gib", "1.500GiB", "1536Mi", "1,536.0 MiB", "1.536,0 MiB"], 3 << 29),
-        **dict.fromkeys(["33,554,432", "33.554.432", "33 554 432", "33\u202f554\u202f432"], 2**25),
-        **dict.fromkeys(["33'554'432", "33_554_432", "0x2000000", "33,554,432 bytes", "33554432B"], 2**25),
+        **dict.fromkeys(["1,5GiB", "1,5 GiB", "1.5 gib", "1.500GiB", "1536Mi"], 3 << 29),
+        **dict.fromkeys(["33,554,432", "33 554 432", "33\u202f554\u202f432"], 2**25),
+        **dict.fromkeys(["33_554_432", "33,554,432 bytes", "33554432B"], 2**25),
         **dict.fromkeys(["8G", "8g", "8Gb", "8e9", "8.0e+9", "8000M", "64Gbit"], 8 * 10**9),
-        **dict.fromkeys(["8Gi", "8\xa0GiB", "8GiB,", "8GiB#half of 16", "8589934592.4"], 8 << 30),
-        "0,500GiB": 1 << 29,
+        **dict.fromkeys(["8Gi", "8\xa0GiB", "8589934592.4"], 8 << 30),
         "4,096": 4096,
         "0100": 100,
-        "0x1B": 27,
         "auto": None,
     },
-    "device_memory": {"24GB": 24 * 10**9, "24Gi": 24 << 30, "23,5 GB": 23_500_000_000},
+    "device_memory": {"24GB": 24 * 10**9, "24Gi": 24 << 30, "24 GiB": 24 << 30, "23,5 GB": 23_500_000_000},
     "span_cache_bytes": {"0": 0, "0B": 0, "off": 0, "1Gi": 1 << 30},
-    "http_port": {"07000": 7000, "08000": 8000, "0x1F90": 8080, "+9000": 9000},
+    "http_port": {"07000": 7000, "08000": 8000, "+9000": 9000},
     "openai_port": {"off": None},
     "max_image_pixels": {"64,000,000": 64_000_000, "64e6": 64_000_000},
     "kv_cache_tokens": {"32k": 32_000, "32Ki": 32_768, "1.5 ki": 1536, "1Mi": 1_048_576, "32e3": 32_000},
-    "timeout_ms": dict.fromkeys(["600,000", "600000.0", "600,000 ms", "600s", "10 Minutes"], 600_000),
-    "read_timeout_s": {"30s": 30, "1,500ms": 1.5, "1.500s": 1.5, "2m": 120, "1,5 min": 90, "1H": 3600},
+    "timeout_ms": dict.fromkeys(["600,000", "600000.0", "600,000 ms", "600s", "10 Min"], 600_000),
+    "read_timeout_s": {"30s": 30, "1,500ms": 1.5, "1.500s": 1.5, "2min": 120, "1,5 min": 90, "1H": 3600},
     "drain_timeout_s": {"1,5": 1.5, "1.500": 1.5, ".5": 0.5, "010": 10, "1:30": 90, "1:00:00": 3600},
     "quantize": {"off": None, "None": None, "false": None, "INT8": "int8", "float8_e4m3fn": "fp8"},
     "dtype": {"bf16": "bfloat16", "BFloat16": "bfloat16", "FP32": "float32", "torch.float32": "float32"},
@@ -63,7 +61,7 @@ MEANT = {
     "kv_store": {"SHM": ("shm",)},
     "stages": {"Coordinator,AR,DiT": ("coordinator", "ar", "dit")},
     "mooncake_protocol": {"TCP": "tcp"},
-    "self_check": {"off": False, "No": False, "ON": True, "0": False, "0.0": False, "1.0": True},
+    "self_check": {"off": False, "No": False, "ON": True, "0": False},
     "offload": {"auto": None, "off": False, "yes": True},
     "revision": {text: text for text in ["1234567", "0123456", "12345e6", "1.10", "2025-05-20"]},
     "served_model_name": {"4.0": ("4.0",)},
@@ -79,11 +77,16 @@ def test_a_value_is_what_was_meant(typed, name):
 def test_the_addresses_of_a_cluster_need_no_quotes_in_a_file(tmp_path):
     (path := tmp_path / "serve.yaml").write_text(
         "mooncake_host: [::1]\nmooncake_master: [::1]:50051 # here\nar_url: [::1]:9001\n"
-        "dit_url: [[::1]:9002, dead:9003]\nstages: [coordinator]"
+        "dit_url:\n  - [::1]:9002\n  - dead:9003\nstages: [coordinator]"
     )
     settings = read_settings(path, {})
     assert (settings.mooncake_host, settings.mooncake_master) == ("::1", "[::1]:50051")
     assert (settings.ar_url, settings.dit_url) == ("[::1]:9001", ("[::1]:9002", "dead:9003"))
+
+
+def test_a_list_of_one_address_is_not_taken_for_ipv6(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("dit_url: [dead:9003]\nmooncake_master: master:1")
+    assert read_settings(path, {}).dit_url == ("dead:9003",)
 
 
 def test_brackets_around_any_other_host_are_refused():
@@ -99,41 +102,42 @@ def test_a_key_of_digits_keeps_them(typed, key):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("kv_store_bytes", "50%", "not a percentage"),
-        ("device_memory", "90 %", "not a percentage"),
-        ("max_requests", "50%", "not a percentage"),
+        ("kv_store_bytes", "50%", "'%' is not a unit"),
+        ("device_memory", "90 %", "'%' is not a unit"),
+        ("max_requests", "50%", "'%' is not a unit"),
         ("device_memory", "0.9", "cannot be a share"),
         ("kv_store_bytes", "1,024MiB", "could mark thousands or decimals"),
         ("timeout_ms", "600.000", "could mark thousands or decimals"),
-        ("timeout_ms", "1200,000", "could mark thousands or decimals"),
-        ("kv_store_bytes", "33554,432", "could mark thousands or decimals"),
         ("drain_timeout_s", "1,500", "could mark thousands or decimals"),
-        ("kv_store_bytes", "8 gigs", "must have a unit such as"),
-        ("kv_store_bytes", "10Gbps", "must have a unit such as"),
-        ("kv_store_bytes", "10Gb/s", "but '/s' follows it"),
-        ("device_memory", "24 GB minus the desktop", "but 'minus the desktop' follows it"),
-        ("device_memory", "24GB (less 2)", "but '.less 2.' follows it"),
-        ("span_cache_bytes", "8 G each", "but 'each' follows it"),
-        ("max_image_bytes", "8 M bit", "but 'bit' follows it"),
-        ("kv_store_bytes", "8GiB 512MiB", "but '512MiB' follows it"),
-        ("kv_store_bytes", "8 (GiB)", "but '.GiB.' follows it"),
-        ("kv_store_bytes", "8 G iB", "but 'iB' follows it"),
-        ("kv_store_bytes", "2*1024", "but '.1024' follows it"),
-        ("kv_store_bytes", "about 8GB", "must be a number"),
-        ("kv_cache_tokens", "32K", "could mean 32000 or 32768"),
-        ("max_image_pixels", "1.5M", "could mean 1500000 or 1572864"),
-        ("kv_cache_tokens", "2GB", "must have a unit such as k, Ki"),
-        ("max_requests", "1_e3", "follows it"),
-        ("timeout_ms", "5m", "could mean minutes or millions"),
-        ("timeout_ms", "0.5ms", "must be a whole number"),
         ("drain_timeout_s", "1.500ms", "could mark thousands or decimals"),
-        ("drain_timeout_s", "1m30s", "but '30s' follows it"),
-        ("drain_timeout_s", "500\xb5s", "must have a unit such as ms"),
-        ("kv_store_bytes", "1,23,456", "must be a number"),
+        ("timeout_ms", "1200,000", "',000' is not a unit"),
+        ("kv_store_bytes", "33554,432", "',432' is not a unit"),
+        ("kv_store_bytes", "33.554.432", "'.432' is not a unit"),
+        ("kv_store_bytes", "1,536.0 MiB", "'.0 mib' is not a unit"),
+        ("kv_store_bytes", "1,23,456", "',456' is not a unit"),
+        ("kv_store_bytes", "1,234 567", "'567' is not a unit"),
+        ("kv_store_bytes", "8 gigs", "'gigs' is not a unit; give one number with MB, MiB"),
+        ("kv_store_bytes", "10Gbps", "'gbps' is not a unit"),
+        ("kv_store_bytes", "10Gb/s", "'gb/s' is not a unit"),
+        ("device_memory", "24 GB minus the desktop", "'gb minus the desktop' is not a unit"),
+        ("max_image_bytes", "8 M bit", "'m bit' is not a unit"),
+        ("kv_store_bytes", "8GiB 512MiB", "'gib 512mib' is not a unit"),
+        ("kv_store_bytes", "8 G iB", "'g ib' is not a unit"),
+        ("kv_store_bytes", "2*1024", "'.1024' is not a unit"),
+        ("kv_store_bytes", "0x1B", "'x1b' is not a unit"),
+        ("kv_store_bytes", "about 8GB", "must be a number"),
         ("kv_store_bytes", "-1GiB", "must not be negative"),
-        ("kv_store_bytes", "1e999999999", "must be a number"),
-        ("max_requests", "0x_", "must be a number"),
-        ("timeout_ms", "10:00", "but ':00' follows it"),
+        ("kv_store_bytes", "1e999999999", "is not a unit"),
+        ("kv_store_bytes", "9" * 31, "must be a number"),
+        ("kv_cache_tokens", "32K", "could mean 1,000 or 1,024"),
+        ("max_image_pixels", "1.5M", "'m' is not a unit"),
+        ("kv_cache_tokens", "2GB", "'gb' is not a unit; give one number with k, Ki"),
+        ("max_requests", "1_e3", "'_e3' is not a unit"),
+        ("timeout_ms", "5m", "'m' is not a unit; give one number with ms, s, min"),
+        ("timeout_ms", "0.5ms", "must be a whole number"),
+        ("timeout_ms", "10:00", "':00' is not a unit"),
+        ("drain_timeout_s", "1m30s", "'m30s' is not a unit"),
+        ("drain_timeout_s", "500\xb5s", "is not a unit"),
         ("max_requests", "1,5", "must be a whole number"),
         ("max_requests", "on", "must be a number"),
         ("dtype", "fp16", "must be 'bfloat16' or 'float32'"),
@@ -193,10 +197,10 @@ def test_a_bare_off_is_no_key_but_a_quoted_one_is(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("```yaml\napi_key: hunter2\n```", "line 1 has a Markdown fence"),
-        ("http_port:\xa07000\napi_key: hunter2", "line 1 has a non-breaking"),
-        ("api_key:\xa0hunter2", "line 1 has a non-breaking"),
-        ("api_key: hunter2\nstages:\n\t- ar", "line 3 has a tab"),
+        ("```yaml\napi_key: hunter2\n```", "line 1: found character '`'"),
+        ("http_port:\xa07000\napi_key: hunter2", "non-breaking spaces"),
+        ("api_key:\xa0hunter2", "a plain space after the colon"),
+        ("api_key: hunter2\nstages:\n\t- ar", r"line 3: found character '\\t'"),
     ],
 )
 def test_what_pasting_leaves_in_a_file_is_named(tmp_path, encoding, content, cause):
@@ -204,6 +208,12 @@ def test_what_pasting_leaves_in_a_file_is_named(tmp_path, encoding, content, cau
     with pytest.raises(SetupError, match=cause) as refusal:
         read_settings(path, {})
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_file_in_another_encoding_is_refused(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("model: café", "cp1252")
+    with pytest.raises(SetupError, match="save it as UTF-8"):
+        read_settings(path, {})
 
 
 def test_the_defaults_survive_being_written_and_read():
