@@ -1,4 +1,8 @@
-"""The inputs that made a picture, kept in its file. They are spliced in, so that no pixel changes."""
+"""Stores the inputs that made a picture in its file, and reads them back.
+
+Pillow writes metadata only while it encodes, and encoding a JPEG or WebP file again would change its pixels.
+So the metadata is inserted into the file that the server returned.
+"""
 
 import json
 import re
@@ -14,27 +18,22 @@ from triton_omni.api.fingerprint import same_weights
 from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.api.result import Result
 
-WITHOUT_EFFECT = {*CACHE_SCOPE, "timeout_ms", "priority", "previews"}  # on what is drawn; a scope is secret
+# These inputs do not change the output, and the cache scope is a secret.
+WITHOUT_EFFECT = {*CACHE_SCOPE, "timeout_ms", "priority", "previews"}
 
-_KEY = b"triton-omni\0"
-_JPEG_PIECE = 65_000  # a comment's length has 16 bits
-# In each format, the bytes before the key; the length's byte order; and what it counts besides the JSON.
-_PLACES = (
-    (rb"(....)tEXt", ">I", len(_KEY)),
-    (rb"\xff\xfe(..)", ">H", len(_KEY) + 2),
-    (rb"OMNI(....)", "<I", len(_KEY)),
-)
+_KEY = b"triton-omni\0"  # it precedes the JSON in every format, and JSON cannot contain it
+_JPEG_PIECE = 65_000  # a comment's length has 16 bits, so longer JSON takes several comments
 
 
 class Recipe(msgspec.Struct, omit_defaults=True):
     request: dict[str, Any]
     fingerprint: dict[str, Any]
-    images: int  # these two are too large, and too private, to be kept
+    images: int  # a count, as source images and earlier turns are too large and too private to store
     messages: bool
-    lora: dict[str, Any] | None = None  # `info`'s, as a name can stand for another adapter later
+    lora: dict[str, Any] | None = None  # with the digest, as the name may later mean another adapter
 
     def has_the_model_of(self, result: Result) -> bool:
-        """Another adapter by another name is what the caller asked for."""
+        """An adapter with another name is not a difference, because the caller chose it."""
         then, now = self.lora or {}, result.info.get("lora", {})
         replaced = then.get("name") == now.get("name") and then.get("digest") != now.get("digest")
         stored, current = self.fingerprint, result.info["fingerprint"]
@@ -43,11 +42,11 @@ class Recipe(msgspec.Struct, omit_defaults=True):
 
 
 def embed(result: Result, request: Request, source_count: int) -> bytes:
-    """The picture's file, with its recipe. Empty if there is no picture."""
+    """Return the picture's file with its recipe inside, or no bytes if there is no picture."""
     file, left_out = result.image_bytes, {*WITHOUT_EFFECT, "return_latent"}
     if not file:
         return file
-    if request.kv_transfer_criteria is None:  # so that it goes on following `think`
+    if request.kv_transfer_criteria is None:  # so that its default still follows `think` under `--like`
         left_out.add("kv_transfer_criteria")
     inputs = {name: value for name, value in result.info["request"].items() if name not in left_out}
     info = result.info
@@ -61,23 +60,17 @@ def embed(result: Result, request: Request, source_count: int) -> bytes:
 
 
 def read(path: Path, has_images: bool, has_messages: bool) -> Recipe:
-    """Raise unless the caller has what the recipe leaves out."""
+    """Read a picture's recipe. Raise if it needs source images or earlier turns that the caller lacks."""
     try:
-        file = path.read_bytes()
+        _, found, rest = path.read_bytes().partition(_KEY)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    text, end = bytearray(), 0
-    places = re.compile(b"|".join(before + re.escape(_KEY) for before, *_ in _PLACES), re.DOTALL)
-    while found := places.search(file, end):
-        group = found.lastindex or 0
-        _, length, overhead = _PLACES[group - 1]
-        end = found.end() + max(struct.unpack(length, found[group])[0] - overhead, 0)
-        text += file[found.end() : end]
-    if not text:
+    if not found:
         raise SetupError(f"{path} carries no settings: only `batch` and `generate --metadata` write them")
+    text = re.sub(rb"(?s)\xff\xfe.." + _KEY, b"", rest).decode("latin-1")  # this joins a JPEG's comments
     try:
-        recipe = msgspec.json.decode(text, type=Recipe)
-    except (ValueError, msgspec.DecodeError, RecursionError):
+        recipe = msgspec.convert(json.JSONDecoder().raw_decode(text)[0], Recipe)
+    except (ValueError, msgspec.ValidationError, RecursionError):
         raise SetupError(f"the settings in {path} are damaged") from None
     if recipe.images and not has_images:
         raise SetupError(f"{path} does not carry its source images ({recipe.images}); give them with --image")
@@ -87,14 +80,9 @@ def read(path: Path, has_images: bool, has_messages: bool) -> Recipe:
 
 
 def _into_png(file: bytes, text: bytes) -> bytes:
-    chunk, at = b"tEXt" + _KEY + text, 33  # after the header
-    return (
-        file[:at]
-        + struct.pack(">I", len(chunk) - 4)
-        + chunk
-        + struct.pack(">I", zlib.crc32(chunk))
-        + file[at:]
-    )
+    data, at = _KEY + text, 33  # after the header
+    chunk = struct.pack(">I", len(data)) + b"tEXt" + data + struct.pack(">I", zlib.crc32(b"tEXt" + data))
+    return file[:at] + chunk + file[at:]
 
 
 def _into_jpeg(file: bytes, text: bytes) -> bytes:
