@@ -182,10 +182,7 @@ def test_a_profile_counts_before_the_codes(read):
 @pytest.mark.parametrize(
     ("file", "name"),
     [
-        *[
-            (as_file(RGB, name), name.replace("G2", "G 2"))
-            for name in ("PDF", "EPS", "ICO", "PPM", "JPEG2000", "TGA", "PCX", "DDS", "QOI")
-        ],
+        (as_file(RGB, "PDF"), "PDF"),
         (base64.b64encode(as_file(RGB, "PDF")), "PDF"),
         (b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>', "SVG"),
         (b"data:image/svg+xml,%3Csvg/%3E", "SVG"),
@@ -202,6 +199,12 @@ def test_a_profile_counts_before_the_codes(read):
 def test_another_format_is_refused_by_its_name(read, file, name):
     with pytest.raises(InvalidArgument, match=rf"it is an? [^:]*{name}[^\\]*$"):
         read(file)
+
+
+@pytest.mark.parametrize("form", ["EPS", "ICO", "PPM", "JPEG2000", "TGA", "PCX", "DDS", "QOI"])
+def test_pillows_other_formats_are_not_read(read, form):
+    with pytest.raises(InvalidArgument, match="must be a PNG, JPEG or WebP file"):
+        read(as_file(RGB, form))
 
 
 @pytest.mark.parametrize("form", ["GIF", "BMP", "TIFF", "AVIF", "HEIC"])
