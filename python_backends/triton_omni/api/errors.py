@@ -12,7 +12,7 @@ class SetupError(Exception):
 
 
 class Reason(Enum):
-    """Why a stage failed, where a retry or a replica's health depends on it. It stays inside the server."""
+    """Why a stage failed. Retries and a replica's health depend on it, and clients never see it."""
 
     KV_LOST = "kv_lost"
     STORE_FULL = "store_full"
@@ -60,13 +60,13 @@ ERRORS = {kind.code: kind for kind in RequestError.__subclasses__()}
 
 
 def parse_error(message: str) -> RequestError:
-    """For Triton's errors, which carry only text: `code: detail`, or else a failure of Triton's own."""
+    """Rebuild an error from Triton's text. Text that is not `code: detail` is Triton's own failure."""
     code, _, detail = message.partition(": ")
     return ERRORS[code](detail) if code in ERRORS else StageFailed(message)
 
 
 def blame(stage: str, error: Exception, request_id: str = "") -> RequestError:
-    """Turn whatever went wrong in `stage` into an error that names it. What is unexpected is logged."""
+    """Turn whatever went wrong in `stage` into an error that names it. Log an unexpected error."""
     if isinstance(error, StageFailed):
         return StageFailed(f"{stage}: {error.detail}", error.reason)
     if isinstance(error, RequestError):

@@ -9,7 +9,7 @@ PARTS = ("preprocess", "coordinator", "postprocess", "stream", "ar", "dit")
 
 
 def checked_name(name: str) -> str:
-    """It goes into paths, URLs and Triton's shell commands unquoted."""
+    """Refuse a name that is unsafe in a path, a URL or one of Triton's unquoted shell commands."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", name, re.ASCII)):
         rule = "up to 64 ASCII letters, digits and any of _.-, and start with a letter or a digit"
         raise SetupError(f"name is {quote(name)}: must be {rule}")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from triton_omni.api.errors import quote
 
-# What other programs call our inputs. By spelling alone, `prompt` would be nearest to `negative_prompt`.
+# Other programs use these names for our inputs. By spelling alone, `prompt` would suggest `negative_prompt`.
 _SYNONYMS = {
     "prompt": "text_input",
     "steps": "num_inference_steps",
@@ -17,7 +17,7 @@ _SYNONYMS = {
 
 
 def without_unset(values: Mapping[str, object], model: type[BaseModel]) -> dict[str, object]:
-    """None counts as not given, but an unknown name stays, to be refused."""
+    """Drop the fields that are None. An unknown name is kept, so that the model refuses it."""
     return {
         name: value for name, value in values.items() if value is not None or name not in model.model_fields
     }

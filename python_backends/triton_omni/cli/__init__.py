@@ -26,7 +26,7 @@ from triton_omni.serving.common.log import unblock_stderr
 @click.pass_context
 def _commands(context: click.Context) -> None:
     """Serve BAGEL, which draws, edits and explains images, on NVIDIA Triton Inference Server."""
-    if context.invoked_subcommand == serve.name:  # any other command may wait for its reader
+    if context.invoked_subcommand == serve.name:  # only a server must not block on a slow log reader
         unblock_stderr()
 
 
@@ -35,14 +35,14 @@ def main() -> None:
 
 
 def run(command: click.Command) -> None:
-    """Run a command so that every failure that a user can mend is one line."""
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it also logs each failed handshake
+    """Run a command, and report any failure that the user can fix in one line, without a traceback."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # otherwise gRPC logs each failed handshake
     logging.basicConfig(format="triton-omni: %(message)s")
     logging.getLogger("triton_omni").setLevel(logging.INFO)
     address_space.limit_arenas()
     try:
         command(prog_name="triton-omni")
-    except BaseException as error:  # the tokenizer's panic is no Exception
+    except BaseException as error:  # a panic in the tokenizer is not an Exception
         cause = " ".join(str(error).splitlines())
         if address_space.has_run_out(error):
             cause = address_space.with_limit(cause or "out of memory")

@@ -1,4 +1,4 @@
-"""`triton-omni bench`."""
+"""`triton-omni bench`, which measures a server's speed or the demo model's quality."""
 
 import importlib.util
 import logging
@@ -20,7 +20,7 @@ from triton_omni.pipeline.memory.fitting import precheck
 from triton_omni.settings import Settings
 from triton_omni.tools.demo import scoring
 
-# With "overload", which takes minutes, the keys of `bench.measures.MEASURES`, which imports torch.
+# These repeat the keys of `MEASURES`, whose module imports torch. "overload" is slow, so it is not a default.
 _MEASURES = (
     "share",
     "decode",
@@ -41,21 +41,25 @@ _NOT_FOR_ENGINES = ("layers", "only", "quality", "trials", "step_cache", "url")
 @click.command()
 @click.argument("subject", type=click.Choice(["engines"]), required=False, metavar="[engines]")
 @click.option(
-    "--layers", type=click.IntRange(1, 28), default=2, show_default=True, help="Of the random model."
+    "--layers", type=click.IntRange(1, 28), default=2, show_default=True, help="The random model's layers."
 )
 @click.option(
     "--only",
     type=click.Choice([*_MEASURES, "overload"]),
     multiple=True,
-    help="Repeats. Default: all but overload.",
+    help="A measure to take. Repeats. Default: all but overload.",
 )
-@click.option("--repeats", type=click.IntRange(1), default=2, show_default=True, help="The best time counts.")
-@click.option("--tokens", type=click.IntRange(1), default=128, show_default=True, help="In each answer.")
-@click.option("--out", type=Path, default="output", show_default=True, help="For bench.json and bench.png.")
+@click.option(
+    "--repeats", type=click.IntRange(1), default=2, show_default=True, help="Best of so many tries."
+)
+@click.option(
+    "--tokens", type=click.IntRange(1), default=128, show_default=True, help="Each answer's length."
+)
+@click.option("--out", type=Path, default="output", show_default=True, help="The folder for the report.")
 @click.option("--quality", is_flag=True, help="Score the demo model's four skills instead of timing.")
-@click.option("--trials", type=click.IntRange(1), default=100, show_default=True, help="For each skill.")
-@click.option("--seed", type=int, help="Chooses the trials, or the engines' prompts. Default: fresh ones.")
-@click.option("--step-cache", type=click.FloatRange(0, 1), default=0, help="For the trials' pictures.")
+@click.option("--trials", type=click.IntRange(1), default=100, show_default=True, help="Trials per skill.")
+@click.option("--seed", type=int, help="The seed of the trials or the engines' prompts. Default: random.")
+@click.option("--step-cache", type=click.FloatRange(0, 1), default=0, help="The trials' step_cache.")
 @connection_flags
 def bench(
     subject: str | None,
@@ -72,7 +76,7 @@ def bench(
     config: Path | None,
     **values: object,
 ) -> None:
-    """Measure a server's speed, on --model or on random weights at BAGEL-7B's width; or its quality.
+    """Measure a server's speed or quality. Without --model, it times random weights at BAGEL-7B's width.
 
     `bench engines` times TensorRT-LLM and the PyTorch engine on the same prompts, and compares their answers.
     """
@@ -93,7 +97,7 @@ def bench(
         _refuse(["layers"], "--model")
     try:
         out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()  # now, and not after the last measure
+        tempfile.TemporaryFile(dir=out).close()  # fail now, and not after the last measure
     except OSError as error:
         raise SetupError(f"cannot write to {out}: {error.strerror}") from None
     measures = [subject] if subject else list(dict.fromkeys(only or _MEASURES))
@@ -101,7 +105,7 @@ def bench(
 
 
 def _require_both_engines(settings: Settings) -> None:
-    """Before torch is imported or anything is downloaded."""
+    """Fail before torch is imported or anything is downloaded."""
     if importlib.util.find_spec("tensorrt_llm") is None:
         raise SetupError("bench engines needs TensorRT-LLM, which is not installed; run it in the GPU image")
     if not settings.model:
@@ -126,7 +130,7 @@ def _print_quality(client: Client, trials: int, seed: int, step_cache: float) ->
 def _print_speed(
     settings: Settings, layers: int, measures: Sequence[str], repeats: int, tokens: int, out: Path, seed: int
 ) -> None:
-    import torch  # which the other commands do without
+    import torch  # the other commands start without it
 
     from triton_omni.tools.bench import report
     from triton_omni.tools.bench.engines import engines

@@ -23,6 +23,8 @@ _HEADERS_VARIABLE = "TRITON_OMNI_HEADERS"
 
 @dataclass(frozen=True)
 class Remote:
+    """A running server, as `--url`, `--ca-file` and `--header` describe it."""
+
     url: str
     ca_file: Path | None
     headers: dict[str, str] = field(repr=False)
@@ -32,9 +34,9 @@ class Remote:
 
 
 def url_flags(default: str | None = None) -> Callable[[Callback], Callback]:
-    """The command gets all three as `url`: a `Remote`, or None."""
-    url_help = f"An HTTP or gRPC port; https:// or grpcs:// for TLS. Default: {default or 'start one'}."
-    header_help = f"For a proxy. Repeats, and adds to the lines of ${_HEADERS_VARIABLE}."
+    """Add `--url`, `--ca-file` and `--header`. The command gets them as `url`, a `Remote` or None."""
+    url_help = f"An HTTP or gRPC port; https:// or grpcs:// uses TLS. Default: {default or 'start one'}."
+    header_help = f"A header for a proxy. Repeats, and adds to the lines of ${_HEADERS_VARIABLE}."
 
     def decorate(command: Callback) -> Callback:
         @click.option("--url", default=default, metavar="HOST:PORT", help=url_help)
@@ -59,7 +61,7 @@ def _headers(lines: Iterable[str], source: str) -> dict[str, str]:
     headers: dict[str, str] = {}
     for line in lines:
         name, colon, value = map(str.strip, line.partition(":"))
-        if not (colon and value):  # as when a shell's variable was unset; the line may be a secret
+        if not (colon and value):  # the message omits the line, which may hold a secret
             raise SetupError(f"{source} must be `Name: value`")
         name = name.lower()
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
@@ -71,7 +73,7 @@ def connection_flags(command: Callback) -> Callback:
 
 
 def take_settings(values: dict[str, object]) -> dict[str, object]:
-    """Leave only the inputs in `values`. `--lora NAME=PATH` is both: it loads an adapter, and picks it."""
+    """Move the settings out of `values`, leaving the inputs. `--lora NAME=PATH` sets one of each."""
     settings = {name: values.pop(name) for name in marked(COMPUTE)}
     if isinstance(lora := values.get("lora"), str) and "=" in lora:
         settings["lora"], values["lora"] = lora, lora.partition("=")[0].strip()

@@ -1,4 +1,4 @@
-"""`triton-omni doctor`."""
+"""`triton-omni doctor`, which checks an installation."""
 
 from pathlib import Path
 
@@ -11,10 +11,10 @@ from triton_omni.tools.doctor.findings import Verdict
 
 
 @click.command()
-@click.option("--no-requests", is_flag=True, help="Only look and calculate; start no server.")
+@click.option("--no-requests", is_flag=True, help="Skip the checks that start a server.")
 @settings_flags()
 def doctor(config: Path | None, no_requests: bool, **values: object) -> None:
-    """Check that serve would work with these flags, down to real requests through each available engine."""
+    """Check that serve would work with these flags, and send real requests to each available engine."""
     settings = read_settings(config, values, **servers_defaults())
     unwind_on_sigterm()
     try:  # it imports torch, which other commands do without

@@ -1,4 +1,4 @@
-"""The `export` command."""
+"""`triton-omni export`, which writes the model for TensorRT-LLM and TensorRT."""
 
 from pathlib import Path
 
@@ -11,12 +11,12 @@ from triton_omni.settings import Settings, parse_settings
 
 
 @click.command()
-@click.option("--out", type=Path, required=True, metavar="DIR", help="Where to write.")
+@click.option("--out", type=Path, required=True, metavar="DIR", help="The folder to write to.")
 @flags(Settings, ["model", "revision", "base_model", "merge_lora"])
 @click.option(
     "--dtype",
     metavar="bfloat16|float32",
-    help="Default: the checkpoint's own for the text model, and float32 for the graphs.",
+    help="The precision. Default: the checkpoint's own for the text model, and float32 for ONNX.",
 )
 def export(out: Path, **values: object) -> None:
     """Write the text expert as a Qwen3 folder, and the VAE and the ViT as ONNX."""

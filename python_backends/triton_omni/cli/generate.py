@@ -1,4 +1,4 @@
-"""`triton-omni generate`."""
+"""`triton-omni generate`, which runs one request."""
 
 import io
 import json
@@ -64,7 +64,7 @@ def generate(
     settings = take_settings(values)
     typed = given({"output_format": output and _FORMATS.get(output.suffix.lower()), "text_input": text})
     typed |= given(values)
-    # All that can be refused here is, before a model takes minutes to load.
+    # Everything is checked first, because a model can take minutes to load.
     recipe = metadata.read(like, bool(sources), "messages" in typed) if like else None
     inputs: dict[str, Any] = (recipe.request if recipe else {}) | typed
     request = parse_request(inputs)
@@ -97,7 +97,7 @@ class _Display:
             self._line_is_open = True
         if update.event == "step":
             bar = self._open_bar()
-            if bar.total is None:  # the time in the queue is no step's
+            if bar.total is None:  # restart the clock, so that the time in the queue does not count
                 bar.bar_format, bar.desc = None, "denoising"
                 bar.reset(update.steps)
             bar.update()
@@ -129,12 +129,12 @@ def _print(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A model's or a file's text must not be able to steer a terminal."""
+    """Replace control characters, so that text from a model or a file cannot control the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def output_files(path: Path, content: bytes, result: Result) -> dict[Path, bytes]:
-    """An output, after its latent if it has one."""
+    """Return an output's files in the order in which to write them: any latent comes first."""
     if not len(result.latent):
         return {path: content}
     np.save(latent := io.BytesIO(), result.latent)

@@ -1,4 +1,4 @@
-"""Flags made from a pydantic model's fields. The model checks their values."""
+"""Makes command-line flags from a pydantic model's fields. The model checks their values."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -26,7 +26,7 @@ def flags(model: type[BaseModel], names: Collection[str]) -> Callable[[Callback]
 
 
 def settings_flags(names: Collection[str] = Settings.model_fields) -> Callable[[Callback], Callback]:
-    config = click.option("--config", type=Path, metavar="FILE", help="YAML with serve's flags as keys.")
+    config = click.option("--config", type=Path, metavar="FILE", help="A YAML file of serve's settings.")
     return lambda command: config(flags(Settings, names)(command))
 
 
@@ -40,7 +40,7 @@ def read_settings(config: Path | None, values: Mapping[str, object], **defaults:
 
 
 def servers_defaults() -> dict[str, object]:
-    """What an image may set below the file and the flags."""
+    """Return the defaults that a container image sets. The config file and the flags override them."""
     return {"ar_engine": engine} if (engine := os.environ.get(AR_ENGINE_VARIABLE)) else {}
 
 
@@ -62,7 +62,7 @@ def _flag(name: str, field: FieldInfo, *, is_setting: bool) -> Callable[[Callbac
 
 
 def _whole_input(_: click.Context, flag: click.Parameter, typed: str | None) -> object:
-    """An input is spelled as a setting is. pydantic alone would read 600.000 as 600."""
+    """Read a request's whole number as a setting's is read. pydantic alone would take 600.000 for 600."""
     read = spellings.milliseconds if str(flag.name).endswith("_ms") else spellings.whole_number
     try:
         return None if typed is None else read(typed)

@@ -44,7 +44,7 @@ def _host_and_port(address: str) -> str:
 
 
 def _as_large_as_a_device(size: int) -> int:
-    """A card's size is known in GB, and nvidia-smi shows it in MiB."""
+    """Refuse a number whose unit was forgotten, such as a card's 24 (GB) or nvidia-smi's 24564 (MiB)."""
     if size < 10**6:
         raise ValueError(f"must have its unit, as in 24GB or 24564MiB, and not be {size:d} bytes")
     return size
@@ -66,7 +66,7 @@ def _once_each(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
 
 
 def _fits_a_header(key: object, field: ValidationInfo) -> object:
-    # Not a ValueError, whose explanation would show the key.
+    # This raises a SetupError, because the message for a ValueError would show the key.
     key, names = spellings.text(key), f"{field.field_name} or TRITON_OMNI_{str(field.field_name).upper()}"
     if isinstance(key, bool):
         raise SetupError(f"{names} is a key, not a switch; to go without one, leave it out")
@@ -96,7 +96,8 @@ _Address = Annotated[str, AfterValidator(_host_and_port)]
 _Key = Annotated[SecretStr | None, BeforeValidator(_fits_a_header)]
 _LIST, _DISTINCT = BeforeValidator(_split_at_commas), AfterValidator(_once_each)
 
-# Marks on a setting. `generate` and `bench` take a COMPUTE one as a flag; no model is told of the others.
+# A setting may carry one of these marks. Commands that start a private server take the COMPUTE settings as
+# flags. LAUNCHER and OPENAI settings are not passed to Triton's models.
 COMPUTE, LAUNCHER, OPENAI = "compute", "launcher", "openai"
 
 Stage = Literal["coordinator", "ar", "dit"]
@@ -129,28 +130,29 @@ class Settings(BaseModel):
         DEFAULT_NAME, description="Triton's models are NAME, NAME_stream and so on."
     )
     host: Annotated[_Host, LAUNCHER] = Field(
-        "127.0.0.1", description="The address to listen on; with an API key, for --openai-port only."
+        "127.0.0.1", description="The address to listen on. With an API key, it opens only --openai-port."
     )
     triton_host: Annotated[_Host | None, LAUNCHER] = Field(
-        None, description="That of Triton's ports, which take no key. Default: --host; with a key, loopback."
+        None, description="The address of Triton's own ports. Default: --host, or loopback with an API key."
     )
     http_port: Annotated[_Port, LAUNCHER] = Field(8000, description="Triton's HTTP port.")
     grpc_port: Annotated[_Port, LAUNCHER] = Field(8001, description="Triton's gRPC port.")
     metrics_port: Annotated[_Port, LAUNCHER] = Field(8002, description="The Prometheus port.")
     openai_port: Annotated[_Port | None, _also({None: OFF}), OPENAI] = Field(
-        None, description="For OpenAI's routes and the playground. Default: off."
+        None, description="The port of the OpenAI routes and the playground. Default: off."
     )
     api_key: Annotated[_Key, OPENAI] = Field(
-        None, exclude=True, description=f"What --openai-port asks for. Default: ${API_KEY_VARIABLE}."
+        None, exclude=True, description=f"The key that --openai-port requires. Default: ${API_KEY_VARIABLE}."
     )
     ssl_certfile: Annotated[_Path | None, OPENAI] = Field(
         None, description="A certificate and its chain, in PEM. With it, --openai-port speaks HTTPS."
     )
     ssl_keyfile: Annotated[_Path | None, OPENAI] = Field(
-        None, description="Its private key, if --ssl-certfile does not hold that too."
+        None, description="The certificate's private key, unless --ssl-certfile holds it."
     )
     body_budget_bytes: Annotated[_Bytes | None, _AUTO, OPENAI] = Field(
-        None, description="For all request bodies that --openai-port holds. Default: twice the largest."
+        None,
+        description="The memory for all request bodies on --openai-port. Default: twice the largest body.",
     )
     read_timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False), _SECONDS, OPENAI] = Field(
         30, description="How long a request to --openai-port may stall while it is being sent."
@@ -171,7 +173,7 @@ class Settings(BaseModel):
         (), description="The DiT stage's device, if not --device. Repeats, for one replica each."
     )
     dit_parallel: _Count = Field(
-        1, description="Draw each picture on this many of the --dit-device values, which make one replica."
+        1, description="How many of the --dit-device values form one replica and split each picture."
     )
     dtype: Annotated[Literal["bfloat16", "float32"], _DTYPES, COMPUTE] = Field(
         "bfloat16", description="The precision of weights and KV."
@@ -180,7 +182,7 @@ class Settings(BaseModel):
         None, description="Keep the transformer's projections in 8 bits. Default: off."
     )
     device_memory: Annotated[_DeviceBytes | None, _AUTO, COMPUTE] = Field(
-        None, description="What to plan for on each device, such as 24GB. Default: its free memory."
+        None, description="The memory to use on each device, such as 24GB. Default: what is free."
     )
     share_weights: Annotated[bool | None, _AUTO, COMPUTE] = Field(
         None,
@@ -190,51 +192,53 @@ class Settings(BaseModel):
         None, description="Stream the image expert from host memory. Default: if memory is short."
     )
     kernels: Annotated[Literal["auto", "fused", "plain"], _KERNELS, COMPUTE] = Field(
-        "auto", description="Between the matrix products: auto is fused on a GPU and plain on a CPU."
+        "auto", description="The kernels for norms, RoPE and SwiGLU. auto fuses them on a GPU only."
     )
     cuda_graphs: Annotated[bool, COMPUTE] = Field(
         True, description="On a GPU, replay decoding and denoising steps as CUDA graphs."
     )
     ar_engine: Annotated[Literal["pytorch", "trtllm", "auto"], _ENGINES] = Field(
-        "pytorch", description="What runs the AR stage: auto is trtllm where that works."
+        "pytorch", description="The engine of the AR stage. auto takes trtllm where that works."
     )
     tensorrt_plans: _Path | None = Field(
-        None, description="A folder of plans for the VAE and the ViT. Default: a checkout's engines/plans."
+        None,
+        description="A folder of TensorRT plans for the VAE and ViT. Default: a checkout's engines/plans.",
     )
     self_check: bool = Field(True, description="At start, compare the AR engine with the DiT stage.")
     async_scheduling: bool = Field(True, description="Launch an AR step before the last one has ended.")
-    max_batch_tokens: _Count = Field(2048, description="Tokens in one AR step.")
+    max_batch_tokens: _Count = Field(2048, description="The most tokens in one AR step.")
     kv_cache_tokens: Annotated[_Count | None, _AUTO] = Field(
-        None, description="The AR pool. Default: twice the context."
+        None, description="The size of the AR stage's KV cache. Default: twice the context."
     )
     kv_store: Annotated[tuple[_Store, ...], _LIST, _DISTINCT] = Field(
-        (), description="Where KV passes. Repeats. Default: mooncake with --mooncake-master, else shm."
+        (),
+        description="What carries KV between stages. Repeats. Default: mooncake if it has a master, or shm.",
     )
     kv_store_bytes: Annotated[_Bytes | None, _AUTO] = Field(
-        None, description="Such as 8GiB. Default: half of /dev/shm's room."
+        None, description="The KV store's size, such as 8GiB. Default: half of /dev/shm's free space."
     )
     span_cache_bytes: Annotated[
         Annotated[ByteSize, Field(ge=0), _SIZE] | None, _also({0: OFF, None: "auto default"})
     ] = Field(
-        None, description="Of the store, for spans that outlive their request; 0 is off. Default: half."
+        None, description="How much of the KV store caches spans for later requests; 0 is off. Default: half."
     )
-    max_requests: _Count = Field(64, description="Requests admitted at once, running or waiting.")
-    max_image_requests: _Count = Field(32, description="How many of those may make a picture.")
+    max_requests: _Count = Field(64, description="The most requests that may run or wait at once.")
+    max_image_requests: _Count = Field(32, description="The most picture requests that may run or wait.")
     timeout_ms: _Milliseconds = Field(600_000, description="A request's default deadline.")
     drain_timeout_s: Annotated[float, Field(ge=0, allow_inf_nan=False), _SECONDS, LAUNCHER] = Field(
         60, description="How long admitted requests may run after SIGTERM."
     )
-    max_images: _Count = Field(8, description="Source images in one request.")
-    max_image_bytes: _Bytes = Field(ByteSize(32 << 20), description="The size of one image file.")
-    max_image_pixels: _Count = Field(210_000_000, description="Pixels in one source image.")
-    max_text_bytes: _Bytes = Field(ByteSize(1 << 20), description="The size of one text input.")
+    max_images: _Count = Field(8, description="The most source images in one request.")
+    max_image_bytes: _Bytes = Field(ByteSize(32 << 20), description="The largest image file.")
+    max_image_pixels: _Count = Field(210_000_000, description="The most pixels in one source image.")
+    max_text_bytes: _Bytes = Field(ByteSize(1 << 20), description="The largest text input.")
     max_steps: _Count = Field(1000, description="The largest num_inference_steps.")
     stages: Annotated[tuple[_Stage, ...], _LIST, _DISTINCT] = Field(
-        (), description="What this host runs. Repeats. Default: all that no URL places elsewhere."
+        (), description="The stages that this host runs. Repeats. Default: all that no URL points to."
     )
     ar_url: _Address | None = Field(None, description="HOST:PORT, the gRPC port of a `--stages ar` server.")
     dit_url: Annotated[tuple[_Address, ...], _LIST, _DISTINCT] = Field(
-        (), description="HOST:PORT of `--stages dit` servers: a replica for each address of HOST. Repeats."
+        (), description="HOST:PORT of `--stages dit` servers. Each address of HOST is a replica. Repeats."
     )
     cluster_key: _Key = Field(
         None, exclude=True, description=f"The secret that hosts share. Default: ${CLUSTER_KEY_VARIABLE}."
@@ -242,10 +246,10 @@ class Settings(BaseModel):
     mooncake_master: _Address | None = Field(None, description="HOST:PORT of Mooncake's master.")
     mooncake_host: _Host | None = Field(
         None,
-        description="Where Mooncake's peers reach this host. Default: its address on the way to the master.",
+        description="This host's address for Mooncake's peers. Default: the one that reaches the master.",
     )
     mooncake_protocol: Annotated[Literal["tcp", "rdma"], _also({"tcp": "", "rdma": ""})] = Field(
-        "tcp", description="How Mooncake moves bytes."
+        "tcp", description="Mooncake's transport."
     )
     mooncake_devices: str = Field("", description="RDMA devices, as in mlx5_0,mlx5_1. Default: all.")
 
@@ -304,7 +308,7 @@ class Settings(BaseModel):
         return None
 
     def runs(self, stage: Stage) -> bool:
-        """Whether this host does. Only a coordinator has a use for a URL, so a URL implies one."""
+        """Whether this host runs `stage`. A stage's URL implies the coordinator, which alone uses it."""
         if stage == "coordinator":
             return not self.stages or stage in self.stages or bool(self.ar_url or self.dit_url)
         if self.stages:
@@ -313,12 +317,12 @@ class Settings(BaseModel):
 
     @property
     def spans_hosts(self) -> bool:
-        """Whether some part of the deployment is another server's."""
+        """Whether some stage runs on another server."""
         return bool(self.ar_url or self.dit_url) or not self.runs("coordinator")
 
     @property
     def dit_devices(self) -> tuple[str | None, ...]:
-        """The device of each DiT replica on this host, or of its rank 0. None is the default one."""
+        """The device of each DiT replica on this host, or of its rank 0. None means the default device."""
         return self.dit_ranks[:: self.dit_parallel]
 
     @property
@@ -336,7 +340,7 @@ class Settings(BaseModel):
 
     @property
     def value_bytes(self) -> int:
-        """Of one number of KV."""
+        """The size of one element of the KV cache."""
         return 4 if self.dtype == "float32" else 2
 
     def pool_tokens(self, context: int) -> int:

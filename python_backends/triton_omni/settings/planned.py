@@ -1,4 +1,4 @@
-"""Settings as the plan leaves them."""
+"""The settings, together with the budgets that the memory plan has computed."""
 
 import re
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ _CAP = re.compile(r"(ar|dit)@cuda:\d+=\d+", re.ASCII)
 
 
 class PlannedSettings(Settings):
-    """With the stages' budgets. They have no flag, but reach the stages as parameters like the rest."""
+    """The budgets have no flags, but reach the stages as `config.pbtxt` parameters like any setting."""
 
     resident_tokens: int | None = None
     held_tokens: int | None = None
-    graph_tokens: int | None = None  # none without a plan, which alone knows that there is memory for them
-    memory_caps: tuple[str, ...] = ()  # each STAGE@DEVICE=BYTES, for the processes that share a GPU
+    graph_tokens: int | None = None  # only a plan knows whether there is memory for CUDA graphs
+    memory_caps: tuple[str, ...] = ()  # STAGE@DEVICE=BYTES for each process that shares a GPU
     fallback: Settings | None = Field(None, exclude=True)  # if the engine that `auto` chose does not start
 
     @classmethod
@@ -26,7 +26,7 @@ class PlannedSettings(Settings):
 
     @classmethod
     def parse(cls, parameters: Mapping[str, str]) -> "PlannedSettings":
-        """From a `config.pbtxt`."""
+        """Read the parameters of a `config.pbtxt`."""
         rest, budgets = dict(parameters), {}
         for name in "resident_tokens", "held_tokens", "graph_tokens":
             if (text := rest.pop(name, None)) is not None:

@@ -1,4 +1,4 @@
-"""Image files as people send them, to plain RGB and back."""
+"""Decodes the image files that people send to plain RGB, and encodes pictures."""
 
 import base64
 import binascii
@@ -18,9 +18,9 @@ from triton_omni.api.request import ImageFormat
 # Editors write XMP and colour profiles beyond Pillow's megabyte. Its limit on all text together still holds.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
-LARGE_PIXELS = 64_000_000  # a picture with more is shrunk before anything else is done to it
+LARGE_PIXELS = 64_000_000  # a picture with more pixels is shrunk before anything else is done to it
 
-_SHRINK = 4  # which leaves it over twice as wide as the model sees it
+_SHRINK = 4  # a large picture then is still over twice as wide as the model sees it
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -45,7 +45,7 @@ class Size(NamedTuple):
 
 
 def unwrap(data: bytes, field: str) -> bytes:
-    """The file in `data`, which is raw, base64 or a `data:` URL."""
+    """Return the file in `data`, which is raw, base64 or a `data:` URL."""
     if formats.readable(data):
         return data
     text = data.strip()
@@ -54,7 +54,7 @@ def unwrap(data: bytes, field: str) -> bytes:
     if text[:5].lower() == b"data:":
         text = text.partition(b",")[2]
         if b"%" in text:
-            # The same escapes as quoted-printable's. urllib would take seconds and gigabytes for millions.
+            # Quoted-printable has the same escapes. urllib would need gigabytes for millions of them.
             text = binascii.a2b_qp(text.replace(b"=", b"%3D").replace(b"%", b"="))
     if not (formats.readable(text) or formats.refused(text)):
         text = text.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
@@ -70,7 +70,7 @@ def unwrap(data: bytes, field: str) -> bytes:
 
 
 def least_file_bytes(data: bytes) -> int:
-    """A quick lower bound on the length of `unwrap(data)`."""
+    """Quickly find a lower bound on the length of `unwrap(data)`."""
     if formats.readable(data):
         return len(data)
     start = data.find(b",", 0, 256) + 1
@@ -80,7 +80,7 @@ def least_file_bytes(data: bytes) -> int:
 
 
 def ends_properly(file: bytes) -> bool:
-    """False for a PNG or JPEG that is cut short, and for a few sound ones."""
+    """Check for a PNG's or JPEG's end marker. A truncated file lacks it, and so do a few valid ones."""
     ending = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}.get(formats.readable(file) or "", b"")
     return file.endswith(ending)
 
@@ -92,7 +92,7 @@ def draft(image: Image.Image) -> None:
 
 
 def decode(image: Image.Image, field: str) -> Image.Image:
-    """The first frame, upright, in 8-bit sRGB, with transparency flattened on white."""
+    """Return the first frame, upright, in 8-bit sRGB, with transparency flattened on white."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         _check_tiff(image, field)
     try:
@@ -114,7 +114,7 @@ def was_turned(image: Image.Image) -> bool:
 
 
 def resize(image: Image.Image, size: Size) -> Image.Image:
-    """Bicubic. Each pass rounds, and Pillow 13 changed which goes first. This is its order on all."""
+    """Resize in two bicubic passes. Each pass rounds, so Pillow 13's order is used on every version."""
     rows_lost, columns_lost = image.height - size.height, image.width - size.width
     between = (
         (image.width, size.height) if rows_lost > max(2 * columns_lost, 0) else (size.width, image.height)
@@ -144,7 +144,7 @@ def open_header(file: bytes, field: str) -> Image.Image:
 
 
 def _check_tiff(image: TiffImagePlugin.TiffImageFile, field: str) -> None:
-    """Pillow would give a raw file's thumbnail, and clip or darken samples of these kinds."""
+    """Refuse what Pillow would misread: it returns a raw file's thumbnail, and clips unusual samples."""
     tags, tag = image.tag_v2, ExifTags.Base
     if tag.DNGVersion in tags or (tags.get(tag.NewSubfileType) == 1 and tag.SubIFDs in tags):
         raise InvalidArgument(f"{field} is a camera's raw file: must be {formats.ALLOWED}")

@@ -1,4 +1,7 @@
-"""Converts a picture to sRGB, which the model was trained on, by its ICC profile."""
+"""Converts a picture to sRGB, which the model was trained on.
+
+A file gives its colour space as an ICC profile, or as the codes of ITU-T H.273 (`nclx`, `cICP`).
+"""
 
 import io
 import re
@@ -14,20 +17,20 @@ from PIL.PngImagePlugin import PngImageFile
 from triton_omni.api.errors import InvalidArgument
 
 _LEVELS = (0, 8, 32, 64, 96, 128, 160, 192, 224, 255)
-_ROUNDING = 2  # levels by which the many profiles that stand for sRGB differ
+_ROUNDING = 2  # the many profiles that stand for sRGB differ by up to this many levels
 
-# XYZ of red, green and blue, adapted to D50 as ICC profiles have them. Other primaries pass for sRGB's.
+# These are red, green and blue in XYZ, adapted to D50 as in ICC profiles. Other primaries are read as sRGB's.
 _PRIMARIES = {
     9: ((0.67346, 0.27903, -0.00193), (0.16566, 0.67534, 0.02998), (0.12510, 0.04563, 0.79716)),  # BT.2020
     12: ((0.51512, 0.24120, -0.00105), (0.29198, 0.69225, 0.04189), (0.15710, 0.06657, 0.78407)),  # P3
 }
-# Other curves are close to sRGB's, or, as HLG is, made to be shown as if they were.
+# Other transfer curves are close to sRGB's or, like HLG, are designed to look right when shown as SDR.
 _REFUSED_CURVES = {8: "linear", 16: "PQ"}
 _KEY = "nclx_profile"  # where pillow-heif puts the codes
 
 
 def read_codes(image: Image.Image) -> None:
-    """Put the codes in `info`, which Pillow does not for PNG and AVIF. After `load` the file is gone."""
+    """Put a PNG's or AVIF's codes into `info`, which Pillow omits. Call it before `load` closes the file."""
     if not (isinstance(image, PngImageFile | AvifImageFile) and image.fp and image.tile):
         return
     image.fp.seek(0)
@@ -37,12 +40,12 @@ def read_codes(image: Image.Image) -> None:
     else:
         import pillow_heif  # it reads the container that HEIC and AVIF share
 
-        with suppress(KeyError, ValueError, SyntaxError, RuntimeError, EOFError):  # as for a broken profile
+        with suppress(KeyError, ValueError, SyntaxError, RuntimeError, EOFError):  # broken codes are ignored
             image.info[_KEY] = pillow_heif.open_heif(image.fp).info[_KEY]
 
 
 def profile_from_codes(image: Image.Image, field: str) -> bytes | None:
-    """None for sRGB."""
+    """Build an ICC profile from the codes in `info`. Return None if there are none, or they mean sRGB."""
     if not isinstance(codes := image.info.get(_KEY), dict):
         return None
     if curve := _REFUSED_CURVES.get(codes["transfer_characteristics"]):
@@ -57,7 +60,7 @@ def profile_from_codes(image: Image.Image, field: str) -> bytes | None:
 
 
 def to_srgb(image: Image.Image, profile: object) -> Image.Image:
-    """`image` itself if the profile is missing, broken, for other channels than the picture's, or sRGB."""
+    """Return `image` unchanged if the profile is missing, broken, made for other channels, or sRGB."""
     mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if not isinstance(profile, bytes) or image.mode == "LAB":
         return image

@@ -1,4 +1,4 @@
-"""Source images as Python callers give them."""
+"""Reads the source images that Python callers pass: bytes, strings, paths and PIL images."""
 
 import os
 import re
@@ -36,6 +36,6 @@ def _read(source: object, field: str) -> bytes:
         return source.encode(errors="replace")
     try:
         return Path(source).read_bytes()
-    except (OSError, ValueError) as error:  # the second for a name that no file can have
+    except (OSError, ValueError) as error:  # a name with a NUL in it raises ValueError
         reason = getattr(error, "strerror", error)
         raise InvalidArgument(f"{field}: cannot read {source}: {reason}") from None

@@ -1,4 +1,4 @@
-"""Projections. `tuning` moves each to the fastest kernel that its device has."""
+"""The model's linear projections. `tuning` moves each one to the fastest kernel for its device."""
 
 from functools import cache
 from typing import ClassVar, NamedTuple
@@ -9,9 +9,9 @@ from torch.nn import functional
 
 _FIXED_ROWS = 16
 _FEWER_ROWS = (1, 2, 3, 4, 6, 8, 12)
-_WORTH_PROBING = 1 << 20  # weights; with fewer, padding costs next to nothing
+_WORTH_PROBING = 1 << 20  # on a projection with fewer weights, padding costs next to nothing
 _PROBED_RESULTS = 1 << 17  # another order of summation changes about one bfloat16 result in a thousand
-# With many more, the gate and up product outgrows what malloc reuses, and is paged in afresh every time.
+# With many more rows, the MLP's product is too large for malloc to reuse, and is paged in at every call.
 _CPU_ROWS = 256
 
 _agreeing_rows: dict[object, bool] = {}
@@ -23,7 +23,7 @@ def cpu_has(instructions: str) -> bool:
 
 
 class Quantised(NamedTuple):
-    """Rows that are ready for an 8-bit projection: rotated, stretched and rounded."""
+    """The input of an 8-bit projection: rows that have been rotated, scaled and rounded."""
 
     values: Tensor
     scales: Tensor  # float32, one for each row
@@ -36,11 +36,11 @@ class Unscaled(NamedTuple):
     row_scales: Tensor
     column_scales: Tensor
     bias: Tensor | None
-    dtype: torch.dtype  # the model's
+    dtype: torch.dtype  # the model's dtype, in which the scaled product is returned
 
 
 Rows = Tensor | Quantised  # what a projection takes
-Product = Tensor | Unscaled  # and what it gives
+Product = Tensor | Unscaled  # what a projection returns
 
 
 def scaled(product: Product) -> Tensor:
@@ -52,7 +52,7 @@ def scaled(product: Product) -> Tensor:
 
 
 class Linear(nn.Linear):
-    input_format: ClassVar[torch.dtype | None] = None  # of `Quantised` rows, if it takes them
+    input_format: ClassVar[torch.dtype | None] = None  # the dtype of `Quantised` rows, if it takes them
 
     def forward(self, x: Tensor, *, separate_rows: bool = False) -> Tensor:
         return scaled(self.product(x.reshape(-1, x.shape[-1]), separate_rows)).view(*x.shape[:-1], -1)
@@ -60,20 +60,20 @@ class Linear(nn.Linear):
     def product(self, rows: Rows, separate_rows: bool = False) -> Product:
         """With `separate_rows`, each row of `[rows, features]` gets the same bits whatever is beside it.
 
-        On a GPU the caller sees to that, by always giving as many rows.
+        On a GPU the caller ensures that, by always passing the same number of rows.
         """
         assert isinstance(rows, Tensor)
         return self._multiply_separately(rows) if separate_rows and rows.is_cpu else self._multiply(rows)
 
     def most_rows(self, device: torch.device) -> int | None:
-        """How many it should be given at a time, if there is a limit."""
+        """Return how many rows one call should get at most, or None if there is no limit."""
         return _CPU_ROWS if device.type == "cpu" else None
 
     def _multiply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
     def _multiply_separately(self, x: Tensor) -> Tensor:
-        """A matrix product picks its order of summation by shape, so only shapes that agree are used."""
+        """A kernel's order of summation depends on the shape, so pad to shapes that give the same bits."""
         products = []
         for rows in x.split(_FIXED_ROWS):
             padding = self._padded_count(len(rows), x.dtype) - len(rows)
@@ -88,7 +88,7 @@ class Linear(nn.Linear):
         return _FIXED_ROWS
 
     def _agrees_with_fixed_rows(self, count: int, dtype: torch.dtype) -> bool:
-        """No kernel promises this, so it is tried once for each shape."""
+        """Check, once for each shape, whether `count` rows get the same bits as `_FIXED_ROWS` do."""
         shape = self.in_features, self.out_features, self.bias is None
         key = type(self), shape, dtype, torch.get_num_threads(), count
         if key not in _agreeing_rows:
@@ -98,6 +98,6 @@ class Linear(nn.Linear):
                 torch.equal(self._multiply(rows), expected)
                 for block in torch.randn(blocks, _FIXED_ROWS, self.in_features, generator=generator).to(dtype)
                 for rows, expected in zip(block.split(count), self._multiply(block).split(count), strict=True)
-                if len(rows) == count  # a shorter rest is another shape
+                if len(rows) == count  # a shorter remainder would be another shape
             )
         return _agreeing_rows[key]

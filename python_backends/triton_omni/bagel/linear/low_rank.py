@@ -1,4 +1,4 @@
-"""A LoRA adapter's share of a projection's product. The projection's own weight is never touched."""
+"""Adds a LoRA adapter's term to a projection's product, without changing the projection's weight."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ from triton_omni.bagel.linear.quantised import quantise
 
 
 class UpFactor(NamedTuple):
-    """The B of one stored weight, of which a merged projection has several."""
+    """LoRA's B matrix for one weight of the checkpoint. A merged projection, such as QKV, has several."""
 
     b: Tensor
-    ranks: slice  # its inputs, among the rows of `LowRank.a`
-    outputs: slice  # among the projection's
+    ranks: slice  # the rows of `LowRank.a` that belong to it
+    outputs: slice  # the projection's outputs that it adds to
     scale: float
 
 
 @dataclass(frozen=True)
 class LowRank:
-    a: Tensor  # all the A's, stacked; rotated as the weight is, if that is in 8 bits
+    a: Tensor  # the stacked A matrices, which are rotated like the weight if that is in 8 bits
     ups: Sequence[UpFactor]
 
     def product(self, projection: Linear, rows: Rows, scale: float) -> Tensor:
@@ -30,7 +30,7 @@ class LowRank:
             rows = quantise(rows, projection.input_format)
         if isinstance(rows, Tensor):
             inner = functional.linear(rows, self.a)
-        else:  # a fused kernel leaves no other form of the rows
+        else:  # a fused kernel returns the rows only in their quantised form
             inner = functional.linear(rows.values.to(self.a.dtype), self.a).mul_(rows.scales[:, None])
         y = scaled(projection.product(rows))
         for up in self.ups:

@@ -1,4 +1,4 @@
-"""Projections whose weight is stored once, in the layout that a CPU kernel reads."""
+"""A CPU's kernels for projections. Each stores the weight once, in the layout that it reads."""
 
 import threading
 
@@ -10,7 +10,7 @@ from triton_omni.bagel.linear import Linear
 
 _HALF_OUTPUTS = 8192
 _BLOCK_OUTPUTS = 512
-_MOST_ROWS = 2048  # bounds the activations; beyond it the widening is too small a part to matter
+_MOST_ROWS = 2048  # this bounds the activations; more rows would save little of the widening's cost
 
 _own = threading.local()  # in one process, both stages multiply by the text expert at once
 
@@ -32,7 +32,7 @@ class PackedLinear(Linear):
 
 
 class PlainLinear(PackedLinear):
-    """PyTorch's own `linear`, as one candidate among the others."""
+    """PyTorch's own `linear`, which is the last resort."""
 
     def _pack(self, weight: Tensor) -> None:
         self._packed = weight
@@ -51,14 +51,14 @@ class OneDnnLinear(PackedLinear):
 
 
 class HalfLinear(PackedLinear):
-    """bfloat16 for a CPU without instructions for it, where float32 multiplies several times as fast.
+    """Multiplies in float32, which is several times as fast on a CPU without bfloat16 instructions.
 
     FBGEMM keeps the weight in float16, so the model keeps its size, and widens it in registers.
     """
 
     @staticmethod
     def can_hold(weight: Tensor) -> bool:
-        """float16 has more digits but less range. In this one no weight moves by 2⁻¹⁶ of the largest."""
+        """float16 has less range. Within these bounds no weight changes by 2⁻¹⁶ of the largest."""
         return 2**-8 <= max(abs(float(end)) for end in weight.detach().aminmax()) <= 2**15
 
     def _pack(self, weight: Tensor) -> None:
@@ -71,7 +71,7 @@ class HalfLinear(PackedLinear):
 
 
 class BlockedHalfLinear(HalfLinear):
-    """On all of gate and up at once, FBGEMM multiplies many rows at half its speed. Few prefer one call."""
+    """Splits a wide weight into blocks. That doubles FBGEMM's speed on many rows, but slows decoding."""
 
     def _pack(self, weight: Tensor) -> None:
         blocks = weight.split(_HALF_OUTPUTS)
@@ -89,7 +89,7 @@ class BlockedHalfLinear(HalfLinear):
 
 
 class WidenedLinear(PlainLinear):
-    """Multiplies with PyTorch's BLAS, which is MKL on x86."""
+    """Widens bfloat16 weights to float32 at each call, for PyTorch's BLAS. It pays only on many rows."""
 
     def most_rows(self, device: torch.device) -> int | None:
         return _MOST_ROWS
@@ -104,7 +104,7 @@ class WidenedLinear(PlainLinear):
 
 
 def _widened(block: Tensor) -> Tensor:
-    """Valid until the thread's next call. Fresh memory would have to be paged in every time."""
+    """Copy `block` into a buffer that the thread's next call reuses, as new memory must be paged in."""
     if len(getattr(_own, "buffer", ())) < block.numel():
         with torch.inference_mode(False):  # or it could not be written outside that mode
             _own.buffer = torch.empty(block.numel(), dtype=torch.float32)

@@ -20,8 +20,8 @@ ROTATED_FEATURES = 64
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 SMALLEST_PEAK = 1e-30  # keeps a row of zeros from being divided by zero
 
-_MOST_INT32_ROWS = 4096  # their sums take twice the room of bfloat16
-_LEAST_CUDA_ROWS = 32  # its int8 product refuses 16 rows or fewer
+_MOST_INT32_ROWS = 4096  # the int32 sums take twice the memory of a bfloat16 product
+_LEAST_CUDA_ROWS = 32  # CUDA's int8 product refuses 16 rows or fewer
 
 
 def _rotated_together(features: int) -> int:
@@ -30,7 +30,7 @@ def _rotated_together(features: int) -> int:
 
 @cache
 def _hadamard(size: int, device: torch.device) -> Tensor:
-    """Not normalised, so that a fused kernel only adds and subtracts. The weights make up for it."""
+    """The matrix is not normalised, so a fused kernel only adds and subtracts. The weights compensate."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -43,7 +43,7 @@ def _rotated(rows: Tensor) -> Tensor:
 
 
 def rotated_weight(weight: Tensor) -> Tensor:
-    """What gives rotated rows the product that `weight` gives plain ones. It is in float32."""
+    """Return a float32 weight whose product with rotated rows equals that of `weight` with plain rows."""
     return _rotated(weight).div_(_rotated_together(weight.shape[1]))
 
 
@@ -99,13 +99,13 @@ class Int8Linear(_QuantisedLinear):
 
 
 class Int7Linear(_QuantisedLinear):
-    """Without VNNI an x86 adds pairs of products in 16 bits, where weights of 8 would saturate."""
+    """Uses 7-bit weights. Without VNNI, x86 adds pairs of products in 16 bits, which 8 would saturate."""
 
     input_format = torch.int8
     _largest_weight = 63
 
     def _store(self, weight: Tensor) -> None:
-        with warnings.catch_warnings():  # that the type is deprecated; `tuning` notices once it is gone
+        with warnings.catch_warnings():  # qint8 is deprecated; `tuning` will notice when it is gone
             warnings.simplefilter("ignore", UserWarning)
             rounded = torch.quantize_per_tensor(weight.float(), 1.0, 0, torch.qint8)
         self._packed = torch.ops.quantized.linear_prepack(rounded, None)

@@ -1,1 +1,1 @@
-"""`triton-omni batch`: `lines` reads the file, `runner` sends it, and `folder` keeps a `model`'s outputs."""
+"""`triton-omni batch`: `lines` reads the file, `runner` sends its requests, and `folder` stores outputs."""

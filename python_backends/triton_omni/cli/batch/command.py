@@ -1,4 +1,4 @@
-"""The command: its flags, its reports and its exit status."""
+"""The flags, progress reports and exit status of `triton-omni batch`."""
 
 import sys
 from collections.abc import Iterable
@@ -22,25 +22,25 @@ from triton_omni.cli.generate import input_flags, printable, read_image_flags
 from triton_omni.cli.options import given, read_settings
 from triton_omni.settings.config_file import read_config_file
 
-_PATIENCE_S = 3600  # with a server that is full, and answers no line
+_PATIENCE_S = 3600  # how long to wait for a full server that answers none of the lines
 _MODEL_CHANGED = "the server's model changed during the run"
 
 
 @click.command()
 @click.argument("file", type=Path)
-@click.option("--out", type=Path, required=True, metavar="DIR", help="For the outputs and results.jsonl.")
+@click.option("--out", type=Path, required=True, metavar="DIR", help="The folder for the outputs.")
 @click.option(
     "--metadata/--no-metadata",
     "with_metadata",
     default=True,
-    help="Pictures carry their inputs. Default: true.",
+    help="Put the inputs in each picture's metadata. Default: true.",
 )
 @click.option(
     "--concurrency",
     type=click.IntRange(1, 1024),
     default=16,  # half of the pictures that a server admits by default, which leaves room for others
     metavar="N",
-    help="Requests in flight. Default: 16.",
+    help="How many requests to send at once. Default: 16.",
 )
 @connection_flags
 @input_flags
@@ -54,14 +54,14 @@ def batch(
     config: Path | None,
     **values: object,
 ) -> None:
-    """Run each line of FILE, a prompt or a JSON object of inputs. `-` is standard input.
+    """Run a request for each line of FILE, which is a prompt or a JSON object. `-` is standard input.
 
-    The flags are the lines' defaults. A second run does only what is missing, changed or of another model.
+    The flags are the lines' defaults. A second run skips each output whose inputs and model are unchanged.
     """
     settings = take_settings(values)
     parse_request({**given(values), "text_input": ""})  # a wrong flag is one error, not one on each line
     read_image_flags(sources)
-    if config and not url:  # once, as it may be a pipe
+    if config and not url:  # the file may be a pipe, so it is read only once
         settings, config = read_config_file(config) | given(settings), None
     private = None if url else read_settings(config, settings)
     lines, errors = read_lines(file, given(values), sources, with_metadata)
@@ -94,7 +94,7 @@ def _keep(
     model: ModelIdentity,
     with_metadata: bool,
 ) -> int:
-    """Return how many failed."""
+    """Store each output, and return how many lines failed."""
     failed = 0
     for line, outcome in outcomes:
         if isinstance(outcome, RequestError):

@@ -1,8 +1,8 @@
 """A batch's outputs, and `results.jsonl`, from which a second run knows what is done.
 
-A record counts only while its file is there. An output is written whole before its record is appended, a file
-that moves is recorded before it arrives, and no name is reused while an old record has it. So wherever a run
-is killed or the disk fills up, no record names another output.
+A record counts only while its file exists. Three rules keep a record from naming the wrong output, even if
+a run is killed or the disk fills up. An output is written whole before its record is appended. A file that
+moves is recorded under its new name first. A name is not reused while an old record has it.
 """
 
 import fcntl
@@ -38,7 +38,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     info: dict[str, Any] = {}
     digest: str = ""
     bytes: int = 0
-    model: dict[str, Any] | None = None  # a private server's settings, in records with a 16-digit fingerprint
+    model: dict[str, Any] | None = None  # older records, with a 16-digit fingerprint, name their settings
 
 
 class Folder:
@@ -47,12 +47,12 @@ class Folder:
         self._records: list[Record] = []
 
     def resume(self, lines: Sequence[Line], model: ModelIdentity) -> list[Line]:
-        """Keep each output that is still right, wherever it or its line has moved. Return the other lines."""
+        """Reuse each valid output, even from `replaced/` or another line number. Return the lines to run."""
         earlier, replaced = _read(self._path), _read(self._replaced)
         for draft in chain(self._path.glob(".*.partial"), self._replaced.glob(".*.partial")):
             if re.match(rf"\.({_NAME}|results\.jsonl)\.", draft.name):
                 draft.unlink()
-        model.bind((record.info, record.model) for record in chain(earlier.values(), replaced.values()))
+        model.upgrade((record.info, record.model) for record in chain(earlier.values(), replaced.values()))
         self._records, wanted = [], {}
         for line in lines:
             record = earlier.get(name := _name(line))
@@ -66,7 +66,7 @@ class Folder:
         if replaced:
             _write(self._replaced, replaced.values())
         else:
-            with suppress(OSError):  # it is not there, or has files without a record
+            with suppress(OSError):  # the folder is missing, or holds files that have no record
                 (self._replaced / _RESULTS).unlink(missing_ok=True)
                 self._replaced.rmdir()
         return left
@@ -74,7 +74,7 @@ class Folder:
     def _set_aside(
         self, names: Iterable[str], earlier: dict[str, Record], replaced: dict[str, Record]
     ) -> None:
-        moves: dict[str, str] = {}  # by the new name
+        moves: dict[str, str] = {}  # maps each new name to the old one
         for name in names:
             if (self._path / name).is_file():
                 moves[new := _free_name(self._replaced, name, moves)] = name
@@ -93,7 +93,7 @@ class Folder:
         for name, record in replaced.items():
             if _is_sound(self._replaced / name, record, model):
                 by_digest[record.digest].append(name)
-        for name, line in reversed(wanted.items()):  # so the latest are taken, in their order
+        for name, line in reversed(wanted.items()):  # equal lines get the latest outputs, in order
             if by_digest[line.digest]:
                 moves[old := by_digest[line.digest].pop()] = name
                 self._records.append(msgspec.structs.replace(replaced.pop(old), line=line.number, file=name))
@@ -125,7 +125,7 @@ class Folder:
 
 @contextmanager
 def open_folder(path: Path) -> Iterator[Folder]:
-    """One run at a time. The lock ends with its process, however that ends."""
+    """Lock the folder against other runs. The kernel releases the lock when the process ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = os.open(path, os.O_RDONLY)
@@ -135,7 +135,7 @@ def open_folder(path: Path) -> Iterator[Folder]:
             except BlockingIOError:
                 raise SetupError(f"another batch is writing to {path}") from None
             except OSError:
-                pass  # NFS locks no folder
+                pass  # NFS cannot lock a folder
             yield Folder(path)
         finally:
             os.close(lock)
@@ -146,7 +146,7 @@ def open_folder(path: Path) -> Iterator[Folder]:
 
 
 def _read(folder: Path) -> dict[str, Record]:
-    """The records of outputs, by their files' names."""
+    """Read the records whose output exists, keyed by the output's name."""
     path, records = folder / _RESULTS, []
     for number, row in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else (), 1):
         try:
@@ -161,7 +161,7 @@ def _read(folder: Path) -> dict[str, Record]:
 
 def _write(folder: Path, records: Iterable[Record]) -> None:
     path, content = folder / _RESULTS, msgspec.json.Encoder().encode_lines(records)
-    if not path.exists() or path.read_bytes() != content:  # a finished folder needs no room
+    if not path.exists() or path.read_bytes() != content:  # a finished batch needs no free space
         write_atomically(path, content)
 
 
@@ -172,7 +172,7 @@ def _is_sound(file: Path, record: Record, model: ModelIdentity) -> bool:
 
 
 def _move(old: Path, new: Path) -> None:
-    with suppress(FileNotFoundError):  # first, so that none stays behind for another picture
+    with suppress(FileNotFoundError):  # the latent goes first, so that no other picture inherits it
         Path(f"{old}.npy").replace(f"{new}.npy")
     old.replace(new)
 

@@ -1,4 +1,4 @@
-"""The model that a server has now, and whether an output is of that model."""
+"""Identifies the model that a server has now, to tell whether it made a stored output."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -22,24 +22,24 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """Versions, engines and kernels differ only in rounding, so they are no part of it."""
+    """Versions, engines and kernels change only the rounding, so they are not part of the identity."""
 
-    weights: str  # with the merged adapters
+    weights: str  # the fingerprint, which covers the merged adapters too
     precision: str
-    adapters: Mapping[str, str]  # their digests, by name
+    adapters: Mapping[str, str]  # each adapter's digest, by its name
 
     def made(self, info: Mapping[str, Any]) -> bool:
         fingerprint, lora = info.get("fingerprint", {}), info.get("lora")
         if fingerprint.get("dtype") != self.precision:
             return False
-        if lora and _acts(info["request"]) and self.adapters.get(lora["name"]) != lora["digest"]:
+        if lora and _uses_adapter(info["request"]) and self.adapters.get(lora["name"]) != lora["digest"]:
             return False
         return same_weights(fingerprint["weights"], self.weights)
 
-    def bind(self, outputs: Iterable[tuple[dict[str, Any], Mapping[str, Any] | None]]) -> None:
-        """Complete the fingerprint of each `info` that has only the sample of these weights.
+    def upgrade(self, outputs: Iterable[tuple[dict[str, Any], Mapping[str, Any] | None]]) -> None:
+        """Extend each 16-digit fingerprint that matches these weights to the whole fingerprint.
 
-        Two fine-tunes can share a sample. So the files that its settings name come first, if they fit.
+        Two fine-tunes can share those digits, so matching files that the record's settings name come first.
         """
         weights_at, assumed = cache(_weights_at), 0
         for info, settings in outputs:
@@ -61,23 +61,23 @@ class ModelIdentity:
 
 
 def read_model(settings: Settings) -> ModelIdentity:
-    """What a private server would load."""
+    """Identify the model that a private server would load, without starting one."""
     checkpoint = open_checkpoint(settings, precheck(settings), quiet=True)
-    Tokenizer(checkpoint)  # the fingerprint covers it, and no folder may be bound to a broken one
+    Tokenizer(checkpoint)  # a broken tokenizer must fail before its fingerprint reaches any record
     adapters = {name: adapter.digest for name, adapter in checkpoint.adapters.items()}
     return ModelIdentity(checkpoint.fingerprint, settings.precision, adapters)
 
 
 def ask_for_model(client: Client, requests: Iterable[Request]) -> ModelIdentity:
-    """Only an answer names the weights, and only a picture an adapter. These are the cheapest of each."""
+    """A server names its weights only in a response, so send it the cheapest possible requests."""
     fingerprint = client.generate("a", modality="text", max_tokens=1).info["fingerprint"]
-    names = {request.lora for request in requests if _acts(dict(request))}
+    names = {request.lora for request in requests if _uses_adapter(dict(request))}
     adapters = {name: digest for name in sorted(names) if (digest := _ask_for_adapter(client, name))}
     return ModelIdentity(fingerprint["weights"], fingerprint["dtype"], adapters)
 
 
 def _ask_for_adapter(client: Client, name: str) -> str | None:
-    """None if the server lacks it, which it then tells each of those lines."""
+    """Return the adapter's digest, or None if the server lacks it. Its lines then fail one by one."""
     for side in 16, None:  # a deeper VAE than BAGEL's cannot draw so small
         with suppress(InvalidArgument):
             result = client.generate("a", lora=name, width=side, height=side, num_inference_steps=2)
@@ -85,12 +85,12 @@ def _ask_for_adapter(client: Client, name: str) -> str | None:
     return None
 
 
-def _acts(inputs: Mapping[str, Any]) -> bool:
+def _uses_adapter(inputs: Mapping[str, Any]) -> bool:
     return bool(inputs["lora"] and inputs["lora_scale"] and inputs["modality"] == "image")
 
 
 def _weights_at(model: str | None, base: str | None, *merged: str) -> str | None:
-    with suppress(SetupError, OSError, RuntimeError):  # the last for an unknown ~user
+    with suppress(SetupError, OSError, RuntimeError):  # an unknown ~user raises RuntimeError
         if all(Path(text).expanduser().exists() for text in (model, base, *merged) if text):  # no download
             settings = parse_settings({"model": model, "base_model": base, "merge_lora": merged})
             return read_model(settings).weights

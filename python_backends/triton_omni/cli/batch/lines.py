@@ -1,4 +1,4 @@
-"""A batch file's lines, as requests."""
+"""Reads a batch file's lines as requests."""
 
 import hashlib
 import json
@@ -26,12 +26,12 @@ _FORMS = "give a prompt on each line, or a JSON object on each line"
 class Line:
     number: int
     request: Request
-    sources: tuple[str | Path, ...]  # read again when they are sent, as all together may not fit in memory
-    hashes: tuple[str, ...]  # of the sources
-    digest: str  # of all that decides its output
+    sources: tuple[str | Path, ...]  # these are read again when sent, as they may not all fit in memory
+    hashes: tuple[str, ...]  # one for each source
+    digest: str  # a hash of everything that decides the output
 
     def read_sources(self) -> list[bytes]:
-        """The very bytes that `digest` covers."""
+        """Read the source images, and raise if they are no longer the ones that `digest` covers."""
         files = read_sources(self.sources)
         for index, (then, now) in enumerate(zip(self.hashes, _hashes(files), strict=True)):
             if then != now:
@@ -44,7 +44,7 @@ class Line:
 def read_lines(
     path: Path, defaults: Mapping[str, object], sources: Sequence[Path], with_metadata: bool
 ) -> tuple[list[Line], dict[int, str]]:
-    """The sound lines, and what is wrong with each of the others."""
+    """Return the valid lines, and an error message for each other line by its number."""
     numbered = enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1)
     # Files that were joined have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
     texts = {number: text for number, raw in numbered if (text := raw.strip("\ufeff\x1a").strip())}
@@ -98,7 +98,7 @@ def _parse_object(text: str) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep the last, silently."""
+    """Refuse a repeated key, of which `json` would silently keep the last value."""
     values: dict[str, Any] = {}
     for name, value in pairs:
         if name in values:

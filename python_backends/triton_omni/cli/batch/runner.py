@@ -16,7 +16,7 @@ from triton_omni.client import Client
 def run_lines(
     client: Client, lines: Sequence[Line], concurrency: int
 ) -> Iterator[tuple[Line, Result | RequestError]]:
-    """In the order in which they end. Raise what the other lines would meet too, such as a lost server."""
+    """Yield outcomes as they arrive. Raise an error that would fail every line, such as a lost server."""
     waiting, answers = deque(lines), 0
     ended: Queue[tuple[Line, Result | Exception]] = Queue(concurrency)
 
@@ -28,7 +28,7 @@ def run_lines(
             try:
                 result = client.generate(images=line.read_sources(), **inputs)
             except Overloaded:
-                if answers == before:  # otherwise our own lines have taken the room, and they will end
+                if answers == before:  # otherwise this batch's own lines fill the server, so try again
                     raise
             else:
                 answers += 1
