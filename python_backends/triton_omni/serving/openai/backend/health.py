@@ -1,4 +1,4 @@
-"""`/health`. It takes no key, so it says no more than yes or no, and its callers share one check."""
+"""The `/health` route. It needs no key, so it says only yes or no, and concurrent callers share one check."""
 
 import asyncio
 import logging
