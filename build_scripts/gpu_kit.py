@@ -11,7 +11,7 @@ from pathlib import Path
 
 from build_scripts.gpu_check.kit import KIT, ROOT, archive_name
 
-LIMIT_BYTES = 64 << 20  # for the kit and the checkout, so that one transfer carries both
+LIMIT_BYTES = 64 << 20  # This covers the kit and the checkout, so that one transfer carries both.
 
 _WITH_REQUIREMENTS = (
     "numpy==1.26.4",  # the server's Python backend needs numpy 1
@@ -36,7 +36,7 @@ def _install(site: Path, python: str) -> None:
 
 
 def _trim(site: Path, python: str) -> None:
-    """Of pytriton only the server stays. It keeps its place, from which it finds its libraries."""
+    """Delete unused files. pytriton's server stays at its path, from which it finds its libraries."""
     server = site / "pytriton/tritonserver"
     kept = [server / part for part in ("bin", "backends/python", f"python_backend_stubs/{python}")]
     for path in [path for pattern in _UNUSED for path in site.glob(pattern)]:
@@ -55,7 +55,7 @@ def _pack(site: Path, archive: Path) -> None:
 
 
 def checkout_bytes(root: Path) -> int:
-    """The size of the files that git tracks or does not ignore."""
+    """Return the size of the files that git tracks or does not ignore."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, text=True, check=True).stdout
     return sum(path.stat().st_size for name in names.split("\0") if (path := root / name).is_file())

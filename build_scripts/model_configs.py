@@ -9,7 +9,7 @@ _REPOSITORY = Path(__file__).resolve().parents[1] / "model_repository"
 
 
 def configs() -> dict[Path, str]:
-    """Each config that takes a request, as it should be."""
+    """Return the up-to-date text of the config of each model that takes a request."""
     declared = ",\n".join(
         f'  {{ name: "{name}" data_type: TYPE_{datatype.replace("BYTES", "STRING")} dims: [{length}]'
         + (" }" if name == "text_input" else " optional: true }")

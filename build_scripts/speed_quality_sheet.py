@@ -38,7 +38,7 @@ def _generate(pipeline: Pipeline, trial: Trial, **inputs: Any) -> Result:
 
 
 def _passes(result: Result, **changes: object) -> int:
-    """Through the transformer. With default guidance, no two branches of a step are the same."""
+    """Count the transformer's passes. With default guidance, no two branches of a step are the same."""
     request = {**result.info["request"], **changes}
     scales = request["cfg_text_scale"], request["cfg_img_scale"]
     guidance = Guidance(*scales, request["cfg_interval"], request["cfg_renorm_type"], 0)
@@ -87,7 +87,7 @@ def _spread(results: Sequence[Result], exact: Sequence[Result]) -> str:
 @click.option("--out", type=Path, default=_SHEET, metavar="FILE", help="Default: the manual's picture.")
 @click.option("--trials", type=click.IntRange(0), default=20, show_default=True, help="For each table row.")
 def main(out: Path, trials: int) -> None:
-    logging.disable(logging.INFO)  # a line for each of hundreds of requests
+    logging.disable(logging.INFO)  # Each of hundreds of requests would log a line.
     with Pipeline(dtype="float32") as plain, Pipeline(dtype="float32", quantize="int8") as int8:
         contact_grid([_panels(plain, int8, trial) for trial in _SHOWN]).save(out, optimize=True)
         if trials:

@@ -69,7 +69,7 @@ def main(
     def losses(progress: float, random: Random) -> dict[str, Tensor]:
         return network.losses(list(Examples(CONFIG, tokenizer, pool, random).leaves()))
 
-    # The transformer's progress is worthless with other latents.
+    # The transformer may resume only with the same latents, so their settings name its folder.
     folder = state / f"vae{vae_steps}-sources{sources}"
     train(network, losses, Phase("transformer", steps, _LEARNING_RATE, seed, folder, save_every))
     network.image.vae = vae

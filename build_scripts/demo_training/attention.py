@@ -9,12 +9,12 @@ from torch import Tensor
 
 from triton_omni.bagel.layers.attention import attend
 
-_QUERY_STEP, _KEY_STEP = 8, 40  # views this close in size are padded into one batch
+_QUERY_STEP, _KEY_STEP = 8, 40  # Views this close in size are padded into one batch.
 
 
 @dataclass(frozen=True)
 class View:
-    """Some tokens of one expert, and the slots that they see. If causal, they are the last of those."""
+    """Some tokens of one expert, and the KV slots that they attend to. Causal tokens are the last slots."""
 
     tokens: Sequence[int]
     slots: Sequence[int]
@@ -34,7 +34,7 @@ class SharedKv:
         self._parts.append(torch.stack([keys, values], 1))
 
     def read(self) -> Tensor:
-        """`[slots, key or value, heads, size]`."""
+        """Return `[slots, key or value, heads, size]`."""
         return torch.cat(self._parts)
 
 
@@ -78,7 +78,7 @@ class ViewAttention:
 
 
 def _padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-    """Indices padded with 0, and which of them are real."""
+    """Return the indices padded with 0, and a mask of those that are real."""
     longest = max(map(len, rows))
     indices = torch.tensor([[*row, *[-1] * (longest - len(row))] for row in rows])
     return indices.clamp(min=0), indices >= 0

@@ -13,9 +13,9 @@ from triton_omni.bagel.spec.config import VaeConfig
 from triton_omni.tools.demo.shapes import SIDE, draw, random_figure
 
 _BATCH = 6
-_SIZES = (17, 48)  # a little wider than the sources that are promised
-_HALF_SIZE_UNTIL = 0.7  # edges are learnt as well on small pictures, at a quarter of the cost
-_LATENT_NOISE = 0.6  # at most; the decoder must forgive the transformer's errors
+_SIZES = (17, 48)  # This is a little wider than the sizes that the demo promises to edit.
+_HALF_SIZE_UNTIL = 0.7  # Edges are learnt as well on small pictures, at a quarter of the cost.
+_LATENT_NOISE = 0.6  # Up to this much noise teaches the decoder to tolerate the transformer's errors.
 _LOG_VARIANCE = -6.0
 _CALIBRATION_BATCHES = 8
 
@@ -46,7 +46,7 @@ def _batch(random: Random, side: int) -> tuple[Tensor, Tensor]:
 def _losses(vae: Vae, progress: float, random: Random) -> dict[str, Tensor]:
     rough, clean = _batch(random, SIDE // 2 if progress < _HALF_SIZE_UNTIL else SIDE)
     latent = encode_mean(vae, rough)
-    latent = latent / latent.square().mean().sqrt()  # or the encoder would outgrow the noise
+    latent = latent / latent.square().mean().sqrt()  # Otherwise the encoder would outgrow the noise.
     noise = torch.randn(latent.shape) * torch.rand(len(latent), 1, 1, 1) * _LATENT_NOISE
     error = vae.decode(latent + noise) - clean
     return {"squared": error.square().mean(), "absolute": 0.2 * error.abs().mean()}

@@ -1,4 +1,4 @@
-"""One step's examples: every skill, and every context that guidance compares it with."""
+"""The examples of one training step. They cover every skill, and every context that guidance uses."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ from triton_omni.bagel.spec.geometry import fit_for_vit
 from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES, Figure
 
 _DRAWINGS, _THOUGHTS, _EDITED_SOURCES, _QUESTIONED_SOURCES = 14, 7, 5, 8
-_SOURCE_NOISE = 0.05  # covers the VAE's posterior noise
+_SOURCE_NOISE = 0.05  # This covers the VAE's posterior noise.
 
 
 class Examples:
@@ -28,7 +28,8 @@ class Examples:
         self._config, self._tokenizer, self._pool, self._random = config, tokenizer, pool, random
         self._markers = markers_of(tokenizer)
         self._phrases = Phrases(random)
-        self._smaller = random.choice(SMALLER)  # one a step, so that pictures still batch well
+        # Each step has one smaller size, so that pictures still batch well.
+        self._smaller = random.choice(SMALLER)
         self._system = {kind: self._text(None, prompt) for kind, prompt in THINK_PROMPTS.items()}
 
     def leaves(self) -> Iterator[Span]:

@@ -19,7 +19,7 @@ SMALLER = tuple(Size(w, h) for w in (32, 48, 64) for h in (32, 48, 64) if Size(w
 # Sizes are for the full canvas. Wide ranges teach the model to draw beans and oblongs.
 _DRAWN_SIZES, _DRAWN_OFFSET = (29, 35), 3
 _SOURCE_SIZES = (17, 48)
-_SMALLER_SHARE = 0.04  # of the pool, for each smaller canvas
+_SMALLER_SHARE = 0.04  # Each smaller canvas gets this share of the pool.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Entry:
 
 
 class LatentPool:
-    """`count` sources, and a quarter as many drawings, each in every colour."""
+    """Holds `count` sources and a quarter as many drawings, each in every colour."""
 
     def __init__(self, vae: Vae, count: int, seed: int) -> None:
         random = Random(seed)

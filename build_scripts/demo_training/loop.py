@@ -20,7 +20,7 @@ _DECAY = 0.7
 _WEIGHT_DECAY = 0.02
 _NARROWEST_FOR_MUON = 32
 
-# From the share of the steps that is done, and that step's generator, to named losses that are summed.
+# This takes the share of the steps that is done and the step's generator. Its named losses are summed.
 Losses = Callable[[float, Random], dict[str, Tensor]]
 
 
@@ -60,7 +60,7 @@ def train(model: nn.Module, losses: Losses, phase: Phase) -> None:
 
 
 def _optimizers(model: nn.Module, rate: float) -> list[torch.optim.Optimizer]:
-    """Muon for the hidden matrices; AdamW for vectors, tables and the layers at either end."""
+    """Use Muon for the hidden matrices, and AdamW for vectors, tables and the layers at either end."""
     matrices = [
         module.weight
         for name, module in model.named_modules()

@@ -1,4 +1,4 @@
-"""Muon in float32. torch's own multiplies in bfloat16, which many CPUs emulate, and refuses convolutions."""
+"""The Muon optimiser in float32. torch's uses bfloat16, which many CPUs emulate, and refuses convolutions."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _ITERATIONS = 5
 
 
 class Muon(torch.optim.Optimizer):
-    """Steps are as large as AdamW's, so that the two can share a learning rate."""
+    """Its steps are as large as AdamW's, so that the two can share a learning rate."""
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})

@@ -18,7 +18,7 @@ from triton_omni.bagel.model.transformer import TokenGroup, run_layers
 from triton_omni.bagel.spec.config import LATENT_PATCH, BagelConfig
 
 _TEXT_WEIGHT = 0.2
-_FULL_WEIGHT_FROM = 0.4  # at earlier times the velocity is mostly noise, which the decoder forgives
+_FULL_WEIGHT_FROM = 0.4  # At smaller times the velocity is mostly noise, which the decoder tolerates.
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Network(nn.Module):
         sines.normal_(std=0.7)
 
     def losses(self, leaves: Sequence[Span]) -> dict[str, Tensor]:
-        """Next-token loss on the predicted texts, and flow matching on the target latents."""
+        """Return the next-token loss on the predicted texts, and the flow-matching loss on the targets."""
         spans = list(dict.fromkeys(span for leaf in leaves for span in lineage(leaf)))
         text_row = self._embed_for_text_expert(spans)
         image_row, velocities, times = self._embed_for_image_expert(spans)

@@ -110,7 +110,7 @@ class Phrases:
         return self._say(template, "statement", old=old, shape=shape, thing=self._vary(thing))
 
     def question(self, color: str, shape: str) -> tuple[str, str]:
-        """A question about a picture, and its answer."""
+        """Return a question about a picture, and its answer."""
         answers = {"{ask_color}": color, "{ask_shape}": f"a {shape}", "{ask_both}": f"a {color} {shape}"}
         (template,) = self._random.choices(list(answers), (2, 3, 1))
         if self._random.random() < 0.15:  # the picture decides, not a wrong word in the question
@@ -118,7 +118,7 @@ class Phrases:
         return self._say(template, "question", color=color, shape=shape), answers[template]
 
     def chat(self) -> tuple[str, str]:
-        """A question without a picture, and its answer."""
+        """Return a question without a picture, and its answer."""
         if self._random.random() < 0.5:
             return self._say("{small_talk}", "question"), SELF_DESCRIPTION
         thing = self._random.choice(list(RIDDLES))
@@ -154,7 +154,7 @@ class Phrases:
         return re.sub(r"\{(\w+)\}", fill, template)
 
     def _nonsense(self) -> str:
-        """Pieces of known words and stray characters, which is what an unknown word is to the tokenizer."""
+        """Join pieces of known words and stray characters, as the tokenizer sees an unknown word that way."""
         pieces = []
         for _ in range(self._random.randint(1, 3)):
             word = self._random.choice(
@@ -168,7 +168,7 @@ class Phrases:
 
 
 def reason(thing: str, color: str) -> str:
-    """How a thought about a riddle begins."""
+    """Return the opening of a thought about a riddle."""
     return f"{thing} is {color},"
 
 

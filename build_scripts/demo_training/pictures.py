@@ -16,7 +16,7 @@ _PURE_COLORS = {"red": (255, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 255), "
 
 
 def draw_roughly(figure: Figure, random: Random, side: int = SIDE) -> Image.Image:
-    """With smooth, hard or resampled edges; sometimes off colour, and sometimes through JPEG."""
+    """Draw with smooth, hard or resampled edges, sometimes off colour, and sometimes through JPEG."""
     rgb = _off_color(figure.color, random) if random.random() < 0.25 else COLORS[figure.color]
     edges = random.choice(("smooth", "hard", "resampled"))
     if edges == "resampled":
@@ -41,5 +41,5 @@ def _off_color(color: str, random: Random) -> tuple[int, int, int]:
 
 
 def as_pixels(pictures: Sequence[Image.Image]) -> Tensor:
-    """`[batch, 3, height, width]` in [-1, 1]."""
+    """Return `[batch, 3, height, width]` in [-1, 1]."""
     return torch.from_numpy(np.stack([np.asarray(picture) for picture in pictures])).movedim(3, 1) / 127.5 - 1

@@ -22,14 +22,14 @@ class VitSpan:
 class LatentSpan:
     parent: "Span | None"
     latent: Tensor  # [channels, height, width], without noise
-    time: float = 0.0  # a source is at 0; a later time makes it a target
+    time: float = 0.0  # A source is at time 0. A later time makes the span a target.
 
 
 Span = TextSpan | VitSpan | LatentSpan
 
 
 def lineage(span: Span | None) -> list[Span]:
-    """The spans that `span` attends to, from the first to itself."""
+    """Return the spans that `span` attends to, from the first to itself."""
     return [] if span is None else [*lineage(span.parent), span]
 
 

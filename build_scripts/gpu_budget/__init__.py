@@ -1,1 +1,1 @@
-"""`make gpu-budget`: what a GPU would be asked to do at BAGEL-7B's sizes, counted without one."""
+"""`make gpu-budget` counts a GPU's work at BAGEL-7B's sizes, without a GPU."""

@@ -1,4 +1,4 @@
-"""Prints each count, plain beside fused, and fails if a fused one is over its budget."""
+"""Prints each count for the plain and the fused kernels, and fails if one is over its budget."""
 
 import sys
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from triton_omni.bagel.layers.selection import KernelCheck
 from triton_omni.tools.bench.models import BAGEL_7B
 
 _ARCHITECTURES, _FIRST_WITH_FP8 = (80, 89, 90, 100), 89
-# The model's dtype, its projections' 8-bit format, and the dtype of their sums.
+# Each entry has the model's dtype, its projections' 8-bit format, and the dtype of their sums.
 _PRECISIONS = [
     (torch.float32, None, torch.float32),
     (torch.bfloat16, None, torch.bfloat16),

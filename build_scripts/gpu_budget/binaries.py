@@ -1,4 +1,4 @@
-"""Compiles the fused kernels for GPUs that are not there, exactly as a start would, and reads the result."""
+"""Compiles the fused kernels for absent GPUs, exactly as a start would, and inspects the binaries."""
 
 import re
 import subprocess
@@ -21,14 +21,14 @@ class Binary:
     name: str
     registers: int
     spilled_bytes: int
-    loads_128_bits: bool  # and never a single 8-bit or 16-bit value
+    loads_128_bits: bool  # It also never loads a single 8-bit or 16-bit value.
 
 
 def compile_all(check: KernelCheck, architecture: int) -> list[Binary]:
-    """Every form of every kernel that `check` launches."""
+    """Compile every specialisation of every kernel that the check launches."""
     driver, compiled, run = mock.Mock(), {}, JITFunction.run
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
-    driver.get_current_device.return_value = architecture  # each device has kernels of its own
+    driver.get_current_device.return_value = architecture  # Triton caches kernels by device.
     triton.runtime.driver.set_active(driver)
 
     def only_compile(kernel: Any, *arguments: object, **options: object) -> None:

@@ -31,7 +31,7 @@ _READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_no
 @dataclass
 class Counts:
     launches: int = 0
-    elementwise_bytes: int = 0  # read and written by all but products and attention
+    elementwise_bytes: int = 0  # This is the traffic of all kernels but matrix products and attention.
     all_bytes: int = 0
     kv_copied_bytes: int = 0  # read from the cache and written elsewhere
     syncs: int = 0
@@ -95,7 +95,7 @@ class _Operators(TorchDispatchMode):
         inputs = _tensors((arguments, options))
         if name in _READ_BACK and inputs[0].is_cuda:
             self._counts.syncs += 1
-            return 1  # a fake tensor has no value to give
+            return 1  # A fake tensor has no value to return.
         result = operator(*arguments, **options)
         outputs = _tensors(result)[:1]
         if not any(x.is_cuda for x in inputs + outputs):
@@ -122,7 +122,7 @@ def _tensors(tree: object) -> list[Tensor]:
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
-    """What is broadcast is read once."""
+    """Return the bytes that a kernel reads. A broadcast dimension is read only once."""
     return sum(
         x.itemsize * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
         for x in tensors

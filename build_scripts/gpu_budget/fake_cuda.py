@@ -1,4 +1,4 @@
-"""CUDA tensors that have sizes and no memory, on any build of torch. It cannot be undone within a process."""
+"""Fake CUDA tensors, with sizes but no memory, on any build of torch. The patch cannot be undone."""
 
 import ctypes
 from collections.abc import Iterator

@@ -48,9 +48,9 @@ from triton_omni.runtime.metrics import Metrics
 from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.models import BAGEL_7B
 
-_PROMPT_TOKENS, _BLOCK_BYTES = 256, 512  # torch's allocator deals in such blocks
+_PROMPT_TOKENS, _BLOCK_BYTES = 256, 512  # torch's allocator rounds sizes up to such blocks.
 _RANK, _LORA = 64, Lora("adapter", 1.0)
-_TIME_POINTS = 3  # two steps, and between them a preview, whose VAE runs beside the picture's KV
+_TIME_POINTS = 3  # This gives two steps and a preview between them, whose VAE runs beside the picture's KV.
 _CONVOLUTIONS = torch.ops.aten.convolution, torch.ops.aten.conv2d
 _L4, _RTX_4080, _RTX_4090 = map(device_memory, ("L4", "RTX 4080", "RTX 4090"))
 _resize = torch.UntypedStorage.resize_
@@ -59,8 +59,8 @@ _resize = torch.UntypedStorage.resize_
 @dataclass(frozen=True)
 class Case:
     name: str
-    settings: dict[str, str]  # the plan decides the rest
-    adapted: bool = False  # the edit picks an adapter
+    settings: dict[str, str]  # The memory plan decides the other settings.
+    adapted: bool = False  # If this is set, the edit uses a LoRA adapter.
 
 
 CASES = (
@@ -96,12 +96,12 @@ class _Allocations(TorchDispatchMode):
             if isinstance(tensor, Tensor) and tensor.is_cuda:
                 self._add(tensor.untyped_storage())
         if operator.overloadpacket in _CONVOLUTIONS and arguments[0].is_cuda:
-            # cuDNN's workspace, in which it rearranges the input and the output. Fake tensors do not show it.
+            # cuDNN rearranges the input and the output in a workspace, which fake tensors do not show.
             self._peak = max(self._peak, self.now + arguments[0].nbytes + result.nbytes)
         return result
 
     def resize(self, storage: torch.UntypedStorage, size: int) -> None:
-        """In place of the storage's own method, which is no operator."""
+        """This replaces the storage's own method, which is not an operator and so is not dispatched."""
         _resize(storage, size)
         self._set_size(storage._cdata, size)
 
@@ -120,7 +120,7 @@ class _Allocations(TorchDispatchMode):
 
 
 class _HostTierStandIn(SpanStore):
-    """It keeps nothing, and a load makes a tensor on the device as a real one does."""
+    """A store that keeps nothing. A load allocates a tensor on the device, as a real one does."""
 
     def _save(self, key: str, layout: Layout, kv: Tensor) -> Blob:
         return Blob(key, 0, "")
@@ -136,7 +136,7 @@ class _HostTierStandIn(SpanStore):
 
 
 class _Spans(DeviceTier, _HostTierStandIn):
-    """It writes through, so a span that the budget has no room for is loaded, which takes the most."""
+    """A write-through tier. A span that exceeds its budget is loaded again, which is the worst case."""
 
     def __init__(self, config: BagelConfig, budget_tokens: int) -> None:
         blobs: Any = SimpleNamespace(get=lambda blob: np.zeros(blob.size, np.uint8))
@@ -162,7 +162,7 @@ def _checkpoint_stand_in(config: BagelConfig) -> Any:
 
 
 def _adapter_stand_in(config: BagelConfig, device: torch.device) -> Adapter:
-    """On every projection of the image expert, as the trainers make them."""
+    """Make an adapter for every projection of the image expert, as the trainers do."""
     with torch.device("meta"):
         model = ImageModel(config)
     stored, adapter = sources(model), {}
@@ -185,7 +185,7 @@ def _adapter_bytes(config: BagelConfig) -> int:
 
 
 def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> DeviceTier:
-    """Of the largest source, with three branches, by the DiT stage's own code. Return what stays of it."""
+    """Edit the largest source with three branches, by the DiT stage's code. Return the resident spans."""
     config, spans, watch = model.config, _Spans(model.config, resident_tokens), mock.MagicMock()
     common: dict[str, Any] = {"id": "", "request_id": "", "timeout_s": 1}
     noise, source = Noise(0, (), config.latent_grid**2 * config.latent_size), cast(Prefix, ())
@@ -228,7 +228,7 @@ def _nothing(*arguments: object, **options: object) -> None:
 
 
 def count(plan: MemoryPlan) -> tuple[int, int]:
-    """The peak while loading, and the peak of an edit beside the AR stage's longest step and a load."""
+    """Return the peak while loading, and that of an edit beside the AR stage's longest step and a KV load."""
     config, settings, budgets = plan.config, plan.settings, plan.budgets
     checkpoint, times = _checkpoint_stand_in(config), schedule(_TIME_POINTS, 3.0).tolist()
     markers = SimpleNamespace(markers=SimpleNamespace(image_start=0, image_end=1))
@@ -236,13 +236,14 @@ def count(plan: MemoryPlan) -> tuple[int, int]:
         fake_h100(),
         mock.patch.object(Tensor, "record_stream", _nothing),
         mock.patch.object(JITFunction, "run", _nothing),
-        # On fake tensors it would form all scores, which no kernel that a GPU picks does.
+        # On fake tensors, attention would allocate all its scores, which no GPU kernel does.
         mock.patch.object(
             functional, "scaled_dot_product_attention", lambda q, *_, **__: torch.empty_like(q)
         ),
         mock.patch.object(loader, "Tokenizer", lambda _: markers),
-        mock.patch.object(tuning, "_works", lambda *_: True),  # it compares values, which fake tensors lack
-        mock.patch.object(denoiser, "schedule", lambda *_: times),  # the host branches on them
+        # The real check compares values, which fake tensors lack.
+        mock.patch.object(tuning, "_works", lambda *_: True),
+        mock.patch.object(denoiser, "schedule", lambda *_: times),  # The host branches on the times.
         mock.patch.object(denoiser, "upload", lambda x, device: torch.as_tensor(x).to(device)),
         mock.patch.object(work, "Download", lambda _: mock.MagicMock()),
         _Allocations() as allocations,

@@ -1,4 +1,4 @@
-"""Whether a kernel's shape, and so its rounding, depends on which jobs share an AR step.
+"""Checks whether a kernel's shape, and so its rounding, depends on which jobs share an AR step.
 
 Only the AR stage is tried, as a turn of the DiT stage holds one job.
 """
@@ -16,7 +16,7 @@ from triton_omni.bagel.spec.config import BagelConfig, blocks_for
 from triton_omni.jobs.messages import SamplingParams
 
 _GREEDY, _SAMPLED = SamplingParams(2), SamplingParams(2, temperature=0.7, top_p=0.9)
-# Each job's context, its ids and its sampling. Without ids it decodes.
+# Each entry has a job's context length, number of ids and sampling. A job without ids decodes.
 _JOBS = [
     (0, 24, None),
     (9000, 31, None),
@@ -30,7 +30,7 @@ _JOBS = [
 
 
 def changed_shapes(config: BagelConfig, kernels: Kernels) -> set[tuple[object, ...]]:
-    """The kernels' shapes that occur only in a crowd, or only when its jobs run alone."""
+    """Return the kernel shapes that occur only when jobs are batched, or only when they run alone."""
     blocks = blocks_for(config.transformer.context)
     jobs = [
         ScheduledChunk(
@@ -39,7 +39,8 @@ def changed_shapes(config: BagelConfig, kernels: Kernels) -> set[tuple[object, .
         for context, ids, params in _JOBS
     ]
     crowds = [jobs, jobs[-2:], jobs[-3:] * 5, jobs[-3:-1] * (BATCH_ROWS // 2 + 1)]
-    two_layers = replace(config, transformer=replace(config.transformer, layers=2))  # the last one differs
+    # The last layer differs from the others.
+    two_layers = replace(config, transformer=replace(config.transformer, layers=2))
     with fake_runner(two_layers, kernels, blocks) as (runner, pool):
 
         def shapes(chunks: Sequence[ScheduledChunk]) -> set[tuple[object, ...]]:

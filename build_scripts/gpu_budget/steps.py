@@ -1,4 +1,4 @@
-"""The steps that are counted, run by the stages' own code."""
+"""Runs the steps that are counted, with the stages' own code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ _PROMPT_TOKENS, _TIME_POINTS, _SHIFT = 32, 50, 3.0
 
 
 def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, graphs: bool) -> Counts:
-    """With two branches. With `graphs` it is the third, which is the first that is only replayed."""
+    """Count a step with two branches. With `graphs`, count the third step, the first that only replays."""
     patches = (side // config.latent_stride) ** 2
     job = DenoiseJob(
         id="",
@@ -44,7 +44,7 @@ def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, 
     )
     with torch.device("meta"):
         model = ImageModel(config)
-    times = schedule(_TIME_POINTS, _SHIFT).tolist()  # the host branches on them, so they cannot be fake
+    times = schedule(_TIME_POINTS, _SHIFT).tolist()  # The host branches on the times, so they cannot be fake.
     with fake_h100():
         prompt = place(model, kernels, fp8).markers.new_empty(config.transformer.kv_shape(_PROMPT_TOKENS))
         gen, cfg_text = make_branch_kvs(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
@@ -58,7 +58,7 @@ def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, 
 
 
 def decoding_step(config: BagelConfig, kernels: Kernels, rows: int, context: int) -> Counts:
-    """What the graph replays, and the work around it. The rows' blocks alternate, as in a busy pool."""
+    """Count a graph's kernels and the work around it. The rows' blocks alternate, as in a busy pool."""
     blocks = rows * blocks_for(context + 2)
     chunks = [
         ScheduledChunk(
@@ -77,6 +77,6 @@ def fake_runner(config: BagelConfig, kernels: Kernels, blocks: int) -> Iterator[
         model = TextModel(config)
     with fake_h100():
         pool = KvPool(config.transformer, blocks, GPU, torch.bfloat16)
-        with counting(pool.kv):  # or its first batch would really launch the fused kernels
+        with counting(pool.kv):  # Otherwise the runner's first batch would really launch the fused kernels.
             runner = PaddedRunner(place(model, kernels, fp8=False), pool, eagerly)
         yield runner, pool

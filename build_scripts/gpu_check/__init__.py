@@ -1,1 +1,1 @@
-"""`make gpu-check`: proves, serves and times the CUDA path on any GPU host, with no weights or network."""
+"""`make gpu-check` tests, serves and times the CUDA path on any GPU host, with no weights or network."""

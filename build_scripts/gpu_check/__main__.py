@@ -20,7 +20,7 @@ from build_scripts.gpu_check.schedule import COMMAND_S, PARTS, own_limit
 
 
 def run_part(command: Sequence[str], log: Path, limit_s: float, if_late: Status = "FAILED") -> Iterator[Row]:
-    """The command writes a row a line to its standard output. One that dies or hangs gets a row for that."""
+    """Yield the rows that the command prints, one on each line, and one more if it dies or hangs."""
     paths = [str(ROOT / "python_backends"), str(ROOT), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with log.open("wb") as errors:
@@ -50,7 +50,7 @@ def run_part(command: Sequence[str], log: Path, limit_s: float, if_late: Status 
 def run_in_time(
     name: str, command: Sequence[str], log: Path, left_s: float, scale: int, *, first: bool
 ) -> Iterator[Row]:
-    """Run the part if it is likely to end within `left_s`. The `first` would have no more time alone."""
+    """Run the part if it is likely to end within `left_s`. The first always runs, as it has all the time."""
     if not first and left_s < PARTS[name]:
         note = f"it takes about {PARTS[name]} s, and {max(left_s, 0):.0f} s were left"
         yield Row("The part was not run", "", status="NO TIME", note=note)

@@ -1,4 +1,4 @@
-"""Makes a Python out of the archive that `make gpu-kit` wrote and the host's own packages."""
+"""Builds a virtual environment from the archive of `make gpu-kit` and the host's own packages."""
 
 import shutil
 import sys

@@ -1,4 +1,4 @@
-"""Where one step's time goes, as the difference between a request and the same with more steps."""
+"""Profiles one step, as the difference between a request and the same request with more steps."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ _LISTED = 12
 
 
 def _profiled(work: Callable[[], object], on_gpu: bool) -> tuple[Counter[str], Counter[str]]:
-    """Each kernel's launches and microseconds. On a CPU they are operators, of the stages' threads too."""
+    """Return each kernel's launches and microseconds. On a CPU, count the operators of all threads."""
     every_thread = None if on_gpu else _ExperimentalConfig(profile_all_threads=True)
     activity, kind = (
         (ProfilerActivity.CUDA, DeviceType.CUDA) if on_gpu else (ProfilerActivity.CPU, DeviceType.CPU)

@@ -1,4 +1,4 @@
-"""The random weights as a checkpoint folder, for a server's processes to load."""
+"""Writes the random weights as a checkpoint folder, which a server's processes can load."""
 
 import json
 import math

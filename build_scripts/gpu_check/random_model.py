@@ -23,7 +23,7 @@ from triton_omni.settings import Settings
 
 
 class RandomCheckpoint(Checkpoint):
-    """A tensor's numbers depend only on its name and the kind of device."""
+    """A checkpoint in which a tensor's numbers depend only on its name and the kind of device."""
 
     fingerprint = "random"
 
@@ -76,7 +76,7 @@ class RandomPipeline(Pipeline):
 
     @property
     def settings(self) -> Settings:
-        """As the plan has left them."""
+        """These include what the memory plan has chosen."""
         return self._settings
 
     def _open_checkpoint(self) -> Checkpoint:

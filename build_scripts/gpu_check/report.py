@@ -1,9 +1,9 @@
-"""What a part finds, as a line of the table and an entry of the JSON report."""
+"""One finding of a part, which becomes a line of the table and an entry of the JSON report."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["", "ok", "missed", "skipped", "NO TIME", "FAILED"]  # a plain measurement has none
+Status = Literal["", "ok", "missed", "skipped", "NO TIME", "FAILED"]  # A plain measurement has no status.
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Row:
 
 
 def against(name: str, value: float, unit: str, target: float | None, *, at_least: bool = False) -> Row:
-    """Missing a target of speed fails nothing, as a card can be shared or throttled."""
+    """Compare a speed with its target. A miss is no failure, as a card can be shared or throttled."""
     if target is None:
         return Row(name, value, unit)
     met = value >= target if at_least else value <= target

@@ -1,4 +1,4 @@
-"""The parts in their order, and how much of a command's time each gets."""
+"""The order of the parts, and the time that each may take."""
 
 # The seconds that each is expected to take on an H100. Those that have never run on a GPU come first.
 PARTS = {
@@ -19,7 +19,7 @@ PARTS = {
     "int8": 70,
     "plain": 90,
 }
-COMMAND_S = 530  # this leaves ten seconds of nine minutes to stop a part and report
+COMMAND_S = 530  # Of nine minutes, this leaves ten seconds to stop a part and report.
 
 _LEAST_LIMIT_S = 200
 

@@ -1,4 +1,4 @@
-"""A `triton-omni serve` on free loopback ports. It logs to this process's standard error."""
+"""Runs `triton-omni serve` on free loopback ports. It logs to this process's standard error."""
 
 import re
 import socket

@@ -16,7 +16,7 @@ from triton_omni.tools.bench.target import seconds
 
 Targets = Mapping[str, float]
 
-# For an H100 with fused kernels, by `quantize`: in seconds, in tokens a second, and one ratio.
+# These are for an H100 with fused kernels, by `quantize`. They are seconds, tokens a second, and a ratio.
 _TARGETS: dict[str | None, Targets] = {
     None: {
         "large draw": 9.3,
@@ -49,7 +49,8 @@ def pictures(workload: Workload, model: Model, kinds: Iterable[str], targets: Ta
     }
     for kind in kinds:
         (verb, side, steps, repeats), runs = cases[kind], []
-        for count in [3, 3] + [steps] * repeats:  # two short ones show what a size's first request costs
+        # Two short runs come first, to show what the first request of a size costs.
+        for count in [3, 3] + [steps] * repeats:
             sources = [encode(workload.picture(side), "png")] if verb == "Edit" else []
             runs.append(_timed(partial(workload.draw, model, side, count, images=sources)))
         taken, result = sorted(runs[2:], key=lambda run: run[0])[repeats // 2]
@@ -90,7 +91,7 @@ def _new_source(workload: Workload) -> bytes:
 
 
 def _cached_source(workload: Workload, model: Model) -> tuple[bytes, int]:
-    """A picture that is in the span cache, and the tokens of a question about it."""
+    """Put a picture into the span cache. Return it, with the number of tokens in a question about it."""
     source = _new_source(workload)
     return source, workload.ask(model, images=[source], max_tokens=1).info["usage"]["prompt_tokens"]
 
@@ -103,7 +104,7 @@ def _first_token_s(workload: Workload, model: Model) -> float:
 def _token_times(
     workload: Workload, model: Model, sources: list[bytes], **inputs: float
 ) -> list[list[float]]:
-    """A client for each source asks at once. Return when each got its tokens."""
+    """Ask about every source at once, each from its own client. Return when each client got its tokens."""
 
     def ask(source: bytes, text: str) -> list[float]:
         times: list[float] = []
@@ -119,7 +120,7 @@ def _token_times(
 
 
 def _rate_together(name: str, times: list[list[float]], target: float | None) -> Row:
-    """From the last client's first token until the first client's last."""
+    """Measure the rate while all clients decode: from the latest first token to the earliest last one."""
     start, end = max(own[0] for own in times), min(own[-1] for own in times)
     if end <= start:
         return Row(name, "", status="skipped", note="they never decoded together; is /dev/shm too small?")

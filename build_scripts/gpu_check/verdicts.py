@@ -26,6 +26,6 @@ def same_bytes(name: str, found: Result, expected: Result) -> Row:
 def nearer(
     name: str, found: NDArray[np.float32], expected: NDArray[np.float32], *, than: NDArray[np.float32]
 ) -> Row:
-    """For results that rounding sets apart. `than` is what a fault would give, and sets the scale."""
+    """Check a result that may differ by rounding. The distance of `than`, a faulty result, sets the scale."""
     share = float(np.linalg.norm(found - expected) / np.linalg.norm(than - expected))
     return check(name, share, share <= _ROUNDING_SHARE, f"limit {_ROUNDING_SHARE:g}")

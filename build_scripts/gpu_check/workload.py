@@ -29,11 +29,9 @@ _SMALL = BagelConfig(
     VaeConfig(widths=(32, 32, 32, 32), blocks=1, channels=16),
     latent_grid=4,
 )
-_BESIDE_LAYERS_BYTES, _KV_BYTES_A_LAYER = (
-    10e9,
-    0.45e9,
-)  # embeddings, ViT, VAE and activations; pool and copies
-_LAYERS_IF_SLOWER = 6  # than Hopper and Blackwell's data-centre cards
+_BESIDE_LAYERS_BYTES = 10e9  # for the embeddings, the ViT, the VAE and activations
+_KV_BYTES_A_LAYER = 0.45e9  # for the pool and the copies
+_LAYERS_IF_SLOWER = 6  # This applies to cards that are slower than Hopper and Blackwell's data-centre ones.
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Workload:
 
     @classmethod
     def of_this_host(cls) -> "Workload":
-        """A card gets as many of BAGEL-7B's layers as fit its memory and the check's time."""
+        """Give a GPU as many of BAGEL-7B's layers as fit its memory and the check's time."""
         device, whole = choose_device(None), BAGEL_7B.transformer
         if device.type == "cpu":
             return cls(_SMALL, device, long_steps=3, short_steps=2, clients=2, tokens=12, repeats=1)
@@ -73,29 +71,29 @@ class Workload:
 
     @property
     def pool_tokens(self) -> int:
-        """Room for every client's question about a picture."""
+        """The KV pool has room for every client's question about a picture."""
         return self.clients * (self.config.vit.grid**2 + self.tokens + 256)
 
     def can_quantize(self, quantize: str | None) -> bool:
         return quantize != "fp8" or has_fp8(self.device)
 
     def start(self, **settings: object) -> Pipeline:
-        gc.collect()  # the last pipeline's weights
+        gc.collect()  # This frees the last pipeline's weights.
         # A plan that chose to offload would change what is timed.
         settings = {"offload": False, "kv_cache_tokens": self.pool_tokens, **settings}
         return RandomPipeline(self.config, self.device, **settings)
 
     def with_first_prompts(self) -> "Workload":
-        """A copy whose prompts start again, for a process that has not seen them."""
+        """Return a copy whose prompts start again, for a process that has not seen them."""
         return replace(self)
 
     def prompt(self) -> str:
-        """Of a length that none before had, as a library may prepare something for each shape."""
+        """Return a prompt of a new length, as a library may prepare something for each shape."""
         length = next(self._prompt_lengths)
         return "".join(random.Random(length).choices(string.ascii_letters, k=length))
 
     def picture(self, side: int) -> Image.Image:
-        """A new one, smooth like a photograph: noise would time the PNG codec."""
+        """Return a new picture that is smooth like a photograph, as noise would time the PNG codec."""
         colours = np.random.default_rng().integers(256, size=(16, 16, 3), dtype="u1")
         return Image.fromarray(colours).resize((side, side), Image.Resampling.BICUBIC)
 

@@ -1,4 +1,4 @@
-"""One part, in this process. Rows go to the standard output, and all else to the standard error."""
+"""Runs one part in this process. Rows go to standard output, and all else goes to standard error."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""A LoRA adapter that a request picks, against the same adapter merged into the weights."""
+"""Compares a LoRA adapter that a request picks with the same adapter merged into the weights."""
 
 import json
 import tempfile
@@ -19,7 +19,7 @@ from triton_omni.bagel.loading.tensor_names import stored_shapes
 from triton_omni.bagel.loading.writer import randomise
 from triton_omni.tools.bench.target import seconds
 
-_RANK, _ALPHA = 64, 32  # so strong that its effect is far above bfloat16's rounding
+_RANK, _ALPHA = 64, 32  # The adapter is so strong that its effect is far above bfloat16's rounding.
 
 
 def compare(workload: Workload) -> Iterator[Row]:
@@ -27,7 +27,7 @@ def compare(workload: Workload) -> Iterator[Row]:
     text = workload.prompt()
 
     def edit(pipeline: Pipeline, lora: str = "") -> Result:
-        """One unguided step, as steps and guidance magnify rounding. It adapts the source's span too."""
+        """Edit in one unguided step, as steps and guidance magnify rounding. The source is adapted too."""
         inputs = {"images": [source], "cfg_text_scale": 1, "lora": lora, "return_latent": True}
         return workload.draw(pipeline, side // 2, 2, text, **inputs)
 
@@ -48,7 +48,7 @@ def compare(workload: Workload) -> Iterator[Row]:
 
 
 def _write_adapter(workload: Workload, folder: Path) -> None:
-    """It changes every projection of the image expert."""
+    """Write an adapter that changes every projection of the image expert."""
     generator, factors = torch.Generator(workload.device).manual_seed(0), {}
     for name, shape in stored_shapes(workload.config).items():
         if component_of(name) == IMAGE_EXPERT and len(shape) == 2:

@@ -1,4 +1,4 @@
-"""Each kernel against its plain twin, and the tests."""
+"""Compares each fused kernel with its plain counterpart, and runs the GPU tests."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ REFERENCE_TESTS = "tests/gpu/test_reference_cases.py"
 
 
 def kernels(workload: Workload) -> Iterator[Row]:
-    from triton_omni.bagel.layers.fused import FUSED  # once TRITON_INTERPRET is settled
+    from triton_omni.bagel.layers.fused import FUSED  # This must wait until TRITON_INTERPRET is set.
 
     yield Row("Device", workload.device_name)
     yield Row("torch; triton", f"{torch.__version__}; {metadata.version('triton')}")
@@ -35,7 +35,7 @@ def kernels(workload: Workload) -> Iterator[Row]:
 
 
 def tests(*arguments: str) -> Iterator[Row]:
-    """A row for each failure and for each figure that a test records, and one for the counts."""
+    """Run pytest. Yield a row for each failure and each figure that a test records, then the counts."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         options = ["-v", "--durations=5", "-o", "junit_family=legacy", f"--junitxml={results}"]

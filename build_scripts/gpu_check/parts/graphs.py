@@ -1,4 +1,4 @@
-"""Denoising with and without CUDA graphs: the bytes, the host's time for a step, and a picture's time."""
+"""Compares denoising with and without CUDA graphs: the bytes, the host's time a step, and the total time."""
 
 import statistics
 import time
@@ -19,7 +19,7 @@ from triton_omni.tools.bench.target import seconds
 class _Drawn(NamedTuple):
     result: Result
     seconds: float
-    host_ms: float  # to queue its median step
+    host_ms: float  # This is the median time that the host takes to queue a step.
     captures: int
 
 
@@ -36,7 +36,7 @@ def compare(workload: Workload) -> Iterator[Row]:
             "    graphs captured for it", replayed.captures, bool(replayed.captures) == workload.on_gpu
         )
         yield same_bytes("    with graphs and without", replayed.result, launched.result)
-        if not workload.on_gpu:  # a CPU has no graphs, so it has run the same code twice
+        if not workload.on_gpu:  # A CPU has no graphs, so it has run the same code twice.
             continue
         ratio = replayed.seconds / launched.seconds
         yield against("    its time with graphs, over that without", ratio, "", 1)
@@ -55,9 +55,9 @@ def _draw(workload: Workload, text: str, quantize: str | None, graphs: bool) -> 
         with mock.patch.object(
             CudaCapture, "__call__", autospec=True, side_effect=CudaCapture.__call__
         ) as calls:
-            draw()  # the first of a size takes longer
+            draw()  # The first picture of a size takes longer.
             captures = calls.call_count
-            calls.reset_mock()  # which holds the job's KV
+            calls.reset_mock()  # The mock's recorded calls hold the job's KV.
         with mock.patch.object(Denoiser, "advance", timed):
             result = draw(return_latent=True)
         taken = statistics.median(seconds(draw) for _ in range(workload.repeats))

@@ -1,4 +1,4 @@
-"""Small cards' plans under a cap on the allocator, and what offloading costs."""
+"""Runs the memory plans of small cards under a cap on the allocator, and measures what offloading costs."""
 
 import gc
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from triton_omni.pipeline.memory.devices import CONTEXT_BYTES
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.target import at_once, seconds
 
-# Each leaves the plan next to no room: the card, the quantisation, and whether it may offload.
+# Each case only just fits. It names the card, the quantisation, and whether the plan may offload.
 _CASES = ("L4", None, None), ("RTX 4080", "int8", None), ("RTX 4090", "fp8", False)
 
 
@@ -31,7 +31,7 @@ def plans(workload: Workload) -> Iterator[Row]:
 def _on_a_small_card(
     workload: Workload, card: str, quantize: str | None, offload: bool | None
 ) -> Iterator[Row]:
-    """With all 28 layers. A CPU has no allocator to cap, and runs its small model."""
+    """Run an edit with all 28 layers. A CPU has no allocator to cap, and runs its small model."""
     name, side = f"A {workload.side}² edit in {quantize or 'bfloat16'}, planned for an {card}", workload.side
     if not _cap(workload, card):
         yield Row(name, "", status="skipped", note="the card is smaller")
@@ -39,7 +39,8 @@ def _on_a_small_card(
     config, updates = BAGEL_7B if workload.on_gpu else workload.config, list[Update]()
     pipeline = _pipeline_for(card, workload, config, quantize=quantize, offload=offload)
     with pipeline:
-        for _ in range(2):  # the second finds the first's spans resident, and its gaps in the allocator
+        # The second round meets the first one's resident spans and the gaps that it left in the allocator.
+        for _ in range(2):
             edit = partial(workload.draw, pipeline, side, 3, images=[workload.picture(side)])
             at_once(
                 partial(edit, previews=1, on_update=updates.append),
@@ -52,12 +53,12 @@ def _on_a_small_card(
 
 
 def _pipeline_for(card: str, workload: Workload, config: BagelConfig, **settings: object) -> RandomPipeline:
-    """With a server's plan, in which Triton has a context too."""
+    """Plan the memory as a server would, in which Triton has a CUDA context too."""
     return RandomPipeline(config, workload.device, device_memory=_for_torch(card) + CONTEXT_BYTES, **settings)
 
 
 def offloading(workload: Workload) -> Iterator[Row]:
-    """Pictures with the image expert offloaded under the cap, against those with neither."""
+    """Compare pictures drawn with the image expert offloaded under a cap with those drawn normally."""
     text, steps = workload.prompt(), workload.short_steps
     sides = workload.side, workload.side // 2
 
@@ -91,7 +92,7 @@ def _peak(workload: Workload, card: str, name: str) -> Iterator[Row]:
 
 
 def _cap(workload: Workload, card: str | None) -> bool:
-    """Free the last pipeline, and let torch take what that card leaves it. Return whether it has so much."""
+    """Free the last pipeline, and cap torch at what `card` would leave it. Return whether that fits here."""
     gc.collect()
     if not workload.on_gpu:
         return True

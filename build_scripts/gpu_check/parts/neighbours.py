@@ -1,4 +1,4 @@
-"""That a request's bytes do not depend on what runs beside it, and what the padding for that costs."""
+"""Checks that a request's bytes do not depend on what runs beside it, and times the padding for that."""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -43,17 +43,17 @@ def compare(workload: Workload) -> Iterator[Row]:
             alone = request()
             for company, others in companies.items():
                 yield same_bytes(f"{name}, {company}", at_once(*others, request)[-1], alone)
-    if workload.on_gpu:  # a CPU's runner does not pad
+    if workload.on_gpu:  # A CPU's runner does not pad.
         yield from price_of_padding(workload)
 
 
 def price_of_padding(workload: Workload) -> Iterator[Row]:
-    """Answers in the runner's own batches, against batches that have just a row for each client."""
+    """Time answers in padded batches against batches that have just one row for each client."""
     kinds: dict[str, dict[str, Any]] = {"Greedy": {}, "Sampled": _SAMPLED}
 
     def time_answers(*counts: int) -> dict[str, float]:
         with workload.start(kernels="fused") as pipeline:
-            workload.ask(pipeline, max_tokens=2, **_SAMPLED)  # each kernel's first launch takes longer
+            workload.ask(pipeline, max_tokens=2, **_SAMPLED)  # Each kernel's first launch takes longer.
             return {
                 f"{kind} answers for {clients}": seconds(
                     partial(at_once, *[partial(workload.ask, pipeline, **inputs)] * clients)

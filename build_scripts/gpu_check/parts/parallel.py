@@ -1,4 +1,4 @@
-"""A picture on one GPU, and split over two and over all. Without a GPU, two CPU ranks run the same code."""
+"""Draws on one GPU, on two and on all of them. Without a GPU, two CPU ranks run the same code."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +23,7 @@ def compare(workload: Workload) -> Iterator[Row]:
     editing = {"images": [workload.picture(side // 2)], "cfg_text_scale": 1}
 
     def run(group: tuple[str, ...]) -> tuple[Result, float]:
-        """An edit of one unguided step, as steps and guidance magnify rounding; and a picture's time."""
+        """Return an edit and a picture's time. The edit has one unguided step, to keep rounding small."""
         with workload.start(dit_device=group, dit_parallel=len(group)) as pipeline:
             edit = workload.draw(pipeline, side // 2, 2, text, return_latent=True, **editing)
             workload.draw(pipeline, side, 3)
@@ -32,7 +32,7 @@ def compare(workload: Workload) -> Iterator[Row]:
     title, limit = f"Draw {side}², {workload.long_steps} steps", TOLERANCES["bfloat16"]
     alone, alone_s = run(devices[:1])
     yield Row(f"{title}, on one rank", alone_s, "s")
-    # All of them in reverse, as NCCL must also work where a rank's number is not its GPU's.
+    # The whole group runs in reverse order, as NCCL must also work where a rank's number is not its GPU's.
     for group in dict.fromkeys([devices[:2], devices[::-1]]):
         split, split_s = run(group)
         ranks = f"{len(group)} ranks" + ("" if group == devices[:2] else " in reverse order")

@@ -1,4 +1,4 @@
-"""Whether answers that are swapped out of a full pool, and back in, keep their bytes."""
+"""Checks that answers keep their bytes when they are swapped out of a full pool and back in."""
 
 import time
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from triton_omni.ar.pytorch.sequence import TURN_STEPS
 from triton_omni.runtime.metrics import BufferedMetrics, Metric, Metrics
 
 _CLIENTS, _TOKENS = 4, 8 * TURN_STEPS
-_PROMPT_TOKENS = 64  # at most, with all markers
+_PROMPT_TOKENS = 64  # A prompt has at most this many, with all its markers.
 
 
 def compare(workload: Workload) -> Iterator[Row]:
     questions = [(workload.prompt(), encode(workload.picture(workload.side), "png")) for _ in range(_CLIENTS)]
     room_for_one = workload.config.vit.grid**2 + _PROMPT_TOKENS + _TOKENS
-    metrics = BufferedMetrics()  # a `Pipeline` would drop its counts
+    metrics = BufferedMetrics()  # A `Pipeline` would otherwise drop its counts.
     with (
         mock.patch.object(Metrics, "record", metrics.record),
         workload.start(kv_cache_tokens=room_for_one) as pipeline,

@@ -1,4 +1,4 @@
-"""Whether previews show the picture as it forms and leave it alone, and what they cost."""
+"""Checks that previews show the picture as it forms and do not change it, and measures their cost."""
 
 import time
 from collections.abc import Iterator

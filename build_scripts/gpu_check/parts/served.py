@@ -1,4 +1,4 @@
-"""`triton-omni serve` over gRPC, in two processes and with shared weights, beside `Pipeline`."""
+"""Compares `triton-omni serve` over gRPC with `Pipeline`, both in two processes and with shared weights."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -33,7 +33,7 @@ class _Run:
         self.workload = self.workload.with_first_prompts()
 
     def answer(self, model: Model) -> Row:
-        """The requests whose bytes are compared."""
+        """Send the requests whose bytes are compared."""
         workload, side = self.workload, self.workload.side // 2
         self.results["a picture"] = workload.draw(model, side, 3, return_latent=True)
         self.results["an edit with think"] = workload.draw(
@@ -67,7 +67,7 @@ def measure(workload: Workload) -> Iterator[Row]:
         for run in runs:
             try:
                 yield from _through_a_server(run, folder)
-            except (SetupError, RequestError, ConnectionError) as error:  # the other may still work
+            except (SetupError, RequestError, ConnectionError) as error:  # The other server may still work.
                 yield Row(run.label, "", status="FAILED", note=str(error))
     direct = _Run("Pipeline", workload, source)
     with workload.start() as pipeline:
@@ -95,6 +95,6 @@ def _compare(served: _Run, direct: _Run, target: float | None) -> Iterator[Row]:
         yield same_bytes(f"{served.label} and Pipeline: {name}", result, direct.results[name])
     for name, row in served.figures.items():
         ours, theirs = row.value, direct.figures[name].value
-        if not isinstance(ours, str) and not isinstance(theirs, str):  # or one of them was skipped
+        if not isinstance(ours, str) and not isinstance(theirs, str):  # A skipped measurement has no number.
             ratio = ours / theirs if row.unit == "s" else theirs / ours
             yield against(f"{served.label} over Pipeline, in time: {name}", ratio, "", target)

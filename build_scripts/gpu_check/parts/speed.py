@@ -1,4 +1,4 @@
-"""Whole requests through `Pipeline`, from the call to the encoded picture."""
+"""Times whole requests through `Pipeline`, from the call to the encoded picture."""
 
 import time
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def measure(workload: Workload, kernels: str, quantize: str | None) -> Iterator[
             yield Row("Peak memory, with the pool", torch.cuda.max_memory_allocated(device) / 1e9, "GB")
             rate = linear_rate(config.transformer, 2 * config.latent_grid**2, device, torch.bfloat16)
             yield Row("The card's best bfloat16 matrix-multiply rate", rate / 1e12, "TFLOP/s")
-        yield from _profiles(workload, pipeline)  # last, as the profiler slows all later launches
+        yield from _profiles(workload, pipeline)  # This comes last, as the profiler slows all later launches.
 
 
 def _profiles(workload: Workload, pipeline: Pipeline) -> Iterator[Row]:
@@ -42,6 +42,6 @@ def _profiles(workload: Workload, pipeline: Pipeline) -> Iterator[Row]:
     def ask(more: int) -> object:
         return workload.ask(pipeline, text, images=[source], max_tokens=2 + more)
 
-    ask(0)  # puts the picture into the span cache
+    ask(0)  # This puts the picture into the span cache.
     yield from profiles.one_step(f"A guided {workload.side}² step", draw, 2, workload.on_gpu)
     yield from profiles.one_step("A decoding step of one row", ask, workload.tokens // 12, workload.on_gpu)

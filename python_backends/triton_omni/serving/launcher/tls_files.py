@@ -1,4 +1,4 @@
-"""Checks certificates before anything loads. Triton reads its own last, and blames the port for a bad one."""
+"""Checks the TLS files early. Triton reads its own after the models load, and reports only a port error."""
 
 import ssl
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The Starlette application, which maps each URL to its handler and each exception to an error response."""
 
 import asyncio
 import threading
@@ -63,7 +63,8 @@ def create_app(
         return WholeReply(events, partial(pictures.reply, call))
 
     def read_chat(request: Request, fields: dict[str, Any]) -> chat.Chat:
-        request.state.draws = chat.asks_for_picture(fields, settings)  # for counting a refusal
+        # A refusal is counted by the kind of request.
+        request.state.draws = chat.asks_for_picture(fields, settings)
         require_ready()
         return chat.read(fields, settings, ",".join(request.headers.getlist("prefer")))
 
@@ -115,6 +116,6 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
             return ApiError(error.status_code, code, message, headers=error.headers)
         case ClientDisconnect():
             return ApiError(400, "cancelled", "the body ended early")
-        case RecursionError():  # it was just shallow enough for the parser
+        case RecursionError():  # The JSON was just shallow enough for the parser, but not for later code.
             return invalid(None, "the body's JSON is nested too deeply")
     return ApiError(500, "internal_error", "the server failed; its log says why")

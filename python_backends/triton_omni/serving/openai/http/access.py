@@ -1,4 +1,4 @@
-"""Who may call. Decided from the headers alone, before any of the body is read."""
+"""Middleware that decides who may call, from the headers alone, before any of the body is read."""
 
 import hmac
 import ipaddress
@@ -20,7 +20,7 @@ _RESPONSE_HEADERS = {
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",  # or a browser would mix the scripts of two versions
+    "Cache-Control": "no-cache",  # Otherwise a browser could mix the scripts of two versions.
 }
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -31,12 +31,12 @@ class AccessControl:
     ) -> None:
         self._app, self._api_key, self._on_loopback, self._metrics = app, api_key, on_loopback, metrics
         self._origins = [_as_browsers_send(origin) for origin in origins]
-        # Around the checks: a preflight carries no key, and a page must be able to read why it was refused.
+        # CORS wraps the checks: a preflight carries no key, and a page must be able to read a refusal.
         self._with_cors = CORSMiddleware(
             self._call_if_allowed,
             allow_origins=self._origins,
             allow_methods=("GET", "POST"),
-            allow_headers=("*",),  # OpenAI's SDKs add their own
+            allow_headers=("*",),  # OpenAI's SDKs add headers of their own.
             expose_headers=("Retry-After", "x-should-retry", ID_HEADER),
         )
 
@@ -63,9 +63,9 @@ class AccessControl:
 
     def _check(self, headers: Headers) -> None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
-        # Any page may post a form to a loopback port. The browser says which page it was.
+        # Any page may post a form to a loopback port, and the browser names that page in Origin.
         allowed = origin is None or origin.partition("://")[2] == host or origin in self._origins
-        if not allowed and headers.get("sec-fetch-site") != "same-origin":  # a proxy may change Host
+        if not allowed and headers.get("sec-fetch-site") != "same-origin":  # A proxy may change Host.
             advice = "other sites may not call, unless --allowed-origin names them"
             raise ApiError(403, "forbidden_origin", f"Origin is {quote(origin)}: {advice}")
 
@@ -82,7 +82,7 @@ class AccessControl:
 
 
 def _as_browsers_send(origin: str) -> str:
-    """An address that was copied from a browser ends in a slash, and would never match."""
+    """Normalise an origin. One copied from an address bar ends in a slash, and would never match."""
     pattern = r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::(\d{1,5}))?/?"
     if not (match := re.fullmatch(pattern, origin.lower(), re.ASCII)):
         form = "SCHEME://HOST or SCHEME://HOST:PORT in ASCII, with no path or wildcard"
@@ -93,7 +93,7 @@ def _as_browsers_send(origin: str) -> str:
 
 
 def _cannot_be_rebound(host: str) -> bool:
-    """A site that points its own DNS name at 127.0.0.1 would count as the same origin."""
+    """In DNS rebinding, a site points its own name at 127.0.0.1 to count as the same origin."""
     name = (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()
     try:
         ipaddress.ip_address(name)

@@ -1,4 +1,4 @@
-"""Notes when a request came and what identifies it, and returns its id with every response."""
+"""Middleware that records a request's arrival time, id and trace, and returns the id in a header."""
 
 import re
 import secrets
@@ -10,20 +10,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 ID_HEADER = "X-Request-Id"
 
-# What Triton's models keep, less room for a picture's number.
+# Triton's models accept these ids. The length leaves room to append a picture's number.
 _ID = re.compile(r"[\w.:/=+-]{1,126}", re.ASCII)
-_METADATA = re.compile(r"[ -~]{1,512}")  # gRPC refuses the call for other bytes, or for too many
+_METADATA = re.compile(r"[ -~]{1,512}")  # gRPC refuses metadata with other bytes, or with too many.
 
 
 @dataclass(frozen=True)
 class Arrival:
     time: float
     request_id: str
-    trace: tuple[tuple[str, str], ...]  # W3C's headers, which Triton checks
+    trace: tuple[tuple[str, str], ...]  # These are the W3C trace headers, which Triton validates.
 
 
 def noting_arrivals(app: ASGIApp) -> ASGIApp:
-    """A route finds it as `request.state.arrival`."""
+    """Wrap `app` so that its routes find an `Arrival` in `request.state.arrival`."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)

@@ -1,4 +1,4 @@
-"""A request's fields, from JSON or a multipart form."""
+"""Reads a request's fields from JSON or from a multipart form."""
 
 import asyncio
 import codecs
@@ -15,16 +15,16 @@ from triton_omni.serving.openai.wire.fields import HARMLESS
 from triton_omni.settings import Settings
 
 _SPARE_BYTES = 1 << 16  # for keys, numbers and the form's boundaries
-_TEXT_COPIES = 16  # a few text inputs, in which JSON may spend six bytes on one
+_TEXT_COPIES = 16  # A request has a few text inputs, and JSON may escape one byte as six.
 _FORM_FIELDS = 256
 _JSON_IN_A_FORM = ("cfg_interval", "extra_params", "extra_body", "chat_template_kwargs", "lora")
 
 
 async def read_fields(request: Request, settings: Settings) -> dict[str, Any]:
-    """A field that is null counts as not given. A file's value is its bytes."""
+    """Return the fields, leaving out those that are null. A file's value is its bytes."""
     if request.headers.get("content-type", "").startswith("multipart/form-data"):
         return await _read_form(request, settings)
-    body = bytearray()  # `request.body()` would hold it twice, in pieces and joined
+    body = bytearray()  # `request.body()` would hold the body twice, in pieces and joined.
     async for chunk in request.stream():
         body += chunk
     return await asyncio.to_thread(_parse_json, body, settings)
@@ -46,7 +46,7 @@ def _parse_json(body: bytearray, settings: Settings) -> dict[str, Any]:
 
 
 def _decode(data: bytes | bytearray, settings: Settings) -> Any:
-    # The room that is meant for base64 would take gigabytes if it were filled with `[],`.
+    # The size cap leaves room for base64. A body that fills it with `[],` would parse into gigabytes.
     if sum(map(data.count, (b",", b"[", b"{"))) > 4 * settings.max_text_bytes + _SPARE_BYTES:
         raise ApiError(413, "request_too_large", "the body has more JSON values than max_text_bytes allows")
     start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
@@ -55,10 +55,11 @@ def _decode(data: bytes | bytearray, settings: Settings) -> Any:
 
 async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
     values: dict[str, list[str | bytes]] = {}
-    most = _FORM_FIELDS + settings.max_images  # generous, so that the limit on images is refused by its name
+    # This is generous, so that too many images get the error that names max_images.
+    most = _FORM_FIELDS + settings.max_images
     async with request.form(max_files=most, max_fields=most, max_part_size=largest_body(settings)) as form:
         for key, value in form.multi_items():
-            name = key.removesuffix("[]")  # how the SDKs write a list
+            name = key.removesuffix("[]")  # The SDKs write a list's name this way.
             if (outer := name.partition("[")[0]) in HARMLESS:
                 continue
             if outer != name:
@@ -68,6 +69,7 @@ async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
     fields: dict[str, Any] = {name: items[0] if len(items) == 1 else items for name, items in values.items()}
     for name in _JSON_IN_A_FORM:
         if isinstance(text := fields.get(name), str) and text.lstrip().startswith(("{", "[")):
-            with suppress(ValueError, RecursionError):  # left as text, it is refused by name
+            # Invalid JSON stays text, and validation then names the field.
+            with suppress(ValueError, RecursionError):
                 fields[name] = _decode(text.encode(), settings)
     return fields

@@ -1,4 +1,4 @@
-// Elements are built from nodes and strings, never from markup, so text stays text.
+// Helpers that build elements from nodes and strings. They never parse markup, so text cannot inject any.
 
 export const find = (selector) => document.querySelector(selector);
 
@@ -11,7 +11,8 @@ export function element(tag, properties = {}, ...children) {
 export const button = (onclick, ...children) => element("button", { type: "button", onclick }, ...children);
 
 export function say(node, text) {
-  if (node.textContent !== text) node.textContent = text; // or a selection would end, and an alert be read again
+  // Setting the same text again would end a selection, and make a screen reader repeat an alert.
+  if (node.textContent !== text) node.textContent = text;
   node.hidden = !text;
 }
 

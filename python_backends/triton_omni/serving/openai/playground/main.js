@@ -1,4 +1,4 @@
-// Events change the state in state.js, and every change is shown by the four views and kept by the store.
+// Events change the state in state/state.js. The four views show every change, and state/storage.js saves it.
 
 import { watchServer } from "./server/connection.js";
 import { cancel } from "./server/request.js";

@@ -1,4 +1,4 @@
-// This server's OpenAI routes.
+// Calls this server's OpenAI routes.
 
 import { state } from "../state/state.js";
 

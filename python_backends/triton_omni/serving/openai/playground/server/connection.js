@@ -1,4 +1,4 @@
-// Asks the server for its models, over and over, as a server that has stopped or hangs says nothing by itself.
+// Polls the server's list of models, as nothing else shows that the server has stopped or hangs.
 
 import { change, state } from "../state/state.js";
 import { listModels } from "./api.js";
@@ -12,7 +12,7 @@ let pause = null;
 export async function watchServer() {
   const { key } = state;
   const found = await ask();
-  if (key !== state.key) return; // `connect` has asked again
+  if (key !== state.key) return; // The key has changed, and `connect` has started another poll.
   change(found);
   clearTimeout(pause);
   pause = setTimeout(watchServer, PAUSE_MS);

@@ -1,4 +1,4 @@
-// Runs one request at a time. What streams in stays in `state.running`; only the outcome joins the turn.
+// Runs one request at a time. Streamed updates stay in `state.running`, and only the outcome is stored in the turn.
 
 import { count } from "../dom.js";
 import { randomId } from "../random.js";
@@ -8,7 +8,8 @@ import { streamChat } from "./api.js";
 
 const GIVE_UP_S = 60;
 const PREVIEWS = 3;
-const CACHE_SCOPE = randomId(); // lets the server reuse this page's earlier turns, for this page alone
+// This lets the server reuse the KV of this page's earlier turns, for this page alone.
+const CACHE_SCOPE = randomId();
 
 let controller = null;
 
@@ -30,7 +31,7 @@ export async function run(request) {
 
 async function stream(turn) {
   controller = new AbortController();
-  // Silence alone is no fault, as a request may wait long in the queue.
+  // A request may wait long in the queue, so silence counts only while the poll also fails.
   let silentS = 0;
   const watchdog = setInterval(() => {
     silentS = state.connection === "lost" ? silentS + 1 : 0;

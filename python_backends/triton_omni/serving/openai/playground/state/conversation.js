@@ -1,11 +1,11 @@
-// Which pictures and turns a request uses, and the request that follows from them.
+// Decides which pictures and earlier turns a request uses, and builds the request.
 
 import { finishedTurn, state } from "./state.js";
 
 const RESULT_NAME_LENGTH = 40;
 
-// The one rule: what the user added or chose to continue, or else the last result.
-// A picture goes alone, and an answer with the exchanges that led to it.
+// The next request uses what the user added or chose to continue, or else the last result.
+// If that result is a picture, it is sent alone. If it is an answer, the exchanges that led to it are sent too.
 export function nextContext() {
   const { pictures, earlier } = state;
   const result = finishedTurn(state.result);
@@ -13,7 +13,7 @@ export function nextContext() {
   return result.picture ? { pictures: [result.picture], earlier: null } : { pictures: [], earlier: result.id };
 }
 
-// The turn with that id and those that it continues, oldest first.
+// Returns the turn with that id and the turns that it continues, oldest first.
 export function exchanges(id) {
   const turn = finishedTurn(id);
   return turn ? [...exchanges(turn.earlier), turn] : [];
@@ -45,7 +45,7 @@ export function withFileNames(message, turn) {
   return message.replace(place, (field, index, part) => byMessage[index]?.[part]?.name ?? field);
 }
 
-// Without an extension. It needs no quotes in a shell, and the id keeps apart turns of one prompt and seed.
+// Returns a file name without an extension, which needs no quotes in a shell. The id makes it unique.
 export function resultName({ id, prompt }) {
   const words = prompt.toLowerCase().slice(0, RESULT_NAME_LENGTH).match(/[a-z0-9]+/g) ?? [];
   return ["bagel", ...words, id.toString(36)].join("-");

@@ -1,13 +1,13 @@
-// All that the page knows. Values are replaced, never altered, so the view and the store compare by identity.
+// The page's whole state. Values are replaced, never altered, so the views and the storage compare by identity.
 //
 // A picture is { name, url }, with `opaque` if this browser cannot display it.
 // A turn is a request, { id, prompt, pictures, earlier, modality, settings }, and once that has ended also
 // { ending, thought, answer } and either { info, picture } or { error }. It continues the turn `earlier`, if any.
 
-// What survives a reload, beside the turns.
+// These fields survive a reload, as do the turns.
 export const BLANK = {
   prompt: "",
-  pictures: [], // that the user added
+  pictures: [], // the pictures that the user added
   earlier: null, // the id of the turn that the user chose to continue
   result: null, // the id of the turn that a follow-up uses
   modality: "image",
@@ -23,15 +23,15 @@ export let state = {
   inspected: null, // a turn's id; by default the last turn
   running: null, // { id, status, thought, answer, progress, preview, url, info }
   dropping: false, // a file is being dragged over the page
-  problem: "", // with what was put into the composer
-  unsaved: "", // why the store lacks something
+  problem: "", // what is wrong with the composer's input
+  unsaved: "", // why some work could not be saved
   others: [], // this browser's other conversations, as { id, title }
 
   key: "",
   keyProblem: "",
   connection: "connecting", // or ready, starting, locked, forbidden, lost
-  refusal: "", // the server's words, if forbidden
-  model: null, // its card, as last seen
+  refusal: "", // the server's error message, if `connection` is forbidden
+  model: null, // the base model's entry in the last list of models
   adapters: [],
 };
 
@@ -45,7 +45,7 @@ export function change(changes) {
 
 export const onChange = (listener) => listeners.push(listener);
 
-// A full store may have kept a turn's id as `result` or `earlier`, but not its reply.
+// If the storage was full, it may have kept a turn's id as `result` or `earlier` but lost the turn's reply.
 export const finishedTurn = (id) => state.turns.find((turn) => turn.id === id && turn.info);
 
 export const inspectedTurn = () => state.turns.find(({ id }) => id === state.inspected) ?? state.turns.at(-1);

@@ -1,4 +1,4 @@
-// Keeps the user's work in IndexedDB, as pictures would not fit localStorage, and the key in this tab alone.
+// Keeps the user's work in IndexedDB, as pictures would not fit localStorage. The API key stays in this tab alone.
 // Each conversation is a database. Each turn and each field is a record, so that a keystroke rewrites no picture.
 
 import { randomId } from "../random.js";
@@ -10,7 +10,7 @@ const STORE = "work";
 const EMPTY = { ...BLANK, turns: [] };
 
 let database = null; // a promise
-const unsaved = new Set(); // the keys of records
+const unsaved = new Set(); // the keys of the records that could not be written
 
 export async function restore() {
   try {
@@ -43,7 +43,7 @@ function open(id) {
   database = resultOf(opening);
 }
 
-// If another tab has opened this conversation, this one goes on in a copy.
+// If another tab has opened this conversation, this tab continues in a copy of it.
 function save(now, before) {
   const displaced = !isOwner();
   try {
@@ -58,7 +58,7 @@ function saveChanges(now, before) {
   const fields = Object.keys(BLANK).filter((name) => now[name] !== before[name]);
   const turns = now.turns.filter((turn, index) => turn !== before.turns[index]);
   for (const name of fields) {
-    // A full store refuses even an empty value, but lets a record go.
+    // A full store refuses to write even an empty value, but still deletes a record.
     const blank = now[name] === BLANK[name] || now[name]?.length === 0;
     write(name, (store) => (blank ? store.delete(name) : store.put(now[name], name)));
   }
@@ -73,7 +73,7 @@ async function write(key, operation) {
       transaction.oncomplete = resolve;
       transaction.onabort = () => reject(transaction.error);
       operation(transaction.objectStore(STORE));
-      transaction.commit(); // now, as the page may be about to go
+      transaction.commit(); // Commit at once, as the page may be about to close.
     });
     report(key, null);
   } catch (error) {

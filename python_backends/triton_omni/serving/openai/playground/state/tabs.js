@@ -1,4 +1,4 @@
-// Which stored conversation is this tab's. Its id is in the address, so it outlasts a reload and a closed tab.
+// Chooses this tab's stored conversation. Its id is in the address, so it outlasts a reload and a closed tab.
 //
 // Only the page that opened a conversation last may write to it. localStorage has a note for each conversation,
 // { owner, title, used }, as a page can check that just before it writes, without waiting.
@@ -23,8 +23,8 @@ const notes = () =>
     .map((id) => ({ id, ...noteOf(id) }))
     .sort((one, other) => other.used - one.used);
 
-// The conversation that the address names, or else an unused one. Any other may be that of a tab which the browser
-// has put to sleep, or which shows another page for now, and nothing tells such a tab from a closed one.
+// Returns the conversation that the address names, or else an unused one. Any other may belong to a tab that is
+// asleep or shows another page for now, and a page cannot tell such a tab from a closed one.
 export function chooseConversation() {
   const named = location.hash.match(/^#(\w{1,32})$/);
   if (named) return named[1];
@@ -39,7 +39,7 @@ export function own(conversation) {
   listOthers();
 }
 
-// A missing note means that the user has cleared the site's data, not that another tab has come.
+// A missing note means that the user has cleared the site's data, not that another tab has taken over.
 export const isOwner = () => (noteOf(id)?.owner ?? page) === page;
 
 // A conversation without turns or a draft gets no title, and is not listed.

@@ -17,14 +17,14 @@ const PLACEHOLDERS = {
 const form = find("#composer");
 const prompt = find("#prompt");
 
-// Starts a request with the form's settings, and says whether it could. The draft is left alone.
+// Starts a request with the form's settings, and returns whether it could. The draft is left alone.
 export function send({ prompt, pictures, earlier, modality, think }) {
   const settings = canSend() && checkedSettings(modality);
   if (settings) run({ prompt, pictures, earlier, modality, settings: { ...(think && { think }), ...settings } });
   return Boolean(settings);
 }
 
-// For a button that may be gone afterwards, and would take the focus with it.
+// Changes the draft and focuses the prompt, as the button that was pressed may disappear and lose the focus.
 export function prepare(changes) {
   change({ problem: "", ...changes });
   prompt.focus();
@@ -97,7 +97,7 @@ find("#think").oninput = ({ target }) => change({ think: target.checked });
 find("#attach").onclick = () => find("#files").click();
 find("#files").onchange = ({ target }) => {
   addFiles([...target.files]);
-  target.value = ""; // so that the same file can be chosen again
+  target.value = ""; // This lets the user choose the same file again.
 };
 document.onpaste = ({ clipboardData: { files } }) => {
   if (files.length) addFiles([...files]);

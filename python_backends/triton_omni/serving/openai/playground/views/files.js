@@ -48,7 +48,7 @@ async function readPicture(file) {
   return { name: file.name, url, opaque: !displays };
 }
 
-// Until the server has stated its limits, it is left to apply them.
+// The limit is undefined until the server has stated it. The file then passes here, and the server checks it.
 function checkLimit(amount, limit, unit) {
   if (amount > limit) throw new Error(`has ${count(amount, unit)}, and the server takes ${count(limit, unit)}`);
 }
@@ -68,7 +68,7 @@ function header(src) {
   });
 }
 
-// An <img> would show as much as there is of a file that is cut short.
+// An <img> cannot tell this, as it shows whatever there is of a truncated file.
 async function decodesWhole(file) {
   const bitmap = await createImageBitmap(file).catch(() => null);
   bitmap?.close();

@@ -1,4 +1,4 @@
-// How the server is, the form for its key, and what the browser has stored.
+// Shows the server's status, the form for the API key, and the conversations that the browser has stored.
 
 import { count, element, find, redraw, say } from "../dom.js";
 import { connect } from "../server/connection.js";

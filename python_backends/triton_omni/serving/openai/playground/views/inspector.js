@@ -1,4 +1,4 @@
-// What happened inside one request: its spans, its time, and how to send it again.
+// Shows one request's spans, its timings, and the code that sends it again.
 
 import { count, duration, element, find, redraw, say } from "../dom.js";
 import { BASE_URL } from "../server/api.js";
@@ -91,7 +91,7 @@ async function copy(text) {
     await navigator.clipboard.writeText(text);
     return true;
   } catch {
-    // Plain HTTP to another machine has no clipboard API.
+    // A page from another machine over plain HTTP has no clipboard API.
     const fill = (event) => {
       event.clipboardData.setData("text/plain", text);
       event.preventDefault();

@@ -13,7 +13,7 @@ function applies(input, modality) {
 
 export function showSettings() {
   const { settings, model, modality } = state;
-  // An adapter that the server has lost stays chosen, to be refused by name and not dropped unseen.
+  // An adapter that the server no longer lists stays selected, so that the user gets an error, not the base model.
   const adapters = [...new Set(["", ...state.adapters, settings.lora ?? ""])];
   redraw(find("[name=lora]"), adapters, () => adapters.map((value) => element("option", { value }, value || "none")));
   const limits = { width: model?.max_side, height: model?.max_side, num_inference_steps: model?.max_steps };
@@ -28,7 +28,7 @@ export function showSettings() {
   find("#show-settings").classList.toggle("changed", inputs.some((input) => input.value && applies(input, modality)));
 }
 
-// The request's fields; or null, having pointed at a value that is not allowed.
+// Returns the request's fields. If a value is invalid, it shows the user which and returns null.
 export function checkedSettings(modality) {
   const used = inputs.filter((input) => applies(input, modality));
   const invalid = used.find((input) => !input.validity.valid);

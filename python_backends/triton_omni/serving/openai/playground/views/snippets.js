@@ -1,4 +1,4 @@
-// A request as a command or a program. The key is never written out: both read it from the environment.
+// Writes a request as a curl command or a Python program. Both read the API key from the environment.
 
 const KEY_VARIABLE = "TRITON_OMNI_API_KEY";
 

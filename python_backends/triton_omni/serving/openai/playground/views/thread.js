@@ -25,7 +25,7 @@ export function showThread() {
   if (hadFocus && !list.contains(document.activeElement)) find("#prompt").focus();
 }
 
-// Growth moves the end away too, so only scrolling up stops the following.
+// New content also moves the end out of view, so only scrolling up stops the automatic scrolling.
 thread.onscroll = () => {
   const { scrollTop, scrollHeight, clientHeight } = thread;
   followsEnd = scrollHeight - scrollTop - clientHeight < NEAR_END_PX || (followsEnd && scrollTop >= lastTop);

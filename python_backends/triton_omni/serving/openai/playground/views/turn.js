@@ -42,7 +42,7 @@ export function showTurn(node, turn) {
   part(".again")?.setAttribute("aria-disabled", !canSend());
 }
 
-// An element that is used again shows the last preview until the next picture has been decoded.
+// Reusing the element keeps the last preview on screen until the next picture has been decoded.
 function picture(shown, src, turn) {
   const { width = state.model.max_side, height = state.model.max_side } = turn.info?.request ?? turn.settings;
   const className = Math.max(width, height) <= TINY_SIDE ? "tiny" : "";
@@ -60,7 +60,7 @@ function outcome({ info, picture, ending = "Interrupted" }) {
 }
 
 function cancelButton() {
-  // The second half of a double click was aimed at whatever lay here before.
+  // The second click of a double click was aimed at the button that was here before, so it is ignored.
   return Object.assign(button(({ detail }) => detail > 1 || cancel(), "Cancel"), { className: "cancel" });
 }
 
