@@ -10,7 +10,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -35,7 +35,12 @@ _NO_TYPE = b"\n" + _FORM[1:]  # no header's value has a line break
 class Installation:
     command: list[str]
     environment: dict[str, str]
-    preamble: str = ""  # what each model's script must run first
+    preamble: str = ""  # code that each model's script must run first
+    substitute: Path | None = None  # a program that runs in place of `command[0]`
+
+    @property
+    def program(self) -> Path:
+        return self.substitute or Path(self.command[0])
 
     def has_flag(self, flag: str) -> bool:
         return flag.encode() in self._usage
@@ -49,7 +54,7 @@ class Installation:
     @cached_property
     def _usage(self) -> bytes:
         usage = subprocess.run(
-            [self.command[0], "--help"], env=self.environment, capture_output=True, timeout=60, check=False
+            [self.program, "--help"], env=self.environment, capture_output=True, timeout=60, check=False
         )
         return usage.stdout + usage.stderr
 
@@ -115,35 +120,35 @@ def _link(folder: Path, *targets: Path) -> None:
         (folder / target.name).symlink_to(target)
 
 
-@dataclass(frozen=True)
-class Executable:
-    path: Path
-    environment: dict[str, str]
-    stack_bytes: int
-
-
 @contextmanager
-def safe_from_forms(installation: Installation, scratch: Path, body_bytes: int) -> Iterator[Executable]:
-    """A copy in memory that takes no body for a form. Start it within the block.
+def safe_from_forms(
+    found: Installation, scratch: Path, body_bytes: int
+) -> Iterator[tuple[Installation, int]]:
+    """Yield a server that a large body from `curl -d` cannot crash, and the stack size to start it with.
 
-    Where none can run, as for a wrapper script, yield the original with stacks that hold `body_bytes`.
+    curl labels that body as a form. Triton's HTTP library copies a form twice onto a thread's stack to parse
+    it, and Triton then ignores the result. No flag turns this off, and all 240 threads get the same stack.
+
+    So this patches a copy in memory to recognise no form; start it within the block. If the copy cannot run,
+    as with a wrapper script, it yields the original with stacks that hold `body_bytes` twice.
     """
-    original, link = Path(installation.command[0]), scratch / "tritonserver"
+    original, link = found.program, scratch / "tritonserver"
     with ExitStack() as files:
         try:
             code = original.read_bytes()
             copy = files.enter_context(memory_file(link.name))  # /dev/shm and /tmp often forbid programs
             path_of(copy).write_bytes(code.replace(_FORM, _NO_TYPE))
             link.symlink_to(path_of(copy))  # a process is named after the path that started it
-            environment = _with_libraries(installation.environment, code, original.resolve().parent)
-            works = _FORM in code and Installation([str(link)], environment).has_flag("--model-repository")
+            environment = _with_libraries(found.environment, code, original.resolve().parent)
+            patched = replace(found, environment=environment, substitute=link)
+            works = _FORM in code and patched.has_flag("--model-repository")
         except (OSError, subprocess.TimeoutExpired):
             works = False
         large = _STACK_BYTES + 2 * body_bytes
-        if works:  # nested JSON takes stack too, so it is small only where addresses are scarce
-            yield Executable(link, environment, _STACK_BYTES if address_space.limit() else large)
+        if works:  # nested JSON takes stack too, so stacks are small only under `ulimit -v`
+            yield patched, _STACK_BYTES if address_space.limit() else large
         else:
-            yield Executable(original, installation.environment, large)
+            yield found, large
 
 
 def _with_libraries(environment: dict[str, str], code: bytes, origin: Path) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import itertools
 import os
 import resource
 import shutil
@@ -29,6 +30,7 @@ from triton_omni.settings.triton_args import read_triton_args
 
 TICK_S = 0.05
 
+_TICKS_PER_SCAN = 10  # listing Triton's children reads all of /proc, which takes CPU from the start
 _PR_SET_PDEATHSIG = 1
 _LEAST_FREE_BYTES = 16 << 20  # each model's region starts at a megabyte and grows
 _DESCRIPTORS = 65_536
@@ -75,9 +77,9 @@ class TritonProcess:
         self, settings: Settings, extra_flags: Sequence[str], hangup_pipe: int
     ) -> subprocess.Popen[bytes]:
         home = self._replica or self._folder
-        installation = find_tritonserver(home.path)
+        found = find_tritonserver(home.path)
         repository.render(
-            settings, home.path / "models", replica=bool(self._replica), preamble=installation.preamble
+            settings, home.path / "models", replica=bool(self._replica), preamble=found.preamble
         )
         variables = {ENVIRONMENT_VARIABLE: self._folder.id}
         variables[REPLICA_VARIABLE] = str(self._replica.index) if self._replica else ""
@@ -86,29 +88,28 @@ class TritonProcess:
         if self._replica:
             address = f"--grpc-address={self._replica.grpc_host}", f"--grpc-port={self._replica.PORT}"
             extra_flags = [*address, "--allow-http=false", "--allow-metrics=false"]
-        flags = [
-            *repository.triton_flags(settings, home.path / "models"),
-            f"--backend-config=python,shm-region-prefix-name={home.region_prefix}",
-            "--exit-timeout-secs=10",  # for unloading; the requests have been drained by then
-            "--model-load-thread-count=7",  # all at once
-            *installation.flags_without_pools(gpu_count()),
-        ]
         body = 2 * settings.max_images * settings.max_image_bytes + 32 * settings.max_text_bytes
-        if installation.has_flag("--http-max-input-size"):  # newer servers stop at 64 MB, below our limits
-            flags.append(f"--http-max-input-size={body}")
         prctl, most_stack = ctypes.CDLL(None).prctl, resource.getrlimit(resource.RLIMIT_STACK)[1]
 
         def before_exec() -> None:
             prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            is_allowed = most_stack == resource.RLIM_INFINITY or executable.stack_bytes < most_stack
-            stack = executable.stack_bytes if is_allowed else most_stack
-            resource.setrlimit(resource.RLIMIT_STACK, (stack, most_stack))
+            is_allowed = most_stack == resource.RLIM_INFINITY or stack < most_stack
+            resource.setrlimit(resource.RLIMIT_STACK, (stack if is_allowed else most_stack, most_stack))
 
-        with safe_from_forms(installation, home.path, body) as executable:
+        with safe_from_forms(found, home.path, body) as (triton, stack):
+            flags = [
+                *repository.triton_flags(settings, home.path / "models"),
+                f"--backend-config=python,shm-region-prefix-name={home.region_prefix}",
+                "--exit-timeout-secs=10",  # for unloading; the requests have been drained by then
+                "--model-load-thread-count=7",  # all models at once
+                *triton.flags_without_pools(gpu_count()),
+            ]
+            if triton.has_flag("--http-max-input-size"):  # newer servers stop at 64 MB, below our limits
+                flags.append(f"--http-max-input-size={body}")
             return subprocess.Popen(
-                [*installation.command, *flags, *extra_flags],
-                executable=executable.path,
-                env={**executable.environment, **variables},
+                [*triton.command, *flags, *extra_flags],
+                executable=triton.program,
+                env={**triton.environment, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -122,6 +123,7 @@ class TritonProcess:
 
         `check` raises if something else that the start waits for has failed.
         """
+        ticks = itertools.count()
         while not give_up.wait(TICK_S):
             check()
             self._raise_reported()
@@ -129,7 +131,7 @@ class TritonProcess:
                 if self._is_listening():
                     self.watchdog.dead_part()
                     return not give_up.wait(2 * TICK_S)  # it opens its ports one after the other
-                if failure := self._silent_failure():
+                if next(ticks) % _TICKS_PER_SCAN == 0 and (failure := self._silent_failure()):
                     self._raise_reported()
                     self.close()
                     self.output.show()

@@ -1,5 +1,6 @@
 """What every one of our Triton models does to start and to stop."""
 
+import gc
 import json
 import logging
 import os
@@ -88,6 +89,7 @@ class BackendModel:
     def finalize(self) -> None:
         calls.gate.close()
         self._stop()
+        gc.freeze()  # the process exits next, and need not search torch's objects for cycles first
 
     def model_name(self, part: str) -> str:
         return f"{self.settings.name}_{part}"
