@@ -4,11 +4,10 @@ import dataclasses
 import inspect
 import json
 import shutil
-import sys
-from types import ModuleType
 
 import pytest
 import torch
+from click.testing import CliRunner
 from xxhash import xxh3_64_hexdigest
 
 import triton_omni
@@ -17,15 +16,18 @@ from tests.support.edited_weights import negate_unsampled
 from tests.support.install import ROOT
 from triton_omni import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.cli.server import migrate
 from triton_omni.export.cache import cached_text_model
 from triton_omni.export.tensorrt import plan_files
 from triton_omni.export.tensorrt.plan_files import Profile, Target, read_plan
 from triton_omni.export.tensorrt.running import find_tensorrt_plans
 from triton_omni.export.text_model import MANIFEST
+from triton_omni.serving.launcher.migration import with_migrated_repositories
 from triton_omni.settings import parse_settings
 from triton_omni.settings.config_file import read_config_file
 
 STORED = ROOT / "tests/stored/format_1"
+STAGE_REPOSITORY = ROOT / "tests/stored/stage_repository_1"
 FINGERPRINT = "b9d544f9b80ac725"
 BUILT_ON = "NVIDIA H100 80GB HBM3 (sm_90)", "10.14.1"
 
@@ -101,9 +103,27 @@ def test_the_public_names():
         assert [field.name for field in dataclasses.fields(kind)][: len(fields)] == fields
 
 
-def test_every_class_that_a_rendered_repository_imports(monkeypatch):
-    """A stage server's coordinator is not in the frozen repository."""
-    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", ModuleType("only imported"))
-    namespace = {}
-    exec("from triton_omni.serving.triton.steward import Steward as TritonPythonModel", namespace)
-    assert callable(namespace["TritonPythonModel"].initialize)
+def contents(folder):
+    files = [*folder.glob("*/config.pbtxt"), *folder.glob("*/1/model.py")]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def test_migrate_changes_one_script_of_a_stage_servers_repository_once(tmp_path):
+    models, script = shutil.copytree(STAGE_REPOSITORY, tmp_path / "models"), "bagel_coordinator/1/model.py"
+    assert CliRunner().invoke(migrate, [str(models)]).output == f"updated {models / script}\n"
+    before, after = contents(STAGE_REPOSITORY), contents(models)
+    assert [name for name in before if before[name] != after[name]] == [script]
+    assert CliRunner().invoke(migrate, [str(models)]).output == f"nothing to update in {models}\n"
+    assert contents(models) == after
+
+
+@pytest.mark.parametrize("flag", ["--model-repository=", "--model-store=", "--model-repository "])
+def test_serve_migrates_a_copy_of_a_repository_and_only_if_it_must(tmp_path, monkeypatch, flag):
+    monkeypatch.chdir(tmp_path)
+    models, migrated = (shutil.copytree(STAGE_REPOSITORY, tmp_path / name) for name in ("models", "migrated"))
+    CliRunner().invoke(migrate, [str(migrated)])
+    given = f"{flag}migrated {flag}{{}} --load-model=models"
+    flags = with_migrated_repositories(given.format("models").split(), tmp_path)
+    assert flags == given.format(copy := tmp_path / "migrated-1").split()
+    assert contents(copy) == contents(migrated)
+    assert contents(models) == contents(STAGE_REPOSITORY)

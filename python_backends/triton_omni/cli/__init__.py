@@ -13,13 +13,13 @@ from triton_omni.cli.bench import bench
 from triton_omni.cli.doctor import doctor
 from triton_omni.cli.export import export
 from triton_omni.cli.generate import generate
-from triton_omni.cli.server import health, repository, serve
+from triton_omni.cli.server import health, migrate, repository, serve
 from triton_omni.runtime import address_space
 from triton_omni.serving.common.log import unblock_stderr
 
 
 @click.group(
-    commands=[serve, generate, batch, repository, export, health, doctor, bench],
+    commands=[serve, generate, batch, repository, migrate, export, health, doctor, bench],
     context_settings={"max_content_width": 110},
 )
 @click.version_option(__version__)

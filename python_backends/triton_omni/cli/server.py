@@ -12,8 +12,10 @@ from triton_omni.api.errors import SetupError
 from triton_omni.api.names import DEFAULT_NAME
 from triton_omni.cli.connection import Remote, url_flags
 from triton_omni.cli.options import given, servers_defaults, settings_flags
+from triton_omni.runtime.files import write_in_place
 from triton_omni.runtime.sigterm import ending_signals
 from triton_omni.serving.launcher import supervisor
+from triton_omni.serving.launcher.migration import migrated_scripts
 from triton_omni.serving.launcher.repository import render, resolve, triton_flags
 from triton_omni.settings import (
     API_KEY_VARIABLE,
@@ -102,6 +104,14 @@ def repository(out: Path, config: Path | None, **values: object) -> None:
         advice = "to serve both, give these another --name"
         click.echo(f"triton-omni: replaced the models named {settings.name} in {out}; {advice}", err=True)
     click.echo(shlex.join(triton_flags(settings, out)))
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def migrate(folder: Path) -> None:
+    """Update a model repository that an earlier release wrote. Its settings stay as they are."""
+    write_in_place(scripts := migrated_scripts(folder))
+    click.echo("\n".join(f"updated {script}" for script in scripts) or f"nothing to update in {folder}")
 
 
 @click.command()

@@ -23,6 +23,7 @@ from triton_omni.runtime.run_folder import ENVIRONMENT_VARIABLE, RunFolder
 from triton_omni.serving.common.log import Output
 from triton_omni.serving.launcher import repository
 from triton_omni.serving.launcher.installation import find_tritonserver, safe_from_forms
+from triton_omni.serving.launcher.migration import with_migrated_repositories
 from triton_omni.serving.launcher.watchdog import TRITON, Watchdog, is_dead
 from triton_omni.settings import CLUSTER_KEY_VARIABLE, Settings
 from triton_omni.settings.placement import REPLICA_VARIABLE, ReplicaPlace
@@ -107,7 +108,7 @@ class TritonProcess:
             if triton.has_flag("--http-max-input-size"):  # newer servers stop at 64 MB, below our limits
                 flags.append(f"--http-max-input-size={body}")
             return subprocess.Popen(
-                [*triton.command, *flags, *extra_flags],
+                [*triton.command, *flags, *with_migrated_repositories(extra_flags, home.path)],
                 executable=triton.program,
                 env={**triton.environment, **variables},
                 stdin=subprocess.DEVNULL,

@@ -1,0 +1,73 @@
+"""Stage servers that share a host with their front and its Mooncake master."""
+
+import shutil
+
+import pytest
+
+from tests.cluster.hosts import ENVIRONMENT
+from tests.support.calls import Call
+from tests.support.namespaces import Master, Network
+from tests.support.server import COMMAND, Server, run_command, wait_until
+from tests.unit.test_format_1 import STAGE_REPOSITORY, contents
+from triton_omni.serving.launcher.installation import find_tritonserver
+from triton_omni.serving.launcher.repository import triton_flags
+from triton_omni.settings import Settings
+
+STORE = "--dtype=float32", "--mooncake-master=127.0.0.1:50051", "--kv-store-bytes=64MiB"
+PICTURE = {"text_input": "a red circle", "seed": 1, "num_inference_steps": 3}
+
+
+class PlainStageServer(Server):
+    """`tritonserver` itself, with the flags that `repository` prints."""
+
+    def __init__(self, host, scratch, models):
+        self._triton, self._models = find_tritonserver(scratch), models
+        super().__init__(wrapper=host.wrapper, env=ENVIRONMENT | self._triton.environment)
+
+    def command(self):
+        return self._triton.command
+
+    def port_flags(self):
+        ports = Settings(http_port=self.http_port, grpc_port=self.grpc_port, metrics_port=self.metrics_port)
+        return triton_flags(ports, self._models)
+
+    def has_started(self):
+        return "Started Metrics Service" in self.log
+
+
+@pytest.fixture
+def host():
+    with Network() as network:
+        host = network.host("all")
+        Master(host, "--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1")
+        yield host
+
+
+def serve(host, *flags):
+    return Server(*STORE, *flags, wrapper=host.wrapper, env=ENVIRONMENT)
+
+
+def assert_healthy(host, server, *flags):
+    assert host.run(*COMMAND, "health", "--url", server.grpc, *flags) == "ok\n"
+
+
+def draw(host, front):
+    wait_until(lambda: "the dit replica" in front.log and "takes work" in front.log, 60, "a replica")
+    return host.call(Call, front, "sse", PICTURE).result()
+
+
+def test_a_migrated_repository_serves_a_front_under_a_plain_tritonserver(host, tmp_path):
+    models = shutil.copytree(STAGE_REPOSITORY, tmp_path / "models")
+    assert run_command("migrate", models).returncode == 0
+    with PlainStageServer(host, tmp_path, models) as stage, serve(host, f"--dit-url={stage.grpc}") as front:
+        assert_healthy(host, stage)
+        assert draw(host, front).file
+
+
+def test_serve_loads_a_read_only_repository_that_has_not_been_migrated(host, tmp_path):
+    models = shutil.copytree(STAGE_REPOSITORY, tmp_path / "models")
+    host.run("mount", "--bind", "--read-only", models, models)
+    with serve(host, "--name=other", "--stages=ar", "--", f"--model-repository={models}") as server:
+        assert_healthy(host, server, "--name=bagel")
+        assert f"run `triton-omni migrate {models}`" in server.log
+    assert contents(models) == contents(STAGE_REPOSITORY)

@@ -1,0 +1,5 @@
+from triton_omni.serving.triton.steward import Steward
+
+
+class TritonPythonModel(Steward):
+    pass

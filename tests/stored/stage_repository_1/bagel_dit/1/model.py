@@ -1,0 +1,5 @@
+from triton_omni.serving.triton.stages import Dit
+
+
+class TritonPythonModel(Dit):
+    pass
