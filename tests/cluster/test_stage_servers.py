@@ -71,3 +71,15 @@ def test_serve_loads_a_read_only_repository_that_has_not_been_migrated(host, tmp
         assert_healthy(host, server, "--name=bagel")
         assert f"run `triton-omni migrate {models}`" in server.log
     assert contents(models) == contents(STAGE_REPOSITORY)
+
+
+def test_a_front_reaches_a_dit_stage_that_the_ar_model_holds_and_its_picture_outlasts_a_drain(host):
+    with serve(host, "--stages=ar", "--stages=dit", "--share-weights") as stages:
+        assert not any("libtorch" in mapping.path for mapping in stages.stub("bagel_dit").memory_maps())
+        assert_healthy(host, stages)
+        with serve(host, f"--ar-url={stages.grpc}", f"--dit-url={stages.grpc}") as front:
+            assert draw(host, front).file
+            call = host.call(Call, front, "sse", PICTURE | {"num_inference_steps": 60}).wait_for("step")
+            stages.process.terminate()
+            assert call.result().file
+            assert stages.process.wait(60) == 0

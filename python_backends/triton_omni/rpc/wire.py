@@ -4,6 +4,7 @@ Nothing is ever unpickled. Clients can reach the inner models, so all but a `Req
 `HEALTH` must carry a secret: the server's own, or between hosts the cluster's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ from triton_omni.runtime.metrics import Count
 
 PROTOCOL = 8  # raise it with every change to a message, as readers refuse fields that they do not know
 POLL_WAIT_S = 0.5  # well under the second in which a model must notice that Triton unloads it
+REDIRECT = b"redirect"  # the DiT model's reply to every call, if the AR model holds both stages
+FOR_DIT = b"dit:"  # precedes a message to the AR model that is for the DiT stage
 
 
 class Submit(Message, frozen=True):
@@ -91,6 +94,15 @@ Inquiry = Hello | Read | ShowFindings | Compare
 
 def encode(message: Message) -> bytes:
     return msgspec.msgpack.encode(message)
+
+
+def call_stage(send: Callable[[str, bytes], bytes], deployment: str, stage: str, message: bytes) -> bytes:
+    """Call a stage in whichever model holds it. `send` takes a model's name and a message.
+
+    Callers do not remember a redirect, as either model may be loaded again with other settings.
+    """
+    reply = send(f"{deployment}_{stage}", message)
+    return send(f"{deployment}_ar", FOR_DIT + message) if reply == REDIRECT else reply
 
 
 def read_reply(data: bytes, expected: Any) -> Any:

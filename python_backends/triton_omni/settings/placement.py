@@ -25,7 +25,7 @@ def inner_stages(settings: Settings) -> list[str]:
 
 
 def shares_a_process(settings: Settings) -> bool:
-    """Whether `bagel_ar` runs the DiT stage too, for which `bagel_dit` then only relays."""
+    """Whether `bagel_ar` runs the DiT stage too, so that `bagel_dit` only redirects its callers."""
     return (
         bool(settings.share_weights) and settings.ar_engine == "pytorch" and len(inner_stages(settings)) == 2
     )

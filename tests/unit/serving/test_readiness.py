@@ -6,13 +6,15 @@ import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import pytest
 
 from tests.support.install import ROOT
 from triton_omni.api.errors import Overloaded, Reason, RequestError
 from triton_omni.jobs.messages import Failure
-from triton_omni.rpc.control import Instruction, Status
+from triton_omni.rpc.control import Instruction
+from triton_omni.runtime.metrics import Metrics
 from triton_omni.serving.common.loaded_models import DrainMark
 from triton_omni.serving.triton.backend.call_gate import CallGate
 
@@ -68,7 +70,7 @@ def test_no_model_that_a_drain_calls_can_say_that_it_is_not_ready(stand_in: Simp
 
 def model_in(folder: Path, module: str, name: str) -> Any:
     model = getattr(ours(module), name)()
-    model.draining = DrainMark(folder)
+    model.draining, model.metrics = DrainMark(folder), Metrics()
     return model
 
 
@@ -77,7 +79,7 @@ def test_a_server_is_ready_until_it_is_told_to_drain(
     stand_in: SimpleNamespace, tmp_path: Path, reporter: tuple[str, str]
 ) -> None:
     asked, told = model_in(tmp_path, *reporter), model_in(tmp_path, "stages", "Dit")
-    told._stage = SimpleNamespace(control=lambda instruction: Status(busy=True, lost_stages=()))
+    told._stages = {"dit": mock.Mock(**{"endpoint.busy": True})}
     told._control(Instruction())
     assert asked.is_ready() is True  # Triton takes nothing but a bool
     assert told._control(Instruction(refuse_new=Failure.of(Overloaded("shutting down")))).busy

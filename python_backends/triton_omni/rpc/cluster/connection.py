@@ -76,8 +76,8 @@ class ReplicaConnection:
         while self.listed and not self._closed.is_set():
             pause_s = _ROUND_S
             try:
-                model = f"{self._handshake.settings.name}_{self._stage}"
-                call = partial(self._transport.call, model, timeout_s=_CALL_S)
+                send = partial(self._transport.call, timeout_s=_CALL_S)
+                call = partial(wire.call_stage, send, self._handshake.settings.name, self._stage)
                 self._hold_session(StageCaller(call, self._secret))
             except (ConnectionError, Overloaded) as error:
                 self._suspended = getattr(error, "detail", str(error))

@@ -135,7 +135,7 @@ class Watchdog:
                 return self._behind(status.lost_stages[0], model)
             silent[model] = 0 if status else silent[model] + 1
             if silent[model] >= _SILENT_CHECKS:
-                return self._behind(model, model) if model == "dit" else model
+                return model
         return None
 
     def _behind(self, stage: str, caller: str) -> str:

@@ -4,6 +4,7 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -44,8 +45,7 @@ class CoordinatorModel(WorkerModel):
         self.cleanup.callback(self._store.close)
         secret = self.folder.secret()
         inner = {
-            name: StageCaller(tensors.caller(self.model_name(name)), secret)
-            for name in inner_stages(self.settings)
+            name: StageCaller(partial(self.call_stage, name), secret) for name in inner_stages(self.settings)
         }
         self._identities = {name: identity(name, self.checkpoint, self.settings) for name in inner}
         self._stages = {

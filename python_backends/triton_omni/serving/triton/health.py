@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from triton_omni.api.errors import InvalidArgument, StageFailed
+from triton_omni.api.errors import InvalidArgument, RequestError, StageFailed, blame
 from triton_omni.api.request import HEALTH
 from triton_omni.rpc.control import Instruction, instruct
 from triton_omni.runtime.metrics import Metric
@@ -36,5 +36,8 @@ class HealthModel(BackendModel):
         for stage in inner_stages(self.settings):
             if instruct(self.folder.control_socket(stage), Instruction()) is None:  # a call would hang
                 raise StageFailed(f"{stage}: it does not answer")
-            self.ping(stage, message=HEALTH)
+            try:
+                self.call_stage(stage, HEALTH)
+            except RequestError as error:
+                raise blame(stage, error) from None
         return b"ok"

@@ -12,8 +12,7 @@ from triton_omni.pipeline.self_check.check import SelfCheck
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import identity, mismatch
-from triton_omni.rpc.control import Instruction, Status
-from triton_omni.runtime.metrics import Metrics, record_counts
+from triton_omni.runtime.metrics import Metrics
 from triton_omni.serving.triton.backend.worker import Service
 
 _log = logging.getLogger(__name__)
@@ -82,9 +81,3 @@ class StageService(Service):
             if error.reason is not Reason.KV_LOST:  # only a store that answers can say that
                 raise
         return b"ok"
-
-    def control(self, instruction: Instruction) -> Status:
-        record_counts(self._metrics, instruction.counts)
-        if instruction.refuse_new:
-            self.endpoint.refuse_new(instruction.refuse_new)
-        return Status(busy=self.endpoint.busy, lost_stages=())

@@ -16,6 +16,7 @@ import triton_python_backend_utils as pb_utils
 from triton_omni.api.errors import RequestError, SetupError, blame
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.rpc import wire
 from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.threads import spawn
@@ -101,6 +102,9 @@ class BackendModel:
         """A model that has been loaded again is ready under its name, but in another process."""
         is_latest = self.loaded.pid(self.name) == os.getpid()
         return is_latest and calls.is_ready(self.model_name(self.name))
+
+    def call_stage(self, stage: str, message: bytes) -> bytes:
+        return wire.call_stage(lambda to, data: tensors.caller(to)(data), self.settings.name, stage, message)
 
     def ping(self, part: str, **inputs: bytes) -> None:
         try:
