@@ -71,19 +71,13 @@ class TritonArgs:
 
 def read_triton_args(arguments: Sequence[str]) -> TritonArgs:
     parser = _Parser(add_help=False)  # like Triton's getopt_long, it takes the start of a flag for the flag
-    for name in ("http", "grpc", "metrics", "sagemaker", "vertex-ai"):
-        parser.add_argument(f"--allow-{name}", type=_is_on)
-    for name in ("http-address", "grpc-address", "metrics-address", "grpc-port"):
-        parser.add_argument(f"--{name}")
-    parser.add_argument("--trace-config", action="append")
     parser.add_argument("--model-repository", "--model-store", action="append")
-    parser.add_argument("--model-control-mode")
-    parser.add_argument("--load-model", action="append")
-    parser.add_argument("--grpc-restricted-protocol", action="append")
-    parser.add_argument("--grpc-use-ssl", type=_is_on)
     parser.add_argument("--grpc-use-ssl-mutual", type=_is_on, action=_Mutual)
-    for name in ("server-cert", "server-key", "root-cert"):
-        parser.add_argument(f"--grpc-{name}")
+    for name, default in vars(TritonArgs()).items():
+        if name not in ("model_repository", "grpc_use_ssl_mutual"):
+            action = "append" if isinstance(default, list) else "store"
+            kind = _is_on if isinstance(default, bool) else str
+            parser.add_argument(f"--{name.replace('_', '-')}", action=action, type=kind)
     return parser.parse_known_args(arguments, TritonArgs())[0]
 
 

@@ -12,7 +12,24 @@ from triton_omni.settings import Settings
 from triton_omni.settings.placement import local_replicas
 
 _log = logging.getLogger(__name__)
+
 _FIRST_S, _LONGEST_S = 1, 30
+
+
+class Backoff:
+    """Waits after each failed restart, twice as long as after the one before."""
+
+    def __init__(self, subject: str, stop: threading.Event) -> None:
+        self._subject, self._stop, self._delay_s = subject, stop, _FIRST_S
+
+    def wait_after(self, error: Exception) -> None:
+        cause = " ".join(str(error).splitlines()) or type(error).__name__
+        if self._stop.is_set():
+            _log.error("while stopping: %s", cause)
+            return
+        _log.error("%s did not restart; trying again in %d s: %s", self._subject, self._delay_s, cause)
+        self._stop.wait(self._delay_s)
+        self._delay_s = min(2 * self._delay_s, _LONGEST_S)
 
 
 @contextmanager
@@ -41,32 +58,18 @@ def _keep(
     stop: threading.Event,
     fail: Callable[[Exception], None],
 ) -> None:
-    has_worked, waits = False, delays()
+    backoff = None  # until the first start has succeeded
     while not stop.is_set():
         try:
             with closing(TritonProcess(settings, folder, replica=index)) as server:
                 if server.wait_until_ready(stop):
-                    has_worked, waits = True, delays()
+                    backoff = Backoff(f"replica dit-{index}", stop)
                     server.output.show(past=False)
                     if part := server.watchdog.watch(stop):
                         news = f"its {part} process has died or stopped answering"
                         _log.error(with_limit(f"replica dit-{index}: {news}; starting it again"))
         except Exception as error:
-            if not has_worked:
+            if backoff is None:
                 fail(error)
                 return
-            delay_s, cause = next(waits), describe(error)
-            _log.error("replica dit-%d did not restart; trying again in %d s: %s", index, delay_s, cause)
-            stop.wait(delay_s)
-
-
-def delays() -> Iterator[int]:
-    delay_s = _FIRST_S
-    while True:
-        yield delay_s
-        delay_s = min(2 * delay_s, _LONGEST_S)
-
-
-def describe(error: Exception) -> str:
-    """On one line, whatever its kind."""
-    return " ".join(str(error).splitlines()) or type(error).__name__
+            backoff.wait_after(error)

@@ -19,7 +19,6 @@ from triton_omni.runtime.address_space import require_room_for_a_server, with_li
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.serving.common.log import count_dropped_lines
-from triton_omni.serving.launcher import restarts
 from triton_omni.serving.launcher.ports import (
     announce_ports,
     check_ports,
@@ -29,7 +28,7 @@ from triton_omni.serving.launcher.ports import (
 )
 from triton_omni.serving.launcher.process import TICK_S, TritonProcess, raise_descriptor_limit
 from triton_omni.serving.launcher.repository import resolve
-from triton_omni.serving.launcher.restarts import keep_replicas
+from triton_omni.serving.launcher.restarts import Backoff, keep_replicas
 from triton_omni.serving.launcher.tls_files import check_tls_files
 from triton_omni.serving.launcher.watchdog import TRITON, Watchdog
 from triton_omni.settings import Settings, split_address
@@ -79,21 +78,22 @@ class _Supervisor:
     ) -> None:
         self._settings, self._flags, self._channel, self._metrics = settings, flags, channel, metrics
         self._ready, self._stop = ready, stop
-        self._has_served, self._needs_plan, self._delays = False, False, restarts.delays()
+        self._backoff: Backoff | None = None  # until the first start has succeeded
+        self._needs_plan = False
 
     def run(self) -> None:
         """Only the first start can fail for good. What has worked once is tried until it works again."""
         while not self._stop.is_set():
             try:
                 with ExitStack() as running:
-                    server = self._restart(running) if self._has_served else self._start(running)
+                    server = self._restart(running) if self._backoff else self._start(running)
                     if not self._stop.is_set():
                         self._open(server)
                         self._serve(server)
             except Exception as error:
                 self._ready.clear()
-                if self._has_served:
-                    self._wait_after(error)
+                if self._backoff:
+                    self._backoff.wait_after(error)
                 elif isinstance(error, OSError):
                     raise SetupError(f"cannot start {TRITON}: {error}") from None
                 else:
@@ -104,7 +104,7 @@ class _Supervisor:
         return server
 
     def _restart(self, running: ExitStack) -> TritonProcess:
-        """With the engine that has worked, as what fails now is no fault of the engine's."""
+        """Keep the engine that has worked, because a failure now has another cause."""
         if not _wait_for_master(self._settings, self._stop, 0):
             _log.warning("waiting for Mooncake's master at %s", self._settings.mooncake_master)
             _wait_for_master(self._settings, self._stop, math.inf)
@@ -123,7 +123,7 @@ class _Supervisor:
             self._channel.connect()
             self._channel.outage = None
         server.watchdog.report(self._metrics)  # so that every counter exists from the start
-        self._has_served, self._delays = True, restarts.delays()
+        self._backoff = Backoff("the server", self._stop)
         self._ready.set()
         announce_ports(self._settings, self._flags)
         if self._settings.model is None:
@@ -145,14 +145,6 @@ class _Supervisor:
         if self._channel:
             self._channel.outage = outage(part)
         abandon(server, part, self._settings)
-
-    def _wait_after(self, error: Exception) -> None:
-        if self._stop.is_set():
-            _log.error("while stopping: %s", restarts.describe(error))
-            return
-        delay_s = next(self._delays)
-        _log.error("the server did not restart; trying again in %d s: %s", delay_s, restarts.describe(error))
-        self._stop.wait(delay_s)
 
 
 def _start(
