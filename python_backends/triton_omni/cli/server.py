@@ -40,7 +40,7 @@ def serve(config: Path | None, triton_args: tuple[str, ...], **values: object) -
     in_file = servers_defaults() | (read_config_file(config) if config else {})  # once, as it may be a pipe
     settings = _with_keys_from_environment(in_file, values)
     if settings.openai_port and not settings.api_key and "api_key" in in_file:
-        # A template's variable was unset, or the key begins with #.
+        # This happens if a template's variable was unset, or if the key begins with #.
         blank = f"api_key in {config} is empty"
         if not is_loopback(settings.host):
             raise SetupError(f"{blank}; give a key, or delete that line to let anybody call {settings.host}")
@@ -69,7 +69,7 @@ def _with_keys_from_environment(in_file: dict[str, object], values: dict[str, ob
 
 
 def _key_matters(settings: Settings, key: str) -> bool:
-    """Servers may share one environment, but whoever has set a key expects `--host` to open no way in."""
+    """Servers may share an environment, so the key counts only with the OpenAI port or an open front."""
     if settings.openai_port:
         return True
     return (

@@ -1,4 +1,4 @@
-"""`--ar-engine auto`. It is settled outside the models, as the memory plan depends on it."""
+"""Resolves `--ar-engine auto`. This happens before the models load, as the memory plan depends on it."""
 
 import importlib.util
 import logging
@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 def choose_engine(asked: MemoryPlan) -> MemoryPlan:
-    """As far as can be known before anything loads. The rest is for `fall_back`."""
+    """Choose from what is known before anything loads. `fall_back` handles a start that fails."""
     if asked.settings.ar_engine != "auto":
         return asked
     other = asked.changed(ar_engine="pytorch")
@@ -27,7 +27,7 @@ def choose_engine(asked: MemoryPlan) -> MemoryPlan:
 
 
 def fall_back(settings: Settings, error: SetupError) -> Settings:
-    """After a start that failed: the settings to plan with next. Without any, raise the error."""
+    """Return the settings to try after a failed start, or raise `error` if there are none."""
     if (fallback := PlannedSettings.of(settings).fallback) is None:
         raise error
     _warn(f"the start with TensorRT-LLM failed: {error}")
@@ -47,7 +47,7 @@ def _obstacle(asked: MemoryPlan) -> str | None:
         return "the model does not fit in memory with TensorRT-LLM"
     if not fits(asked, ar_engine="pytorch"):
         return None
-    # It cannot share weights, which costs more than any engine could win.
+    # TensorRT-LLM cannot share weights. If that forces offloading or shorter requests, PyTorch is better.
     theirs, ours = (fit(asked.changed(ar_engine=engine)) for engine in ("trtllm", "pytorch"))
     if theirs.settings.offload and not ours.settings.offload:
         return "TensorRT-LLM would leave no room for the image expert on the GPU"

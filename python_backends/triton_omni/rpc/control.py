@@ -1,4 +1,4 @@
-"""How the launcher steers the models that hold requests: sockets in the run folder, out of clients' reach."""
+"""The launcher's RPC to the models. Its sockets are in the run folder, where clients cannot reach them."""
 
 import socket
 import socketserver
@@ -17,19 +17,19 @@ _TIMEOUT_S = 2
 
 
 class Instruction(Struct, frozen=True):
-    """An empty one only asks for the status."""
+    """What the launcher tells a model. An empty instruction only asks for the status."""
 
     refuse_new: Failure | None = None
     fail_admitted: Failure | None = None
     dead_stage: str | None = None
-    counts: tuple[Count, ...] = ()  # the launcher's own
+    counts: tuple[Count, ...] = ()  # the launcher's counters, for the model to publish
 
 
 class Status(Struct, frozen=True):
     busy: bool  # an admitted request has not had its answer yet
     lost_stages: tuple[str, ...]
-    engine_failure: str | None = None  # in its self-check with a DiT stage of another server
-    engine_has_passed: bool = False  # that check, with any of them
+    engine_failure: str | None = None  # why the AR engine failed its self-check with another server's DiT
+    engine_has_passed: bool = False  # the AR engine has passed that check with at least one replica
 
 
 class ControlServer(socketserver.UnixStreamServer):
@@ -54,7 +54,7 @@ class ControlServer(socketserver.UnixStreamServer):
 
 
 def instruct(path: Path, instruction: Instruction) -> Status | None:
-    """None means that the model does not answer."""
+    """Return the model's status, or None if it does not answer."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_TIMEOUT_S)

@@ -1,10 +1,10 @@
-"""A worker in another process.
+"""The client of a worker in another process.
 
 One thread sends all commands and one polls for all events, so no request's thread ever enters a call.
-That matters: Triton never answers a call whose model died after returning early.
+A request could hang there, as Triton never answers a call whose model died after returning early.
 
-Commands never wait for the lock under which events are passed on. Else the more events the jobs sent,
-the later their aborts would stop them.
+Commands never wait for the lock under which events are delivered. Otherwise a job that sends many events
+would delay its own abort.
 """
 
 import logging
@@ -28,7 +28,7 @@ _RESTARTED = "it was restarted"
 @dataclass
 class _OpenJob:
     emit: Emit
-    session: str = ""  # the one that has it, once the worker has said so
+    session: str = ""  # the session that has the job, once the worker has replied
     abort_is_queued: bool = False
 
 
@@ -47,14 +47,14 @@ class RemoteWorker:
     ) -> None:
         """The worker counts as lost after `silence_s` without a heartbeat, or a `ConnectionError` of `call`.
 
-        The next heartbeat ends that, unless this is bound to the `session` that a `Hello` gave `caller`.
-        With an `identity`, a worker that has another refuses every job.
+        The next heartbeat restores it, unless this client is bound to the `session` of a `Hello`.
+        If `identity` is given, a worker with a different identity refuses every job.
         """
         self.name = name
         self.lost: str | None = None  # the reason
         self._call, self._secret, self._silence_s = call, secret, silence_s
         self._lock, self._starting = threading.RLock(), threading.Lock()
-        self._jobs: dict[str, _OpenJob] = {}  # added to without the lock, so loops take a copy
+        self._jobs: dict[str, _OpenJob] = {}  # `submit` adds without the lock, so loops take a copy
         self._commands: Inbox[wire.Submit | wire.Abort | None] = Inbox()
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -69,7 +69,7 @@ class RemoteWorker:
         return bool(self._jobs)
 
     def start(self) -> None:
-        """Not done on construction, as Triton allows no call while it is loading models."""
+        """Start the threads. The constructor cannot, as Triton allows no call while it loads models."""
         with self._starting:
             if not self._threads:
                 with self._lock:
@@ -85,7 +85,7 @@ class RemoteWorker:
             self._commands.put(wire.Submit(self._secret, job, self._caller, self._bound_to, self._identity))
 
     def abort(self, job_id: str) -> None:
-        """It may be repeated at any rate: the queue holds one for each job."""
+        """Callers may repeat this at any rate, as at most one abort for each job is queued."""
         if (job := self._jobs.get(job_id)) and not job.abort_is_queued:
             job.abort_is_queued = True
             self._commands.put(wire.Abort(self._secret, job_id))
@@ -100,7 +100,7 @@ class RemoteWorker:
             raise blame(self.name, error) from None
 
     def lose(self, reason: str) -> None:
-        """Fail every job by name, now."""
+        """Mark the worker as lost, and fail all of its jobs with `reason`."""
         with self._lock:
             if self._bound_to:
                 self._closed.set()
@@ -119,7 +119,7 @@ class RemoteWorker:
             thread.join(2 * wire.POLL_WAIT_S)
 
     def _greet(self) -> None:
-        """Any two versions can read this, so it also names a protocol that differs."""
+        """Raise if the worker's identity or protocol differs. Every version can read a `Hello`."""
         if self._identity:
             self._call(wire.encode(wire.Hello(self._secret, f"{self._caller}-probe", self._identity)))
 
@@ -175,7 +175,7 @@ class RemoteWorker:
                 self._receive(reply, accepted)
 
     def _note_unloaded(self, jobs: Iterable[str], error: RequestError) -> None:
-        """That is no silence. New jobs find out for themselves, so the first after a load succeeds."""
+        """Fail an unloaded model's jobs, but do not mark it lost, so the first job after a load succeeds."""
         with self._lock:
             self._unheard_s, self.lost = 0.0, None
             for job_id in jobs:
@@ -204,7 +204,7 @@ class RemoteWorker:
     def _watch(self) -> None:
         while not self._closed.wait(_RETRY_S):
             with self._lock:
-                self._unheard_s += _RETRY_S  # not by the clock, which runs on while a container is paused
+                self._unheard_s += _RETRY_S  # a clock would also count the time that a container is paused
                 if self._unheard_s >= self._silence_s:
                     if not self.lost:
                         self.lose(f"it has not answered for {self._silence_s:g} s")

@@ -1,7 +1,7 @@
-"""What crosses BLS, and gRPC between hosts: one MessagePack `message` in, one `reply` out.
+"""The messages of BLS calls, and of gRPC between hosts. A call sends a `message` and gets a `reply`.
 
-Nothing is ever unpickled. Clients can reach the inner models, so all but a `RequestPayload` and
-`HEALTH` must carry a secret: the server's own, or between hosts the cluster's.
+Both are MessagePack; nothing is unpickled. Clients can reach the inner models, so every message except
+`RequestPayload` and `HEALTH` carries a secret: the server's own, or between hosts the cluster's key.
 """
 
 from collections.abc import Callable
@@ -21,13 +21,13 @@ FOR_DIT = b"dit:"  # precedes a message to the AR model that is for the DiT stag
 
 
 class Submit(Message, frozen=True):
-    """The reply is the id of the session that has the job."""
+    """Start a job. The reply is the id of the session that has the job."""
 
     secret: str
     job: Job
     caller: str = ""
-    session: str = ""  # if given, the job is for this one only
-    identity: dict[str, str] | None = None  # as in `Hello`, for a callee that may be loaded again unseen
+    session: str = ""  # if given, no other session may take the job
+    identity: dict[str, str] | None = None  # as in `Hello`; the callee may have been reloaded since
 
 
 class Abort(Message, frozen=True):
@@ -50,12 +50,12 @@ class Events(Message, frozen=True):
     last: int
     events: tuple[Event, ...]
     draining: bool = False
-    other_jobs: int = 0  # those of other callers
+    other_jobs: int = 0  # the number of other callers' jobs
     counts: tuple[Count, ...] = ()  # since the last reply, from a server that has no metrics port
 
 
 class Hello(Message, frozen=True):
-    """Begin a new session, whose id is the reply. Any two versions must meet, so this never changes."""
+    """Begin a session. The reply is its id. Every version must read this message, so it never changes."""
 
     secret: str
     caller: str
@@ -72,7 +72,7 @@ class Read(Message, frozen=True):
 class Findings(Message, frozen=True):
     """One stage's half of the self-check."""
 
-    subject: str = ""  # empty if it made none
+    subject: str = ""  # empty if the stage ran no self-check
     tensors: bytes = b""  # safetensors
 
 
@@ -81,7 +81,7 @@ class ShowFindings(Message, frozen=True):
 
 
 class Compare(Message, frozen=True):
-    """Hold the other stage's findings against the callee's. The reply is the error, or nil if it cannot."""
+    """Compare these findings with the callee's. The reply is the error, or nil if they are not comparable."""
 
     secret: str
     findings: Findings
@@ -106,7 +106,7 @@ def call_stage(send: Callable[[str, bytes], bytes], deployment: str, stage: str,
 
 
 def read_reply(data: bytes, expected: Any) -> Any:
-    """Triton's errors carry only text, so a failure whose reason may matter comes as the reply."""
+    """Decode a reply, or raise the `Failure` in it. Triton's own errors would lose the failure's reason."""
     if isinstance(reply := decode(data, expected | Failure), Failure):
         raise reply.error
     return reply

@@ -1,1 +1,1 @@
-"""What all processes share: settings, metrics and the messages between them. None of it imports torch."""
+"""Threads, files, signals, limits and metrics for every process. This package does not import torch."""

@@ -1,4 +1,4 @@
-"""Living under `ulimit -v`, which counts what a process has reserved and may never use."""
+"""Support for `ulimit -v`, which counts the addresses that a process reserves, even if it never uses them."""
 
 import ctypes
 import os
@@ -16,14 +16,14 @@ _SYMPTOMS = re.compile(
 
 
 def limit_arenas() -> None:
-    """For us and our children. glibc would reserve 64 MiB for each thread, and for up to 8 threads a core."""
+    """Cap malloc's arenas, in child processes too. glibc reserves 64 MiB for each, and makes 8 a core."""
     if limit() is not None and "MALLOC_ARENA_MAX" not in os.environ:
         os.environ["MALLOC_ARENA_MAX"] = str(_ARENAS)
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
 
 
 def require_room_for_a_server() -> None:
-    """Libraries that run out as they load may wait or retry for ever."""
+    """Refuse a low limit early, because a library that runs out as it loads may hang."""
     if (size := limit()) is not None and size < _LEAST_GIB << 30:
         raise SetupError(f"{_allowance(size)}, and a server needs at least {_LEAST_GIB} GiB")
 

@@ -1,4 +1,4 @@
-"""Files that other processes, or later runs, read."""
+"""Writes the files that other processes, or later runs, read."""
 
 import ctypes
 import errno
@@ -26,13 +26,13 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def append(path: Path, content: bytes) -> None:
-    """All of it, or none."""
+    """Append all of `content`, or leave the file as it was."""
     with _appended(path, content):
         pass
 
 
 def write_in_place(files: Mapping[Path, bytes]) -> None:
-    """For paths that a user names, which may be links, pipes or mount points, and so cannot be replaced.
+    """Write to paths that a user names. They may be links, pipes or mount points, so they cannot be replaced.
 
     Every file grows to its new size before any is overwritten, so a full disk leaves them as they were.
     """
@@ -50,7 +50,7 @@ def write_in_place(files: Mapping[Path, bytes]) -> None:
 
 @contextmanager
 def _appended(path: Path, content: bytes) -> Iterator[None]:
-    """Undone if this or the block fails."""
+    """Append `content`, and undo that if the write or the block fails."""
     size = path.stat().st_size if path.exists() else None
     try:
         with _writing(path), path.open("ab") as file:
@@ -74,7 +74,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def memory_file(name: str) -> io.FileIO:
-    """An empty file in memory, which is freed when the last process closes it."""
+    """Create an empty file in memory, which is freed when the last process closes it."""
     # A Python that was built for an old glibc, as conda-forge's is, has no `os.memfd_create`.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
@@ -83,7 +83,7 @@ def memory_file(name: str) -> io.FileIO:
 
 
 def path_of(file: io.FileIO) -> Path:
-    """Where this user's other processes can open `file`, for as long as it is open here."""
+    """Return a path at which this user's other processes can open `file` while it is open here."""
     return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 

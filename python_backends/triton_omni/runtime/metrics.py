@@ -1,4 +1,4 @@
-"""What is measured. Serving reports it on Triton's metrics port; elsewhere it is dropped."""
+"""The list of metrics. A server reports them on Triton's metrics port; elsewhere they are dropped."""
 
 import logging
 import threading
@@ -51,7 +51,7 @@ class Metrics:
 
 
 class BufferedMetrics(Metrics):
-    """For a process that has no metrics port. The coordinator reports its counts."""
+    """Collects the counters of a process that has no metrics port, for a Triton model to report."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -75,6 +75,6 @@ def record_counts(metrics: Metrics, counts: Iterable[Count]) -> None:
 
 
 def count_failure(metrics: Metrics, request_id: str, modality: str, error: RequestError) -> None:
-    """Once for each request, wherever it ends."""
+    """Count and log a failed request. Call this once for each request, wherever it ends."""
     metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome=error.code)
     _log.info("request %s: %s", request_id, error)

@@ -1,7 +1,7 @@
 """One server's private folder in /dev/shm: its KV store, and whatever else its processes share.
 
 Each of its processes holds a lock on the folder, which the kernel drops however the process ends.
-So a folder that nobody has locked is a leftover, and any other is not.
+So a folder is a leftover exactly when nobody has locked it.
 """
 
 import fcntl
@@ -39,19 +39,19 @@ class RunFolder:
 
     @classmethod
     def of_model(cls, model: str, path: Path) -> "RunFolder":
-        """For Triton's model processes. Those that our launcher did not render agree through their parent."""
+        """Join a Triton model's folder. Without our launcher, the id is derived from Triton's process."""
         if f"triton-omni-{(run_id := os.environ.get(ENVIRONMENT_VARIABLE))}" in path.parts:
             return cls(run_id)
         started = Path(f"/proc/{os.getppid()}/stat").read_bytes().rpartition(b")")[2].split()[19]
         server = f"{Path('/proc/self/ns/pid').readlink()} {os.getppid()} {started!r}"
-        deployment = model.rpartition("_")[0]  # two in one server share nothing
+        deployment = model.rpartition("_")[0]  # two deployments in one server share nothing
         return cls(hashlib.sha256(f"{server} {deployment}".encode()).hexdigest()[:16])
 
     def control_socket(self, model: str) -> Path:
         return self.path / f"control-{model}"
 
     def secret(self) -> str:
-        """Known to this server's processes, and to no client."""
+        """Return a secret that this server's processes share, and that no client knows."""
         file, draft = self.path / "secret", self.path / f"secret-{os.getpid()}"
         draft.touch(0o600)
         draft.write_text(secrets.token_hex(16))
@@ -64,7 +64,7 @@ class RunFolder:
         return shutil.disk_usage(self.path).free
 
     def store_bytes(self, wanted: int | None) -> int:
-        """The KV store's budget."""
+        """Return the KV store's budget, or raise if `wanted` does not fit."""
         free = self.free_bytes()
         if wanted is not None and wanted > free:
             raise SetupError(
@@ -80,7 +80,7 @@ class RunFolder:
 
 
 def default_store_bytes() -> int:
-    """It leaves room for Triton, whose tensors pass through the same file system."""
+    """Leave room for Triton, whose tensors pass through the same file system."""
     return shutil.disk_usage(_ROOT).free // 2
 
 

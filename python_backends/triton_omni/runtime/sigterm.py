@@ -15,14 +15,14 @@ def ending_signals() -> list[signal.Signals]:
 
 
 def unwind_on_sigterm() -> None:
-    """So that a private server is stopped."""
+    """Raise `SystemExit` on these signals, so that clean-up code stops a private server."""
     for number in ending_signals():
         signal.signal(number, _unwind)
 
 
 @contextmanager
 def exiting_at_once_on_sigterm(clean_up: Callable[[], None]) -> Iterator[None]:
-    """For a block whose threads would hold up unwinding. An embedding program's own handler is left alone."""
+    """Exit without unwinding, which the block's threads would delay. An embedding program's handler stays."""
 
     def end(number: int, _: object) -> None:
         try:

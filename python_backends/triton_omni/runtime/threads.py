@@ -1,4 +1,4 @@
-"""Threads that never keep a process alive, so that a call that is stuck cannot either."""
+"""Daemon threads, so that a stuck call cannot keep a process alive, and the queue that feeds them."""
 
 import atexit
 import queue
@@ -11,11 +11,11 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import TypeVar
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _EXIT_WAIT_S = 1.0
 _copies: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
-_Item = TypeVar("_Item")
 
 
 def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -25,18 +25,18 @@ def spawn(name: str, target: Callable[..., object], *arguments: object) -> threa
 
 
 def report_crash(error: Exception) -> None:
-    """As if it had ended a thread. A server then restarts the model."""
+    """Report `error` as if it had ended a thread. A server then restarts the model."""
     threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
 
 
 def spawn_copy(name: str, copy: Callable[[], object]) -> None:
-    """A thread each, so that a copy that is stuck delays no other."""
+    """Give each copy its own thread, so that a stuck copy delays no other."""
     _copies.add(spawn(name, copy))
 
 
 @atexit.register
 def _join_copies() -> None:
-    """One that has reported still frees its tensors, and torch aborts if Python exits meanwhile."""
+    """Wait for finished copies to free their tensors, because torch aborts if Python exits meanwhile."""
     deadline = time.monotonic() + _EXIT_WAIT_S
     for thread in list(_copies):
         thread.join(max(deadline - time.monotonic(), 0))

@@ -12,7 +12,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def is_loopback(host: str) -> bool:
-    """A name counts only if all of its addresses do."""
+    """A host name counts as loopback only if all of its addresses are."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
@@ -25,7 +25,7 @@ def with_port(host: str, port: int) -> str:
 
 
 def triton_host(settings: Settings) -> str:
-    """Triton's ports take no API key, so beside one `host` does not open them."""
+    """Triton's ports cannot check an API key, so they stay on loopback if one is set."""
     if settings.triton_host:
         return settings.triton_host
     return LOOPBACK if settings.api_key and not is_loopback(settings.host) else settings.host
@@ -45,19 +45,19 @@ def address_flags(settings: Settings) -> list[str]:
 
 
 def launched_args(settings: Settings, extra_flags: Sequence[str]) -> TritonArgs:
-    """As the Triton of `serve` reads them: the flags after `--` come last, and win."""
+    """Parse the flags that `serve` gives Triton. Those after `--` come last, and win."""
     return read_triton_args([*address_flags(settings), *extra_flags])
 
 
 def grpc_target(settings: Settings, extra_flags: Sequence[str]) -> str:
-    """Where this host reaches that Triton's gRPC port."""
+    """Return the address at which this host reaches Triton's gRPC port."""
     args = launched_args(settings, extra_flags)
     host = {"0.0.0.0": LOOPBACK, "[::]": "[::1]"}.get(args.grpc_address, args.grpc_address)
     return f"{host}:{args.grpc_port}"
 
 
 def refuse_open_ports(args: TritonArgs) -> None:
-    """For a stage server without the cluster's key, whose stages would take jobs from anybody."""
+    """Keep a stage server without the cluster's key on loopback, as it would take jobs from anybody."""
     for port, address in args.listeners.items():
         host = address.removeprefix("ipv4:").removeprefix("ipv6:").strip("[]")
         if not (address.startswith("unix:") or is_loopback(host)):

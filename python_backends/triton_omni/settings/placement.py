@@ -13,26 +13,26 @@ REPLICA_VARIABLE = "TRITON_OMNI_REPLICA"
 
 
 def local_replicas(settings: Settings) -> range:
-    """The indices in `dit_devices` of the replicas that have a server of their own."""
+    """Return the indices in `dit_devices` of the replicas that have a server of their own."""
     count = len(settings.dit_devices)
     return range(count if count > 1 or settings.dit_url else 0)
 
 
 def inner_stages(settings: Settings) -> list[str]:
-    """The stages that are models of this host's main server."""
+    """Return the stages that are models of this host's main server."""
     runs_dit = settings.runs("dit") and not local_replicas(settings)
     return [stage for stage, here in (("ar", settings.runs("ar")), ("dit", runs_dit)) if here]
 
 
 def shares_a_process(settings: Settings) -> bool:
-    """Whether `bagel_ar` runs the DiT stage too, so that `bagel_dit` only redirects its callers."""
+    """Return whether `bagel_ar` runs the DiT stage too, so that `bagel_dit` only redirects its callers."""
     return (
         bool(settings.share_weights) and settings.ar_engine == "pytorch" and len(inner_stages(settings)) == 2
     )
 
 
 def cluster_secret(settings: Settings) -> str:
-    """For Triton's processes, whose parameters never hold the key."""
+    """Read the cluster's key from the environment, as a model's parameters never hold it."""
     return os.environ.get(CLUSTER_KEY_VARIABLE, "") if settings.spans_hosts else ""
 
 

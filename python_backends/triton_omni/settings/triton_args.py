@@ -1,4 +1,4 @@
-"""Those of tritonserver's own arguments that our parts must follow."""
+"""Parses those of tritonserver's own arguments that affect our code."""
 
 import argparse
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class TritonArgs:
 
     @property
     def grpc_metadata(self) -> tuple[tuple[str, str], ...]:
-        """What Triton asks of those who call `inference` and `health`, from each `PROTOCOLS:KEY=VALUE`."""
+        """The headers that `inference` and `health` calls must carry, from each `PROTOCOLS:KEY=VALUE`."""
         metadata = []
         for restriction in self.grpc_restricted_protocol:
             protocols, _, secret = restriction.partition(":")
@@ -70,7 +70,7 @@ class TritonArgs:
 
 
 def read_triton_args(arguments: Sequence[str]) -> TritonArgs:
-    parser = _Parser(add_help=False)  # like Triton's getopt_long, it takes the start of a flag for the flag
+    parser = _Parser(add_help=False)  # like Triton's getopt_long, it accepts abbreviated flags
     parser.add_argument("--model-repository", "--model-store", action="append")
     parser.add_argument("--grpc-use-ssl-mutual", type=_is_on, action=_Mutual)
     for name, default in vars(TritonArgs()).items():

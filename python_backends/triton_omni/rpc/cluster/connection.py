@@ -1,4 +1,4 @@
-"""One replica in another server: after a handshake it is used until it is lost, and then greeted again."""
+"""The connection to one replica in another server. It repeats the handshake whenever the replica is lost."""
 
 import logging
 import secrets
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 _ROUND_S = 0.25
 _REFUSED_S = 2
-_CALL_S = 8  # longer than the store retries, so that a stage can say that it has none
+_CALL_S = 8  # longer than the store's retries, so that a stage can report that its store is down
 _NO_HANDSHAKE = "its handshake has not ended yet"
 
 
@@ -27,9 +27,9 @@ class ReplicaConnection:
     def __init__(
         self, stage: str, name: str, address: str, secret: str, handshake: Handshake, metrics: Metrics
     ) -> None:
-        self.caller: StageCaller | None = None  # from its self-check until it is lost
+        self.caller: StageCaller | None = None  # set from the replica's self-check until it is lost
         self.other_jobs = 0
-        self.listed = True  # if not, it gets no new job, and is dropped after its last one
+        self.listed = True  # an unlisted replica gets no new job, and is dropped after its last one
         self._stage, self._name, self._secret = stage, name, secret
         self._transport = GrpcTransport(Endpoint(address))
         self._handshake, self._metrics = handshake, metrics
@@ -118,7 +118,7 @@ class ReplicaConnection:
             if self._closed.wait(_ROUND_S):
                 break
         if self._draining and not worker.lost:
-            self._closed.wait(_ROUND_S)  # it waits to hear that its last ending has arrived
+            self._closed.wait(_ROUND_S)  # the replica waits for a poll that confirms its last ending
 
     def _on_heartbeat(self, heartbeat: wire.Events) -> None:
         self._draining, self.other_jobs = heartbeat.draining, heartbeat.other_jobs

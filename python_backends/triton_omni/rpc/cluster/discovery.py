@@ -20,7 +20,7 @@ class ReplicaDiscovery:
         """`fixed` gives addresses by name. `connect` takes a name and an address."""
         self._fixed, self._connect = fixed, connect
         self._resolved: dict[str, list[str]] = {url: [] for url in urls}
-        # Replaced and never changed, so that any thread may read it.
+        # This dictionary is replaced and never mutated, so that any thread may read it.
         self._connections: dict[str, ReplicaConnection] = {}
         self._closed = threading.Event()
 
@@ -62,12 +62,12 @@ class ReplicaDiscovery:
 
 
 def _addresses_of(url: str) -> list[str]:
-    """IPv4's if there are any, or a server with both kinds would count twice."""
+    """Return only the IPv4 addresses if there are any, so that a dual-stack server counts once."""
     host, port = split_address(url)
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
-        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):  # an answer: the last address has left
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):  # the name has no address any more
             return []
         raise
     addresses = sorted({str(entry[4][0]) for entry in found})

@@ -1,4 +1,4 @@
-"""The coordinator's questions to a replica, before it gives it work."""
+"""The checks that a replica must pass before the coordinator gives it work."""
 
 import logging
 import secrets
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StageCaller:
-    """How to ask one stage."""
+    """The function that calls one stage, and the secret that the stage expects."""
 
     call: Callable[[bytes], bytes]
     secret: str
@@ -36,11 +36,11 @@ class Handshake:
     settings: Settings
     store: Store
     caller_for: Callable[[str], StageCaller | None]  # any replica of a stage that has passed `self_check`
-    failures: dict[str, str | None] = field(default_factory=dict)  # of each replica's self-check
+    failures: dict[str, str | None] = field(default_factory=dict)  # by replica; None if its self-check passed
 
     @property
     def engine_failure(self) -> str | None:
-        """Once one replica has agreed with the AR engine, a difference is the other replica's fault."""
+        """Blame the AR engine only if it has failed its self-check with every replica so far."""
         failures = list(self.failures.values())
         return failures[0] if failures and all(failures) else None
 
@@ -52,7 +52,7 @@ class Handshake:
     def self_check(self, stage: str, caller: StageCaller, name: str) -> None:
         """Have the replica compare itself with the other stage.
 
-        A DiT replica waits for the AR stage, so that each is compared. An AR stage that returns meets one.
+        Every DiT replica waits for the AR stage. An AR stage that reconnects is compared with any one DiT.
         """
         if not self.settings.self_check:
             return
@@ -75,7 +75,7 @@ class Handshake:
             _log.info("the %s AR engine passed its self-check with %s, within %.2g", engine, name, error)
 
     def check_store(self, caller: StageCaller) -> str | None:
-        """Have the replica read from this server's store. Return why it must wait: for that, or a rank."""
+        """Have the replica read our store. If the store or one of its ranks is down, return the reason."""
         with ExitStack() as cleanup:
             try:
                 blob = cleanup.enter_context(sample(self.store))
@@ -100,7 +100,7 @@ def sample(store: Store) -> Iterator[Blob]:
 
 
 def identity(stage: str, checkpoint: Checkpoint, settings: Settings) -> dict[str, str]:
-    """What a coordinator and a stage must agree on before they work together."""
+    """Return the values that a coordinator and a stage must agree on before they work together."""
     common = {**checkpoint.identity(settings), "protocol": str(wire.PROTOCOL)}
     if stage != "ar":
         adapters = sorted(checkpoint.adapters.items())

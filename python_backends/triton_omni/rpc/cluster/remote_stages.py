@@ -51,7 +51,7 @@ class RemoteStages:
         self._started_at: float | None = None
 
     def start(self) -> None:
-        """Not on construction: the handshake calls the inner stages, and Triton allows that only later."""
+        """Start the handshakes. They call the inner stages, which Triton forbids while it loads models."""
         with self._lock:
             if self._started_at is None:
                 self._started_at = time.monotonic()
@@ -59,7 +59,7 @@ class RemoteStages:
                     discovery.start()
 
     def check_health(self) -> None:
-        """After `start`. Raise unless every stage has a replica that takes work."""
+        """Raise unless every stage has a replica that takes work. Call `start` first."""
         assert self._started_at is not None
         for replicas in self.stages.values():
             while outage := replicas.outage():

@@ -1,4 +1,4 @@
-"""Any number of replicas of a stage, as one worker."""
+"""Presents any number of a stage's replicas as one worker."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -32,14 +32,14 @@ _REASONS_SHOWN = 3
 class Replica(Worker[Any], Protocol):
     @property
     def unavailable(self) -> str | None:
-        """Why it takes no work now, if it does not."""
+        """The reason why the replica takes no work, or None if it does."""
 
     @property
     def other_jobs(self) -> int:
-        """How many it runs for other fronts."""
+        """The number of jobs that the replica runs for other fronts."""
 
     def suspend(self, reason: str) -> None:
-        """Take no work until it has read from the store again, which it refuses while it lacks a rank."""
+        """Take no work until the replica has all of its ranks and has read from the store again."""
 
 
 @dataclass
@@ -61,7 +61,7 @@ class ReplicaPool:
         metrics: Metrics,
         wait_s: float = 4,
     ) -> None:
-        """`members` gives the replicas of the moment. With none that works, a job waits for `wait_s`."""
+        """`members` returns the current replicas. If none takes work, a job waits for up to `wait_s`."""
         self._stage, self._members, self._metrics, self._wait_s = stage, members, metrics, wait_s
         self._router = Router()
         self._tasks: dict[str, _Task] = {}
@@ -84,7 +84,7 @@ class ReplicaPool:
         return max(1, sum(not replica.unavailable for replica in self._members().values()))
 
     def outage(self) -> StageFailed | None:
-        """The error of a job that finds no replica, if one would find none now."""
+        """Return the error that a new job would get if no replica takes work, or else None."""
         reasons = {name: replica.unavailable for name, replica in self._members().items()}
         return None if None in reasons.values() else self._no_replica()
 
@@ -134,7 +134,7 @@ class ReplicaPool:
                 self._fail(job_id, Cancelled("the job was aborted"))
 
     def _as_displaced(self, ending: Ending) -> Ending:
-        """Mark a failure that says nothing about the job, and that another replica need not repeat."""
+        """Turn a failure that is the replica's fault into `Displaced`, so that the job is tried again."""
         task = self._tasks[ending.job_id]
         if (replica := task.replica) is None or task.aborted or not isinstance(ending, Failed):
             return ending
@@ -158,7 +158,7 @@ class ReplicaPool:
 
 
 def _dit_reads(job: StageJob) -> list[str]:
-    """The keys of the spans that a DiT job reads. An AR stage keeps none."""
+    """Return the keys of the spans that a DiT job reads. An AR stage keeps no spans."""
     if isinstance(job, DenoiseJob):
         return [ticket.blob.key for prefix in job.branches.values() for ticket in prefix]
     return [ticket.blob.key for ticket in job.prefix] if isinstance(job, ImageSpanJob) else []

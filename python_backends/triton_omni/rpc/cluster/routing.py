@@ -1,4 +1,4 @@
-"""Which replica gets which job. A pure state machine."""
+"""A pure state machine that decides which replica gets which job."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class Router:
 
     @property
     def backlog(self) -> int:
-        """The jobs that would run sooner with more replicas: all but one on each."""
+        """Count the jobs that more replicas would start sooner, which is all but one on each replica."""
         return len(self._unplaced) + len(self._placed) - len(set(self._placed.values()))
 
     def add(self, job_id: str, give_up_at: float, reads: Sequence[str] = ()) -> None:
@@ -43,7 +43,7 @@ class Router:
         placed = []
         for job_id in self._unplaced:
             resident = Counter(map(self._computed_by.get, self._reads.pop(job_id)))
-            # Equals take turns.
+            # Replicas that tie take turns.
             replica = min(usable, key=lambda name: (load[name], -resident[name], last[name]))
             self._placements += 1
             load[replica], last[replica] = load[replica] + 1, self._placements
@@ -53,5 +53,5 @@ class Router:
         return placed
 
     def overdue(self, now: float) -> list[str]:
-        """The jobs that have waited too long for any replica. They stay until they are removed."""
+        """Return the jobs that have waited too long for a replica. They stay until they are removed."""
         return [job_id for job_id, give_up_at in self._unplaced.items() if give_up_at <= now]

@@ -1,1 +1,1 @@
-"""What the launcher and Triton's models both need to know about one server."""
+"""Code that the launcher, the OpenAI routes and Triton's models share."""

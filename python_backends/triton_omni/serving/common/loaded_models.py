@@ -1,7 +1,4 @@
-"""Which process each of a server's models is, and what each stage has loaded.
-
-The launcher tells a death from an unload by the first, and the coordinator a stale cache by the second.
-"""
+"""The state of one server's models, which its processes share through files in the run folder."""
 
 import json
 import os
@@ -17,7 +14,10 @@ from triton_omni.settings.triton_args import TritonArgs, read_triton_args
 
 
 class LoadedModels:
-    """Triton starts a model that is loaded again before it stops the old one, so the later process counts."""
+    """Each model's process id, which tells a death from an unload, and the weights that each stage holds.
+
+    On a reload, Triton starts the new process before it stops the old one, so the later process counts.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -50,6 +50,12 @@ class LoadedModels:
 
 
 class DrainMark:
+    """Passes the news of a drain to the model that answers Triton's `is_ready`.
+
+    Triton also asks `is_ready` before every BLS call, and refuses the call if the answer is no. So the models
+    whose polls and jobs a drain still needs must not have that method. Triton 2.51 never calls it.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "draining"
 
@@ -66,12 +72,12 @@ def servers_args() -> TritonArgs:
 
 
 def require_loaded(deployment: str, parts: Sequence[str], loaded: LoadedModels) -> None:
-    """Where models are loaded one by one, none may be ready while all its requests would fail."""
+    """Refuse to load a model before the `parts` that it calls. Triton knows only an ensemble's own steps."""
     args = servers_args()
     if args.model_control_mode.lower() != "explicit":
         return
     missing, how = [f"{deployment}_{part}" for part in parts if not loaded.pid(part)], "first"
-    if not _server_listens():  # it is starting, and loads those that it was told to side by side
+    if not _server_listens():  # Triton is starting, and loads the models of --load-model in parallel
         asked = {f"{name}_coordinator" if name == deployment else name for name in args.load_model}
         missing, how = [model for model in missing if not asked & {model, "*"}], "too, with --load-model"
     if missing:

@@ -1,4 +1,4 @@
-"""A standard error that never blocks. When its reader falls behind, the oldest lines are dropped."""
+"""Keeps `serve`'s log from blocking or flooding. If its reader falls behind, the oldest lines are dropped."""
 
 import atexit
 import io
@@ -18,19 +18,18 @@ from typing import IO, Any
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import spawn
 
-_BACKLOG_BYTES = 4 << 20  # as much again can be on its way out
-_EXIT_S = 3
-_EVERY_S = 60
-
 _log = logging.getLogger(__name__)
 
+_BACKLOG_BYTES = 4 << 20  # the writing thread can hold as much again
+_EXIT_S = 3
+_REPEAT_S = 60
 _HELD_LINES = 2000
 # libevent prints this in a tight loop, a million times a second, for as long as the cause lasts.
 _NO_DESCRIPTORS = b"[warn] Error from accept() call: Too many open files\n"
 
 
 class DroppingWriter(io.RawIOBase):
-    """A thread of its own writes to `descriptor`, and says there how many lines each gap has cost."""
+    """Writes to `descriptor` from its own thread, and reports there how many lines it has dropped."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -103,8 +102,8 @@ class DroppingWriter(io.RawIOBase):
 
 
 def unblock_stderr() -> None:
-    """For the rest of the process, so that it covers the last error and the exit too."""
-    if (blocking := sys.__stderr__) is None or blocking is not sys.stderr:  # an embedding program's own
+    """Replace `sys.stderr` for good, so that neither the last error nor the exit can block."""
+    if (blocking := sys.__stderr__) is None or blocking is not sys.stderr:  # an embedding program set its own
         return
     writer = DroppingWriter(os.dup(blocking.fileno()))
     _reopen_without_blocking(blocking.fileno())
@@ -123,7 +122,7 @@ def count_dropped_lines(metrics: Metrics) -> None:
 
 
 def _reopen_without_blocking(descriptor: int) -> None:
-    """For native code, such as gRPC's. Setting the flag in place would set it for our parent too."""
+    """Unblock native code too, such as gRPC's. Setting the flag in place would also affect our parent."""
     with suppress(OSError):
         if stat.S_ISFIFO(os.fstat(descriptor).st_mode) or os.isatty(descriptor):
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -132,19 +131,19 @@ def _reopen_without_blocking(descriptor: int) -> None:
 
 
 class RepeatedWarning:
-    """Logged at most once a minute."""
+    """A warning that is logged at most once a minute, however often its cause recurs."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log, self._logged_at = log, -math.inf
 
     def log(self, message: str, *arguments: object) -> None:
-        if time.monotonic() - self._logged_at >= _EVERY_S:
+        if time.monotonic() - self._logged_at >= _REPEAT_S:
             self._logged_at = time.monotonic()
             self._log.warning(message, *arguments)
 
 
 class Output:
-    """It is held back until `show`, so that a start that fails for a known reason is one line."""
+    """Forwards Triton's output. It waits for `show`, so that a start with a known failure prints one line."""
 
     def __init__(self, pipe: IO[bytes]) -> None:
         self._lock = threading.Lock()

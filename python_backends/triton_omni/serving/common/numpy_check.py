@@ -1,4 +1,4 @@
-"""Whether Triton's Python backend can read this Python's numpy arrays."""
+"""Checks that Triton's Python backend can read this Python's numpy arrays."""
 
 from pathlib import Path
 

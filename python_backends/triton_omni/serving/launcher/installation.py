@@ -1,4 +1,4 @@
-"""Finds a `tritonserver`, and what it needs to run our models."""
+"""Finds a `tritonserver`, and prepares it to run our models."""
 
 import importlib.util
 import os
@@ -60,11 +60,11 @@ class Installation:
 
 
 def find_tritonserver(scratch: Path) -> Installation:
-    """An installed server if there is one, else the one in nvidia-pytriton, with links made in `scratch`."""
+    """Prefer an installed server to the one in nvidia-pytriton, which needs links in `scratch`."""
     # The Python backend finds its packages through the first `python3` on PATH.
     search_path = os.environ.get("PATH", os.defpath)
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{search_path}"}
-    environment.pop("AIP_MODE", None)  # with it, Triton would open Vertex AI's port on every address
+    environment.pop("AIP_MODE", None)  # if it is set, Triton opens Vertex AI's port on every address
     installed = shutil.which("tritonserver", path=f"{search_path}:/opt/tritonserver/bin")
     if installed and not (Path(installed).resolve().parents[1] / "python_backend_stubs").is_dir():
         return Installation([installed], environment)
@@ -80,7 +80,7 @@ def find_tritonserver(scratch: Path) -> Installation:
     _link(scratch / "lib", _libpython())
     libraries = f"{scratch}/lib", os.environ.get("LD_LIBRARY_PATH")
     environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
-    # It embeds DCGM 3, which loads a host's NVSwitch module, and that has crashed Triton.
+    # This server embeds DCGM 3, which loads the host's NVSwitch module, and that can crash Triton.
     flags = f"--backend-directory={scratch}/backends", "--allow-gpu-metrics=false"
     return Installation([f"{root}/bin/tritonserver", *flags], environment, _our_search_path())
 
@@ -93,7 +93,7 @@ def pytriton_folder() -> Path:
 
 
 def _libpython() -> Path:
-    """This interpreter's own: another build's breaks its extension modules, and with none Triton hangs."""
+    """Find this interpreter's library. Another build's breaks extension modules; with none, Triton hangs."""
     name = f"libpython{_VERSION}.so.1.0"
     folders = [Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib"), Path(sys.base_prefix) / "lib"]
     for folder in folders:
@@ -152,7 +152,7 @@ def safe_from_forms(
 
 
 def _with_libraries(environment: dict[str, str], code: bytes, origin: Path) -> dict[str, str]:
-    """The original finds them relative to its own folder, and the copy lies in none."""
+    """Name the libraries' folders. The original finds them relative to its own, but the copy has none."""
     tails = re.findall(rb"\$\{?ORIGIN\}?([^:\0]*)", code)
     folders = [os.path.normpath(f"{origin}{os.fsdecode(tail)}") for tail in tails]
     folders.append(environment.get("LD_LIBRARY_PATH", ""))

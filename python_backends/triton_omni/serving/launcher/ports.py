@@ -32,7 +32,7 @@ def check_ports(settings: Settings, extra_flags: Sequence[str]) -> None:
 
 
 def holding_triton_ports(settings: Settings) -> ExitStack:
-    """Raise if one is taken, which Triton would find only after it had loaded all the weights."""
+    """Bind Triton's ports, or raise. Triton would find a taken port only after it had loaded the weights."""
     with ExitStack() as sockets:
         host, host_flag = triton_host(settings), "--triton-host" if settings.triton_host else "--host"
         for name in ("http_port", "grpc_port", "metrics_port"):
@@ -41,7 +41,7 @@ def holding_triton_ports(settings: Settings) -> ExitStack:
 
 
 def on_loopback(settings: Settings) -> Settings:
-    """The settings of a server that only this host can reach, on a free gRPC port."""
+    """Return the settings of a server that only this host can reach, on a free gRPC port."""
     with listen(LOOPBACK, 0, "grpc_port") as probe:
         return settings.model_copy(update={"triton_host": LOOPBACK, "grpc_port": probe.getsockname()[1]})
 

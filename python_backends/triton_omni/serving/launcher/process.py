@@ -1,4 +1,4 @@
-"""One `tritonserver` process, from its start until nothing of it is left."""
+"""Starts one `tritonserver` process, waits for it to be ready, and cleans up after it."""
 
 import ctypes
 import fcntl
@@ -47,7 +47,7 @@ class TritonProcess:
     ) -> None:
         """Start this host's main server, or that of a `replica`.
 
-        It is killed when the calling thread ends, so call from one that lasts.
+        The kernel kills the server when the calling thread ends, so that thread must outlive it.
         """
         self._folder, self._replica = folder, None if replica is None else ReplicaPlace(folder, replica)
         # We cannot see whether other models are still loading.
@@ -163,12 +163,12 @@ class TritonProcess:
         return any(socket.status == psutil.CONN_LISTEN for socket in self._triton.net_connections())
 
     def close(self, grace_s: float = 0) -> None:
-        """Let Triton send what it has, then end every process of it and remove what they leave."""
+        """Give Triton `grace_s` to exit, then kill all of its processes and remove their files."""
         if self._process.returncode is not None:
             return
         family = list(self.watchdog.models.values())
         with self._cleanup:
-            with suppress(OSError):  # looking takes descriptors, and killing does not
+            with suppress(OSError):  # listing needs a file descriptor, but killing works without one
                 family += self._triton.children(recursive=True)
             os.kill(self._process.pid, signal.SIGTERM)
             deadline = time.monotonic() + grace_s
@@ -183,12 +183,12 @@ class TritonProcess:
             self.output.wait_for_end()
 
     def _has_exited(self) -> bool:
-        # Not reaped before `close`, so that its id cannot pass to a process that is not ours.
+        # Only `close` reaps the process, so that its id cannot pass to a process that is not ours.
         return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
 def raise_descriptor_limit() -> None:
-    """For us and for Triton, which has no limit on connections. The usual 1,024 is only for `select`."""
+    """Triton inherits the limit, and accepts any number of connections. Only `select` needs 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
 
@@ -196,7 +196,7 @@ def raise_descriptor_limit() -> None:
 def _kill_group_on_hangup(pipe: int, group: int) -> None:
     """Have the kernel kill Triton's models too if we are killed.
 
-    One that is sending a response to its dead server waits with the GIL held, and cannot end itself.
+    A model that is sending a response to a dead server waits with the GIL held, and cannot end itself.
     """
     fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
@@ -204,13 +204,13 @@ def _kill_group_on_hangup(pipe: int, group: int) -> None:
 
 
 def _remove_files(replica: ReplicaPlace) -> None:
-    """The run folder lives on, and so would these."""
+    """Remove a replica's files now, because the run folder outlives the replica."""
     shutil.rmtree(replica.path, ignore_errors=True)
     for region in replica.path.parents[1].glob(f"{replica.region_prefix}*"):
         region.unlink(missing_ok=True)
 
 
 def _stays_dead(process: psutil.Process) -> bool:
-    """Triton reaps at once the processes that it expected to end."""
+    """Return whether a zombie remains. Triton reaps at once the processes that it expected to end."""
     time.sleep(1)
     return process.is_running()

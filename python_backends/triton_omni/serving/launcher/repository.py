@@ -1,4 +1,4 @@
-"""The model repository with one server's settings in it, and the flags that Triton needs beside it."""
+"""Renders the model repository with one server's settings, and gives the flags that Triton needs for it."""
 
 import os
 import re
@@ -30,23 +30,23 @@ class TritonPythonModel(HealthModel):
 
 
 def resolve(settings: Settings, *, runs_here: bool = True) -> Settings:
-    """The settings that Triton's models get: with a local model, and with the plan for the devices' memory.
+    """Return the settings that Triton's models get, with the model's local path and the memory plan.
 
-    What is free here and now says nothing of a server that starts elsewhere or later.
+    If the server runs elsewhere or later, memory is planned only from `device_memory`, not from what is free.
     """
     if not runs_here and settings.ar_engine == "auto":
         raise SetupError("ar_engine auto needs serve, which can fall back; give pytorch or trtllm")
     devices = Devices.of_size(settings) if settings.device_memory and not runs_here else None
     plans = runs_here or devices is not None
     settings = with_local_paths(settings, precheck(settings, devices) if plans else None)
-    Tokenizer(checkpoint := open_checkpoint(settings))  # what can be checked without torch
+    Tokenizer(checkpoint := open_checkpoint(settings))  # this checks what it can without torch
     return fit_to_memory(choose_engine(as_asked(settings, checkpoint, devices))) if plans else settings
 
 
 def render(settings: Settings, destination: Path, *, replica: bool = False, preamble: str = "") -> bool:
     """Write the models of this host's main server, or of a `replica`'s, into `destination`.
 
-    Earlier models of this name go, and nothing else there is touched. Return whether they differed.
+    This replaces earlier models of the same name and touches no others. Return whether they differed.
     """
     values = settings.model_dump(mode="json", exclude={*marked(LAUNCHER, OPENAI)}, exclude_none=True)
     parameters = "".join(_parameter(key, value) for key, value in values.items() if value != [])
@@ -82,7 +82,7 @@ def render(settings: Settings, destination: Path, *, replica: bool = False, prea
 def _files_of(
     template: Path, settings: Settings, parameters: str, replica: bool, preamble: str
 ) -> dict[str, str]:
-    """None, if this server does without the model."""
+    """Return a model's files by name, or no files if this server does not load the model."""
     part, script = template.name.removeprefix(f"{DEFAULT_NAME}_"), template / _SCRIPT
     if not _is_loaded(part, settings, replica):
         return {}
@@ -95,7 +95,7 @@ def _files_of(
 
 
 def _earlier_config(folder: Path) -> str:
-    """A name may be that of somebody else's model, which must not be lost."""
+    """Return the config that is about to be replaced. Refuse to overwrite a model that is not ours."""
     if not (folder / _CONFIG).exists() and not any(folder.glob("*/*")):
         return ""
     config, script = (

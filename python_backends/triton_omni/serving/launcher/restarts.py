@@ -1,4 +1,4 @@
-"""Keeps this host's DiT replicas running. One that dies is started again alone."""
+"""The back-off between restarts, and the threads that restart this host's DiT replicas one by one."""
 
 import logging
 import threading
@@ -34,7 +34,7 @@ class Backoff:
 
 @contextmanager
 def keep_replicas(settings: Settings, folder: RunFolder) -> Iterator[Callable[[], None]]:
-    """For the length of the block. Yield a check that raises if a replica's first start has failed."""
+    """Run the replicas during the block. Yield a check that raises if a replica's first start has failed."""
     stop, failures = threading.Event(), list[Exception]()
 
     def check() -> None:

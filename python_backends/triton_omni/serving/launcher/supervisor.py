@@ -82,7 +82,7 @@ class _Supervisor:
         self._needs_plan = False
 
     def run(self) -> None:
-        """Only the first start can fail for good. What has worked once is tried until it works again."""
+        """Raise if the first start fails. After that, retry every failed restart until one succeeds."""
         while not self._stop.is_set():
             try:
                 with ExitStack() as running:
@@ -132,7 +132,7 @@ class _Supervisor:
     def _serve(self, server: TritonProcess) -> None:
         try:
             part = server.watchdog.watch(self._stop, self._metrics)
-        except SetupError as error:  # no answer of that engine's is worth waiting for
+        except SetupError as error:  # the engine failed its self-check, so its requests are not drained
             self._settings, self._needs_plan = fall_back(self._settings, error), True
             return
         finally:
@@ -150,7 +150,7 @@ class _Supervisor:
 def _start(
     running: ExitStack, settings: Settings, flags: Sequence[str], give_up: threading.Event
 ) -> TritonProcess:
-    """This host's main server, once it is ready, and its replicas'."""
+    """Start this host's main server and its replicas. Return the main server once it is ready."""
     folder = running.enter_context(closing(RunFolder()))
     check_replicas = running.enter_context(keep_replicas(settings, folder))
     server = running.enter_context(closing(TritonProcess(settings, folder, flags)))
@@ -161,7 +161,7 @@ def _start(
 def _start_any_engine(
     running: ExitStack, settings: Settings, flags: Sequence[str], give_up: threading.Event
 ) -> tuple[TritonProcess, Settings]:
-    """Return the settings that worked too."""
+    """Fall back to the other engine if the start fails. Return the server and the settings that worked."""
     while True:
         try:
             return _start(running, settings, flags, give_up), settings
@@ -171,7 +171,7 @@ def _start_any_engine(
 
 
 def _wait_for_master(settings: Settings, stop: threading.Event, timeout_s: float) -> bool:
-    """No model can start without it."""
+    """Return whether Mooncake's master answers in time. No model can start without it."""
     if not settings.mooncake_master:
         return True
     deadline = time.monotonic() + timeout_s
@@ -194,7 +194,7 @@ def prepare(settings: Settings, flags: Sequence[str] = ()) -> Settings:
 
 @contextmanager
 def private_server(settings: Settings) -> Iterator[str]:
-    """A quiet server on a free loopback port, for the length of the block. Yield its address."""
+    """Run a quiet server on a free loopback port during the block, and yield its address."""
     if not settings.runs("coordinator"):
         raise SetupError("stages leaves out the coordinator, without which a server takes no request")
     require_room_for_a_server()
@@ -204,7 +204,7 @@ def private_server(settings: Settings) -> Iterator[str]:
     finished = threading.Event()
 
     def end_if_a_part_dies() -> None:
-        with suppress(SetupError):  # the request is told of a self-check that fails with another host
+        with suppress(SetupError):  # if a self-check with another host fails, the request reports it
             if part := server.watchdog.watch(finished):
                 abandon(server, part, settings)
 
@@ -235,9 +235,9 @@ def drain(server: TritonProcess, settings: Settings) -> None:
 
 
 def abandon(server: TritonProcess, part: str, settings: Settings) -> None:
-    """Triton cannot free the calls that wait on a dead model, so only a new server holds nothing."""
+    """End a server that has lost `part`. Triton can never free the calls that wait on a dead model."""
     _log.error(with_limit(f"{part} has died or stopped answering; ending this server"))
-    # Without Triton no answer gets out. And the sooner a stage's fronts lose it, the sooner its jobs move.
+    # A dead Triton delivers no answers. A stage server ends at once, so that its fronts move its jobs.
     if part == TRITON or not settings.runs("coordinator"):
         server.close()
         return

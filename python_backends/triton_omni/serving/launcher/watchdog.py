@@ -26,7 +26,7 @@ _WATCH_S = 0.25
 _SILENT_CHECKS = 5  # at two seconds each
 _STOPPED_S = 8  # under the 10 s after which a model blames the one that it was calling
 _STALLED_S, _IDLE_CPU_S = 30, 0.5
-_TOGETHER_S = 1  # between the losses of two stages that fell silent at the same moment
+_TOGETHER_S = 1  # two stages that fall silent at the same moment are reported lost within this time
 
 
 class Watchdog:
@@ -45,13 +45,13 @@ class Watchdog:
         else:
             self._controlled = ["coordinator"] if settings.runs("coordinator") else inner_stages(settings)
         self._loaded = LoadedModels((replica or folder).path)
-        self.models: dict[str, psutil.Process] = {}  # as `dead_part` last found them
+        self.models: dict[str, psutil.Process] = {}  # `dead_part` updates these
         self.engine_has_passed = False
         self._stopped_since: dict[str, float] = {}
         self._last_progress = time.monotonic(), 0.0  # when, and Triton's CPU time by then
 
     def instruct(self, instruction: Instruction, model: str | None = None) -> Status | None:
-        """Tell `model`, or else those that hold requests or jobs. None means that one does not answer."""
+        """Instruct `model`, or else the models that hold requests or jobs. Return None if one is silent."""
         models = list(filter(self._loaded.pid, [model] if model else self._controlled))
         answers = [status for name in models if (status := self._ask(name, instruction))]
         if len(answers) < len(models):
@@ -66,7 +66,7 @@ class Watchdog:
     def watch(self, stop: threading.Event, metrics: BufferedMetrics | None = None) -> str | None:
         """Return the name of the first process that dies or falls silent, or None once `stop` is set.
 
-        If an engine that has a fallback fails its self-check with another host, raise that.
+        Raise `SetupError` if an engine that has a fallback fails its self-check with another host.
         """
         others = ["preprocess", "postprocess", "stream"] if "coordinator" in self._controlled else []
         silent, was_blind = dict.fromkeys([*self._controlled, *others], 0), False
@@ -98,7 +98,7 @@ class Watchdog:
         return None
 
     def stopped(self, processes: Mapping[str, psutil.Process]) -> str | None:
-        """The first that a signal or a debugger has held for too long, at every call."""
+        """Name a process that a signal or a debugger has stopped for too long. Call this repeatedly."""
         now = time.monotonic()
         self._stopped_since = {
             name: self._stopped_since.get(name, now) for name, each in processes.items() if _is_stopped(each)
@@ -106,9 +106,9 @@ class Watchdog:
         return next((name for name, since in self._stopped_since.items() if now - since >= _STOPPED_S), None)
 
     def start_has_stalled(self, stubs: Iterable[psutil.Process]) -> bool:
-        """Whether Triton has long been idle, at every call, though none of its models is still starting.
+        """Return whether Triton has long been idle although no model is still loading. Call this repeatedly.
 
-        It starts 32 threads for a model that has loaded. If only some start, it waits for them to end.
+        Triton starts 32 threads for a model that has loaded. If only some start, it waits for them for ever.
         """
         now, cpu_s = time.monotonic(), sum(self._triton.cpu_times()[:2])
         since, cpu_then_s = self._last_progress
@@ -132,14 +132,14 @@ class Watchdog:
             if status and status.engine_failure and PlannedSettings.of(self._settings).fallback:
                 raise SetupError(status.engine_failure)
             if status and status.lost_stages:
-                return self._behind(status.lost_stages[0], model)
+                return self._culprit(status.lost_stages[0], model)
             silent[model] = 0 if status else silent[model] + 1
             if silent[model] >= _SILENT_CHECKS:
                 return model
         return None
 
-    def _behind(self, stage: str, caller: str) -> str:
-        """The process at fault when `caller` has lost `stage`. A call passes through up to three."""
+    def _culprit(self, stage: str, caller: str) -> str:
+        """Name the process at fault when `caller` has lost `stage`: Triton or a model on the call's way."""
         for part in ["ar", stage] if shares_a_process(self._settings) and stage == "dit" else [stage]:
             if not self._ask(part, Instruction()):
                 return part

@@ -77,7 +77,7 @@ class CoordinatorModel(WorkerModel):
         return all(self.loaded.has_identity(name, ours) for name, ours in self._identities.items())
 
     def _start_tracing(self) -> "Tracing | None":
-        """A model is told of its request's trace, but not of where the server sends it."""
+        """Read the exporter's options from Triton's command line, as Triton does not pass them to a model."""
         options = servers_args().opentelemetry
         if options is None:
             return None

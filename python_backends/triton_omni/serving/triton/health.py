@@ -24,7 +24,7 @@ class HealthModel(BackendModel):
             self.metrics.record(Metric.KV_BLOCKS_IN_USE, 0)
 
     def is_ready(self) -> bool:
-        """For the whole server. No model calls this one, and it calls only while it owes a response."""
+        """Report the whole server's drain. That is safe here, as no model calls this one."""
         return not self.draining.is_set()
 
     def respond(self, request: Any) -> None:

@@ -1,4 +1,4 @@
-"""A loaded stage, and what it answers. The one file here that imports torch."""
+"""Answers the calls to a loaded stage. No other module of this package imports torch."""
 
 import logging
 from typing import Any
@@ -28,7 +28,7 @@ class StageService(Service):
         self._last_mismatch: str | None = None
 
     def answer(self, call: wire.WorkerCall | wire.Inquiry | None) -> bytes:
-        """None asks for its health."""
+        """Answer a call, or a health check if `call` is None."""
         if call is None:
             return self._check_health()
         if isinstance(call, wire.Submit) and call.identity:
@@ -58,7 +58,7 @@ class StageService(Service):
             raise blame(self._name, error) from None
 
     def _refuse_another(self, callers: dict[str, str]) -> None:
-        """So the fingerprint that a coordinator reports is that of the stages that computed the answer."""
+        """Refuse a caller with another identity, which would report a wrong fingerprint for the answer."""
         if reason := mismatch(self._identity, callers):
             if reason != self._last_mismatch:  # a front keeps asking
                 _log.error("the %s stage refused a front: %s", self._name, reason)
@@ -72,7 +72,7 @@ class StageService(Service):
     def _check_health(self) -> bytes:
         self._check_ranks()
         if self._factory.settings.runs("coordinator"):
-            return b"ok"  # which checks the rest itself
+            return b"ok"  # the coordinator checks the drain and the store itself
         if self.endpoint.refusal:
             raise self.endpoint.refusal.error
         try:

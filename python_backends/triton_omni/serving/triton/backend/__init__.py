@@ -1,1 +1,1 @@
-"""What our models need in order to live in Triton's Python backend."""
+"""Base classes and helpers for models in Triton's Python backend."""

@@ -1,4 +1,4 @@
-"""What every one of our Triton models does to start and to stop."""
+"""The base class of our Triton models, which starts and stops them."""
 
 import gc
 import json
@@ -29,7 +29,7 @@ from triton_omni.settings.planned import PlannedSettings
 
 
 class BackendModel:
-    name: ClassVar[str]  # its part of the deployment
+    name: ClassVar[str]  # one of `PARTS`
 
     def initialize(self, args: dict[str, str]) -> None:
         logger = logging.getLogger("triton_omni")
@@ -99,7 +99,7 @@ class BackendModel:
         return self.loaded.pid(self.name) not in (None, os.getpid())
 
     def _is_loaded(self) -> bool:
-        """A model that has been loaded again is ready under its name, but in another process."""
+        """Check the process too, because after a reload the model's name is ready in another process."""
         is_latest = self.loaded.pid(self.name) == os.getpid()
         return is_latest and calls.is_ready(self.model_name(self.name))
 
@@ -132,7 +132,7 @@ def _make_region_private() -> None:
 
 
 def _exit_with_thread(crash: threading.ExceptHookArgs) -> None:
-    """A model that has lost a thread would still send heartbeats, and leave its requests waiting."""
+    """Exit when a thread crashes. The model would still send heartbeats, and leave its requests waiting."""
     try:
         logging.getLogger(__name__).error("a thread crashed; ending this model", exc_info=crash.exc_value)
         time.sleep(0.2)  # Triton logs from another thread
@@ -141,7 +141,7 @@ def _exit_with_thread(crash: threading.ExceptHookArgs) -> None:
 
 
 def _exit_with(server: int) -> None:
-    """A busy model would outlive a killed server, and keep its memory and its lock on the run folder."""
+    """Exit when Triton dies. A busy model would otherwise keep its memory and its lock on the run folder."""
     while os.getppid() == server:
         time.sleep(0.2)
     os._exit(1)

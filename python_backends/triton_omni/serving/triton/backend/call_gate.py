@@ -1,12 +1,12 @@
-"""When a Triton model may call the others.
+"""Stops a model's BLS calls while Triton unloads it.
 
-A second after its unloading began, and once it owes no response, Triton waits for a moment in which a model
-has no call open. Then it stops serving its calls, and only then runs `finalize`. Polls that overlap would
-put that moment off for ever, and a call after it crashes the server. So a model that owes nothing asks
-before a call whether it is still loaded, which its polls make it do twice a second.
+To unload a model, Triton waits for its pending responses, then for one second, and then for a moment at which
+the model has no BLS call open. It then stops serving the model's calls, and only afterwards runs `finalize`.
+Overlapping polls would postpone that moment for ever, and a call after it crashes the server. So a model with
+no pending response checks that it is still loaded before it calls. Its polls cause two checks a second.
 
-Asking is a call too. After a longer gap, as behind a slow call, Triton may have stopped serving just now,
-so `finalize` gets time to come first.
+That check is a BLS call too. If the last one is too old, as after a slow call, Triton may already have
+stopped serving. The gate then first waits briefly for `finalize`, which closes it.
 """
 
 import threading
@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from triton_omni.api.errors import Reason, StageFailed
 
-_FRESH_S = 0.1  # with one poll's wait, still within `_SAFE_S`
+_FRESH_S = 0.1  # this plus one poll's wait must stay under `_SAFE_S`
 _SAFE_S = 0.8
 _FINALIZE_S = 0.5
 
@@ -24,10 +24,10 @@ class CallGate:
     def __init__(self) -> None:
         self.is_loaded: Callable[[], bool] = lambda: False
         self._changed, self._owed, self._is_closed = threading.Condition(), 0, False
-        self._loaded_at = self._unloaded_at = 0.0  # when it was last known to be either
+        self._loaded_at = self._unloaded_at = 0.0  # when the model was last seen in each state
 
     def note_request(self, owed: int = 0) -> None:
-        """Triton keeps a model that has a request. `owed` is the change in the responses yet to be sent."""
+        """A request proves that the model is loaded. `owed` is the change in pending responses."""
         with self._changed:
             self._owed += owed
             self._loaded_at = time.monotonic()

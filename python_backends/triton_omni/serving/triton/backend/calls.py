@@ -1,4 +1,4 @@
-"""Calls to the other models."""
+"""BLS calls to the other models."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from triton_omni.api.errors import Reason, RequestError, StageFailed, parse_erro
 from triton_omni.kv.store import store_full
 from triton_omni.serving.triton.backend.call_gate import CallGate
 
-gate = CallGate()  # a process is one model
+gate = CallGate()  # each model has its own process
 
 
 def call(model: str, *inputs: Any) -> Any:
@@ -18,7 +18,7 @@ def call(model: str, *inputs: Any) -> Any:
 
 
 def is_ready(model: str) -> bool:
-    """By how a call without inputs is refused. An error in `is_model_ready` corrupts Triton's memory."""
+    """See how a call without inputs is refused, as an error in `is_model_ready` corrupts Triton's memory."""
     try:
         _call(model, ())
     except RequestError as error:
@@ -51,5 +51,5 @@ def not_loaded(model: str) -> StageFailed:
 
 
 def named(error: Exception) -> RequestError:
-    """Triton's exceptions lose error codes; our texts carry them."""
+    """Recover our error from an exception's text, because Triton's exceptions lose the error code."""
     return store_full() if "shared memory pool" in str(error) else parse_error(str(error))

@@ -16,7 +16,7 @@ _BUCKETS = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160,
 
 class TritonMetrics(Metrics):
     def __init__(self, deployment: str, another_serves: Callable[[], bool]) -> None:
-        """During a reload two processes have its gauges. Only the one that serves sets them."""
+        """During a reload, two processes share a model's gauges. Only the one that serves sets them."""
         self._another_serves = another_serves
         self._labels = {} if deployment == DEFAULT_NAME else {"deployment": deployment}
         self._lock = threading.Lock()  # two updates at once from one process crash the server
@@ -53,13 +53,13 @@ class TritonMetrics(Metrics):
                 self._series[key].observe(value)
 
     def publish_gauges(self) -> None:
-        """Once this process serves, as the series still have its predecessor's values."""
+        """Overwrite the values that the previous process left. Call this once this process serves."""
         with self._lock, suppress(pb_utils.TritonModelException):
             for key, value in self._gauges.items():
                 self._series[key].set(value)
 
     def close(self) -> None:
-        """The series stay, so nothing may still seem to be held."""
+        """Zero the gauges, because their series outlive the model."""
         for metric, labels in list(self._gauges):
             self.record(metric, 0, **dict(labels))
         with self._lock:

@@ -1,4 +1,4 @@
-"""A Triton model around a worker: it takes commands at once, and answers polls after returning early."""
+"""A Triton model that holds a worker. It answers submits and aborts at once, and polls from a thread."""
 
 import hmac
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _CALLERS = 256  # each front's poll holds a thread, and threads are made only as
 
 
 class Service:
-    """A worker behind its endpoint. It takes calls that have been authorised."""
+    """Passes authorised calls to a worker's endpoint, and encodes the replies."""
 
     def __init__(self, worker: Worker[Any], metrics: Metrics) -> None:
         self.endpoint, self._worker, self._metrics = Endpoint(worker), worker, metrics
@@ -39,7 +39,7 @@ class Service:
 
 class WorkerModel(BackendModel):
     def accept_calls(self) -> None:
-        """Before the worker starts, so that these threads outlast it."""
+        """Call this before the worker starts, so that the reply threads are closed after it."""
         self._secret = self.folder.secret()
         self.threads = self.cleanup.enter_context(ThreadPoolExecutor(_CALLERS, "reply"))
 
