@@ -11,7 +11,7 @@ from torch.nn import functional
 from build_scripts.demo_training.attention import SharedKv, View, ViewAttention
 from build_scripts.demo_training.spans import LatentSpan, Span, TextSpan, VitSpan, first_position, lineage
 from triton_omni.bagel.files.tokenizer import Markers
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import RotaryEmbedding
 from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.model.patches import PositionTable, patchify
 from triton_omni.bagel.model.transformer import TokenGroup, run_layers

@@ -27,7 +27,7 @@ from triton_omni.bagel.model import offload
 from triton_omni.bagel.model.vae import Vae
 from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload_aside
 from triton_omni.device.graphs import CudaCapture
-from triton_omni.device.stage_streams import StageStream
+from triton_omni.device.streams import StageStream
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.vae_memory import VaeOutOfMemory, forbid_other_convolutions, within_memory

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from triton_omni.api.errors import StageFailed, quote
 from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
-from triton_omni.bagel.layers.kernels import PLAIN, Kernels
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import PLAIN, Kernels, RotaryEmbedding
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import Expert, TokenGroup, run_layers
 from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for

@@ -18,7 +18,7 @@ from triton_omni.api.images import Size
 from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.device.copies import DeviceEvent, report_if_broken
-from triton_omni.device.stage_streams import StageStream
+from triton_omni.device.streams import StageStream
 from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.scheduler import DitScheduler, Fail, Phase, Start

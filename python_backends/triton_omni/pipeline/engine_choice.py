@@ -4,7 +4,7 @@ import importlib.util
 import logging
 
 from triton_omni.api.errors import SetupError
-from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
+from triton_omni.ar.trtllm.limits import OTHER_ENGINE, refuse_unsupported
 from triton_omni.pipeline.memory.fitting import fit, fits
 from triton_omni.pipeline.memory.memory_plan import MemoryPlan
 from triton_omni.settings import Settings

@@ -12,7 +12,7 @@ from triton_omni import Pipeline, SetupError
 from triton_omni.ar.pytorch import sequence
 from triton_omni.ar.trtllm import kv_pool
 from triton_omni.ar.trtllm.kv_pool import shift_keys
-from triton_omni.ar.trtllm.unsupported import refuse_unsupported
+from triton_omni.ar.trtllm.limits import refuse_unsupported
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.export.cache import cached_text_model
 from triton_omni.jobs.messages import SamplingParams

@@ -11,7 +11,7 @@ import torch
 from tests.support.engine_rig import Bench, stand_in_only
 from tests.support.rig import Gate
 from tests.support.server import wait_until
-from triton_omni.ar.trtllm import handoff, uploads
+from triton_omni.ar.trtllm import handoff, kv_pool
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool
 from triton_omni.jobs.messages import Finished, SamplingParams
 
@@ -131,7 +131,7 @@ class Device:
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setattr(uploads, "upload_aside", (device := Device()).upload)
+    monkeypatch.setattr(kv_pool, "upload_aside", (device := Device()).upload)
     gc.disable()  # memory must come back without a collection
     yield device
     gc.enable()
@@ -171,5 +171,5 @@ def test_a_job_that_fails_before_its_prefix_is_written_frees_the_device(bench, d
 
 
 def test_a_prefix_for_which_the_device_has_no_memory_still_runs(bench, monkeypatch):
-    monkeypatch.setattr(uploads, "upload_aside", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(kv_pool, "upload_aside", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert isinstance(bench.start((1,), prefix=image(bench, 50)).ending(), Finished)

@@ -38,7 +38,7 @@ from triton_omni.bagel.model.models import TextModel
 from triton_omni.bagel.spec.config import blocks_for
 from triton_omni.device.copies import Download, report_if_broken, side_stream
 from triton_omni.device.graphs import CudaCapture, eagerly
-from triton_omni.device.stage_streams import StageStream
+from triton_omni.device.streams import StageStream
 from triton_omni.jobs.messages import Emit, Failed, Finished, SamplingParams, TextJob, Tokens
 from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.store import ABANDONED

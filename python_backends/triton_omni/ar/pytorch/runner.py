@@ -11,7 +11,7 @@ from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
 from triton_omni.ar.sampling import sample_rows
 from triton_omni.bagel.layers.cache import PagedRows
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import RotaryEmbedding
 from triton_omni.bagel.model.models import TextModel
 from triton_omni.bagel.model.transformer import TokenGroup, run_layers
 from triton_omni.device.copies import Download, upload

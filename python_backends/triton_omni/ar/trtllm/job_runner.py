@@ -13,7 +13,7 @@ from torch import Tensor
 from triton_omni.api.errors import StageFailed
 from triton_omni.ar.contract import PhaseTimer
 from triton_omni.ar.trtllm.handoff import Handoff
-from triton_omni.ar.trtllm.uploads import Uploader
+from triton_omni.ar.trtllm.kv_pool import Uploader
 from triton_omni.jobs.messages import Emit, Finished, TextJob, Tokens
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore

@@ -4,7 +4,9 @@ An image fills many slots and takes one position. Attention sees only difference
 every key of a prefix on by `slots - positions` lets such an engine continue it. New keys are moved back.
 """
 
+import threading
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from triton_omni.api.errors import Reason, SetupError, StageFailed
 from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK
 from triton_omni.bagel.spec.config import TransformerConfig, blocks_for
-from triton_omni.device.copies import upload
+from triton_omni.device.copies import upload, upload_aside
 from triton_omni.jobs.ticket import Prefix, next_position, slot_count
 
 
@@ -80,3 +82,24 @@ def shift_keys(keys: Tensor, shift: int, config: TransformerConfig) -> Tensor:
     cos, sin = upload(torch.stack([angles.cos(), angles.sin()]).float(), keys.device)
     low, high = keys.float().chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(keys.dtype)
+
+
+class Uploader:
+    """It is thread-safe. Its copies hold at most `tokens` in all, and each counts until it is freed."""
+
+    def __init__(self, device: torch.device, tokens: int) -> None:
+        self._device, self._tokens = device, tokens
+        self._copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._lock = threading.Lock()  # held during a copy, as all of them share one stream anyway
+
+    def ahead(self, span: Tensor) -> Tensor:
+        """Upload a span if there is room. Otherwise the executor's thread later copies it layer by layer."""
+        with self._lock:
+            if sum(kv.shape[3] for kv in (span, *self._copies.values())) > self._tokens:
+                return span
+            try:
+                copy = upload_aside(span, self._device)
+            except torch.OutOfMemoryError:
+                return span
+            self._copies[id(copy)] = copy
+            return copy

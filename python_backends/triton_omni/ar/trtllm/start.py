@@ -9,10 +9,8 @@ import torch
 from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm.engine import TrtllmEngine
 from triton_omni.ar.trtllm.job_runner import EngineParts
-from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool
-from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK, Limits
-from triton_omni.ar.trtllm.unsupported import OTHER_ENGINE, refuse_unsupported
-from triton_omni.ar.trtllm.uploads import Uploader
+from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool, Uploader
+from triton_omni.ar.trtllm.limits import OTHER_ENGINE, TOKENS_PER_BLOCK, Limits, refuse_unsupported
 from triton_omni.bagel.spec.config import TransformerConfig
 from triton_omni.kv.tensors import SpanStore
 from triton_omni.runtime.metrics import Metrics

@@ -9,16 +9,39 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from triton_omni.bagel.layers.attention import KeysAndValues, attend
 from triton_omni.bagel.layers.cache import Attention, PageTable
-from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
 from triton_omni.bagel.linear import Product, Rows, scaled
+from triton_omni.bagel.spec.config import TransformerConfig
 
 Format = torch.dtype | None
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return (wide * wide.square().mean(-1, keepdim=True).add(self.eps).rsqrt() * self.weight).to(x.dtype)
+
+
+class RotaryEmbedding:
+    """Half-rotation RoPE at `positions`, `[tokens]`. A position is not a cache slot."""
+
+    def __init__(self, positions: Tensor, config: TransformerConfig) -> None:
+        exponents = torch.arange(0, config.head_size, 2, device=positions.device) / config.head_size
+        angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
+        self.cos, self.sin = angles.cos(), angles.sin()  # [tokens, 1, half a head]
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        low, high = heads.chunk(2, -1)
+        return torch.cat([low * self.cos - high * self.sin, high * self.cos + low * self.sin], -1)
 
 
 def add_norm(hidden: Tensor, update: Product | None, norm: RMSNorm, into: Format) -> tuple[Tensor, Rows]:

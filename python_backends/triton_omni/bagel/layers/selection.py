@@ -10,9 +10,15 @@ from torch import Tensor
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.layers.attention import gives_weights
 from triton_omni.bagel.layers.cache import CachedAttention, PageTable
-from triton_omni.bagel.layers.kernels import KERNEL_NAMES, PLAIN, Format, Kernels, on_device
-from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import (
+    KERNEL_NAMES,
+    PLAIN,
+    Format,
+    Kernels,
+    RMSNorm,
+    RotaryEmbedding,
+    on_device,
+)
 from triton_omni.bagel.linear import Linear, Product, Quantised, Rows, Unscaled
 from triton_omni.bagel.linear.quantised import quantise
 from triton_omni.bagel.linear.tuning import tune

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from triton_omni.bagel.layers.cache import Attention
-from triton_omni.bagel.layers.kernels import PLAIN
-from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import PLAIN, RMSNorm, RotaryEmbedding
 from triton_omni.bagel.linear import Linear, Product, Rows, scaled
 from triton_omni.bagel.linear.low_rank import Adapter
 from triton_omni.bagel.spec.config import TransformerConfig

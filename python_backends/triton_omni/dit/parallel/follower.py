@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.model.models import ImageModel
-from triton_omni.device.stage_streams import StageStream
+from triton_omni.device.streams import StageStream
 from triton_omni.dit.parallel import messages
 from triton_omni.dit.parallel.collectives import CollectiveError, Collectives
 from triton_omni.dit.parallel.share_pass import SharePass

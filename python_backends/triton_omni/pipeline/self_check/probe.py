@@ -19,8 +19,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.layers.attention import Causal
 from triton_omni.bagel.layers.cache import CachedAttention
-from triton_omni.bagel.layers.kernels import on_device
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import RotaryEmbedding, on_device
 from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import TokenGroup, run_layers

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from triton_omni.api.errors import RequestError, SetupError, StageFailed
-from triton_omni.ar.trtllm.unsupported import refuse_unsupported
+from triton_omni.ar.trtllm.limits import refuse_unsupported
 from triton_omni.bagel.loading.loader import choose_device
 from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.client import Client

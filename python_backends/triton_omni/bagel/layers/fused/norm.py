@@ -14,8 +14,7 @@ from triton_omni.bagel.layers.fused.rows import (
     store_rows,
     tile_shape,
 )
-from triton_omni.bagel.layers.kernels import Format
-from triton_omni.bagel.layers.norm import RMSNorm
+from triton_omni.bagel.layers.kernels import Format, RMSNorm
 from triton_omni.bagel.linear import Product, Rows
 
 

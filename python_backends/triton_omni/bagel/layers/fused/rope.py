@@ -7,8 +7,7 @@ from torch import Tensor
 from triton_omni.bagel.layers.cache import Attention, CachedAttention
 from triton_omni.bagel.layers.fused.interpreter import narrow
 from triton_omni.bagel.layers.fused.rows import TILE, load_product, power_of_two, product_arguments, values_of
-from triton_omni.bagel.layers.norm import RMSNorm
-from triton_omni.bagel.layers.rotary import RotaryEmbedding
+from triton_omni.bagel.layers.kernels import RMSNorm, RotaryEmbedding
 from triton_omni.bagel.linear import Product
 
 
