@@ -4,6 +4,8 @@ import itertools
 from dataclasses import dataclass
 from enum import Enum
 
+TRANSFER_TIMEOUT_S = 30
+
 
 class Direction(Enum):
     LOAD = "load"

@@ -1,4 +1,4 @@
-"""Carries out the scheduler's decisions: steps on one thread in order, copies on threads of their own."""
+"""Executes the scheduler's decisions. Steps run in order on one thread, and each transfer has its own."""
 
 import logging
 import threading
@@ -43,7 +43,7 @@ from triton_omni.jobs.messages import Emit, Failed, Finished, SamplingParams, Te
 from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.transfers import TransferTracker
+from triton_omni.kv.transfers import TRANSFER_TIMEOUT_S, TransferTracker
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import Inbox, spawn, spawn_copy
 from triton_omni.settings import Settings
@@ -55,30 +55,23 @@ _TICK_S = 0.25  # how late an expiry can be noticed
 
 
 class PyTorchEngine:
-    def __init__(
-        self,
-        model: TextModel,
-        spans: SpanStore,
-        settings: Settings,
-        metrics: Metrics,
-        transfer_timeout_s: float = 30,
-    ) -> None:
+    def __init__(self, model: TextModel, spans: SpanStore, settings: Settings, metrics: Metrics) -> None:
         config, weight = model.config.transformer, model.embed_tokens.weight
         self._spans, self._metrics = spans, metrics
         self._blocks = BlockPool(blocks_for(settings.pool_tokens(config.context)))
         self._pool = KvPool(config, self._blocks.size, weight.device, weight.dtype)
         self._swapped: dict[str, Swapped] = {}  # only the runner's thread touches it
         self._kernels = str(model.text_expert.kernels)
-        self._stream = StageStream(weight.device, urgent=True)  # or a token would wait for two DiT steps
+        self._stream = StageStream(weight.device, urgent=True)  # or each token would wait for two DiT steps
         self._device = ThreadPoolExecutor(1, "ar-runner", self._stream.adopt)
         self._results = ThreadPoolExecutor(1, "ar-results", self._stream.adopt)
         self._runner = self._device.submit(self._start_runner, model, settings).result()
         self._scheduler = Scheduler(
             self._blocks,
-            TransferTracker(transfer_timeout_s),
+            TransferTracker(TRANSFER_TIMEOUT_S),
             max_batch_tokens=settings.max_batch_tokens,
             steps_in_flight=2 if settings.async_scheduling else 1,
-            # A GPU ends a short chunk before the host has queued it. Half leaves room for decoding rows.
+            # A GPU runs a short chunk faster than the host queues it. The other half is for decoding rows.
             chunk_tokens=max(CHUNK_TOKENS, settings.max_batch_tokens // 2 if weight.is_cuda else 0),
         )
         self._record_gauges()
@@ -91,14 +84,13 @@ class PyTorchEngine:
         self._thread = spawn("ar-scheduler", self._loop)
 
     def _start_runner(self, model: TextModel, settings: Settings) -> Runner:
-        """On the runner's thread, as libraries keep their handles and workspaces by thread and stream."""
+        """Call this on the runner's thread, as libraries keep handles and workspaces by thread and stream."""
         runner = Runner(model, self._pool)
         if self._pool.kv.is_cuda:
             capture = CudaCapture() if settings.cuda_graphs else eagerly
             runner = PaddedRunner(model, self._pool, capture, choose_rows(model))
-        runner.run(
-            Step(0, (ScheduledChunk("warm-up", (0,), 0, 0, (0, 0), Draw(SamplingParams(1), 0)),))
-        ).wait()
+        warm_up = ScheduledChunk("warm-up", (0,), 0, 0, (0, 0), Draw(SamplingParams(1), 0))
+        runner.run(Step(0, (warm_up,))).wait()
         return runner
 
     def submit(self, job: TextJob, emit: Emit) -> None:
@@ -120,11 +112,11 @@ class PyTorchEngine:
         self._results.shutdown(cancel_futures=True)
 
     def _loop(self) -> None:
-        """Completions come through the inbox, never with a step's output, so an idle engine hears them."""
+        """Completions arrive in the inbox, never with a step's output, so an idle engine gets them too."""
         while True:
             inputs = self._inbox.take_all(_TICK_S)
             decisions = self._scheduler.advance(filter(None, inputs), time.monotonic())
-            self._record_gauges()  # first, so that whoever hears of an ending finds its blocks free
+            self._record_gauges()  # before any ending is sent, so that its receiver finds the blocks free
             for decision in decisions:
                 self._carry_out(decision)
             if None in inputs:
@@ -174,11 +166,11 @@ class PyTorchEngine:
         self._emitters.pop(ending.job_id)(ending)
 
     def _copy_in_order(self, job_id: str, copy: Callable[[], None], name: str = "ar") -> None:
-        """On the steps' own thread and stream, so it follows the earlier ones and precedes the later."""
+        """Run `copy` on the steps' thread and stream, after all earlier steps and before all later ones."""
 
         def attempt() -> None:
             if error := _attempt(copy, name):
-                self._inbox.put(Abort(job_id, error))  # heard before any step that read those blocks
+                self._inbox.put(Abort(job_id, error))  # this arrives before any later step's result
 
         self._device.submit(attempt)
 
@@ -186,11 +178,11 @@ class PyTorchEngine:
         self._swapped[swap.job_id] = self._pool.swap_out(swap.blocks, swap.slots)
 
     def _swap_in(self, swap: SwapIn) -> None:
-        if swap.job_id in self._swapped:  # or swapping out failed, and has ended the job
+        if swap.job_id in self._swapped:  # if not, swapping out failed and has ended the job
             self._pool.swap_in(swap.blocks, self._swapped.pop(swap.job_id))
 
     def _run(self, step: Step) -> None:
-        """Another thread waits for the tokens, so that this one can queue the next step behind this."""
+        """Queue a step. Another thread waits for its tokens, so that this one can queue the next step."""
         tokens = _attempt(lambda: self._runner.run(step))
         self._results.submit(self._report, step.id, tokens)
 
@@ -214,9 +206,7 @@ class PyTorchEngine:
             self._stream.adopt()
             self._inbox.put(TransferDone(transfer_id, _attempt(copy)))
 
-        if isinstance(
-            error := _attempt(lambda: spawn_copy(f"ar-transfer-{transfer_id}", report)), RequestError
-        ):
+        if error := _attempt(lambda: spawn_copy(f"ar-transfer-{transfer_id}", report)):
             self._inbox.put(TransferDone(transfer_id, error))
 
 

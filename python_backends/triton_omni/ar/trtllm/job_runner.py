@@ -1,4 +1,4 @@
-"""One job's way through TensorRT-LLM: load its prefix, stream its tokens, await its receipt, publish."""
+"""Runs one job on TensorRT-LLM: it loads the prefix, streams tokens, awaits the receipt and publishes."""
 
 import asyncio
 import threading
@@ -17,7 +17,7 @@ from triton_omni.ar.trtllm.kv_pool import Uploader
 from triton_omni.jobs.messages import Emit, Finished, TextJob, Tokens
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.transfers import Direction
+from triton_omni.kv.transfers import TRANSFER_TIMEOUT_S, Direction
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import in_thread
 
@@ -34,7 +34,7 @@ class EngineParts:
     spans: SpanStore
     uploader: Uploader
     metrics: Metrics
-    transfer_timeout_s: float = 30
+    transfer_timeout_s: float = TRANSFER_TIMEOUT_S
     silence_timeout_s: float = 120
 
 
@@ -102,7 +102,7 @@ class JobRunner:
         return decoded
 
     async def _copy(self, direction: Direction, copy: Callable[[], _Result]) -> _Result:
-        """On a thread of its own, so that a copy that is stuck delays no other. It never touches the pool."""
+        """Run `copy` on its own thread, so that a stuck one delays no other. It never touches the pool."""
         self._clock("transfer")
         ABANDONED.set(abandoned := threading.Event())  # in this job's task, whose context the thread copies
         outcome = in_thread(f"ar-transfer-{self.job.id}", copy)
@@ -125,7 +125,7 @@ class JobRunner:
 async def _within(
     seconds: float, work: Awaitable[_Result], again: Callable[[], bool] = lambda: False
 ) -> "asyncio.Future[_Result] | None":
-    """The finished work, or None once `seconds` have passed and `again()` grants no more.
+    """Return the finished work, or None after `seconds`. The wait repeats for as long as `again()` holds.
 
     `asyncio.wait_for` can swallow a cancellation before Python 3.12.
     """
