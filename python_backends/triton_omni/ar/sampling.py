@@ -15,7 +15,7 @@ SAMPLED_ROWS = 16  # a GPU samples so few rows at a time, as each of them sorts 
 def sample_rows(logits: Tensor, draws: Sequence[Draw], at_a_time: int | None = None) -> Tensor:
     """Pick a token for each row of `[rows, vocabulary]`. A row without a draw gets its likeliest token.
 
-    A GPU's running sums round by the number of rows, so there they are taken exactly `at_a_time`.
+    On a GPU, a cumulative sum's rounding depends on the number of rows, so rows go exactly `at_a_time`.
     """
     tokens = logits.argmax(-1)
     vocabulary = logits.shape[1]

@@ -9,19 +9,19 @@ import torch
 
 @cache
 def stream_for(purpose: str, device: torch.device) -> "torch.cuda.Stream":
-    """One for good, as torch deals out 32 in rotation, and two purposes must not end up with the same."""
+    """Return the one stream for `purpose`. torch hands out 32 in rotation, so new ones could collide."""
     return torch.cuda.Stream(device)
 
 
 class SecondStream:
-    """For small work that can hide behind the caller's. Without a `stream`, all stays on the caller's."""
+    """A stream on which small work overlaps the caller's. Without a `stream`, all work stays in order."""
 
     def __init__(self, stream: "torch.cuda.Stream | None" = None) -> None:
         self._stream = stream
 
     @contextmanager
     def forked(self) -> Iterator[None]:
-        """It starts behind the caller's work, and has ended before what the caller queues after the block."""
+        """Order this stream after the caller's earlier work, and the caller's later work after the block."""
         self._fork()
         try:
             yield
@@ -32,7 +32,7 @@ class SecondStream:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def meet(self) -> None:
-        """From here on, each stream sees what the other has written so far."""
+        """Make each stream wait for the work that the other has queued so far."""
         self._join()
         self._fork()
 
@@ -49,12 +49,12 @@ ONE_STREAM = SecondStream()
 
 
 class StageStream:
-    """On a CPU it does nothing."""
+    """The stream that all threads of a stage use. On a CPU it does nothing."""
 
     def __init__(self, device: torch.device, *, urgent: bool = False, captures: bool = False) -> None:
-        """An `urgent` stage's kernels pass those that other stages of this process have queued.
+        """An `urgent` stage's kernels overtake those that other stages of this process have queued.
 
-        A stage that `captures` while it works avoids the default stream, for which torch 2.13 then waits.
+        A stage that `captures` graphs while it works avoids the default stream, which torch 2.13 waits for.
         """
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cuda":
@@ -66,7 +66,7 @@ class StageStream:
             self._stream = own
 
     def adopt(self) -> None:
-        """For the rest of the calling thread. Fused kernels launch on the current device."""
+        """Make the stream and its device current for the calling thread, as fused kernels launch there."""
         if self._stream is not None:
             torch.cuda.set_device(self._stream.device)
             torch.cuda.set_stream(self._stream)

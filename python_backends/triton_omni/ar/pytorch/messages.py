@@ -1,4 +1,4 @@
-"""What the scheduler is told, and what it decides."""
+"""The scheduler's inputs, and the decisions that it returns."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class TransferDone:
 
 @dataclass(frozen=True)
 class ScheduledChunk:
-    """One job's share of a step. It says all that the runner needs, whatever earlier steps held."""
+    """One job's share of a step. It holds all that the runner needs, whatever the earlier steps were."""
 
     job_id: str
     blocks: tuple[int, ...]
@@ -52,7 +52,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Load:
-    """Read a prefix into memory of the load's own. Only `Install` writes to the pool."""
+    """Read a prefix into new memory. Only `Install` writes to the pool, so a late load harms nothing."""
 
     transfer_id: int
     job_id: str

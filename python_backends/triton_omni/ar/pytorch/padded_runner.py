@@ -1,6 +1,6 @@
-"""The runner for a GPU, where a kernel's shape decides how it rounds. So decoding has only one shape.
+"""The runner for a GPU, where a kernel's rounding depends on its shape. So it pads decoding to one shape.
 
-A step's time goes to reading the weights, which padding does not add to.
+The padding costs little, as a step spends its time reading the weights.
 """
 
 import logging
@@ -28,7 +28,7 @@ from triton_omni.device.graphs import Capture, Work
 _log = logging.getLogger(__name__)
 
 BATCH_ROWS = 64
-_FACTS = 4  # that `token_facts` gives of each token
+_FACTS = 4  # the numbers that `token_facts` returns for each token
 _TRIED_ROWS = 32  # another order of summation changes about one bfloat16 result in a thousand
 
 
@@ -42,7 +42,7 @@ class PaddedRunner(Runner):
         most_blocks = min(pool.scratch_block, blocks_for(pool.config.context))
         self._table = upload(self._make_table([], most_blocks), self._device)
         self._replay: Work | None = None
-        if not model.text_expert.kernels.is_plain("paged_attention"):  # which pads to the longest row
+        if not model.text_expert.kernels.is_plain("paged_attention"):  # the plain one pads to the longest row
             batch = partial(_run_table, model, pool, self._table)
             batch()
             self._replay = capture(batch)
@@ -69,7 +69,7 @@ class PaddedRunner(Runner):
         return torch.cat(tokens)[: len(rows)]
 
     def _make_table(self, chunks: Sequence[ScheduledChunk], blocks: int) -> Tensor:
-        """Each token's facts and then its blocks. Spare rows run a first token in the scratch block."""
+        """Make a row of facts and blocks for each token. Padding rows run one token in the scratch block."""
         table, scratch = np.zeros((self._rows, _FACTS + blocks), np.int64), self._pool.scratch_block
         table[:, : _FACTS + 1] = 0, 0, scratch * BLOCK_TOKENS, 1, scratch
         for row, chunk, facts in zip(table, chunks, token_facts(chunks), strict=False):
@@ -79,7 +79,7 @@ class PaddedRunner(Runner):
 
 
 def _run_table(model: TextModel, pool: KvPool, table: Tensor) -> Tensor:
-    """No method, or a runner's graph would keep it and the model alive until a garbage collection."""
+    """Run one batch. As a method, its graph would keep the runner and model alive in a reference cycle."""
     ids, positions, written, lengths = table[:, :_FACTS].T.contiguous()
     pages = PageTable(table[:, _FACTS:], lengths)
     attention = PagedRows(pool.layers, written, pages, model.text_expert.kernels.paged_attention)
@@ -88,7 +88,7 @@ def _run_table(model: TextModel, pool: KvPool, table: Tensor) -> Tensor:
 
 @torch.no_grad()
 def choose_rows(model: TextModel) -> int:
-    """The largest batch in which a row's place does not matter. No library promises that, so it is tried."""
+    """Find the largest batch in which a row's index does not change its result, by trying each size."""
     projections = [each for each in model.text_expert.layer(0).children() if isinstance(each, Linear)]
     weight, generator = model.embed_tokens.weight, torch.Generator().manual_seed(0)
 

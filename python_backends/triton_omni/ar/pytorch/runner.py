@@ -20,14 +20,14 @@ _PENDING = -1  # in place of an id: the token that the job sampled last
 
 
 class Runner:
-    """A job's bits do not depend on its neighbours. On a CPU, the projections see to that for its rows."""
+    """Runs a step so that no job's result depends on the others. On a CPU, the projections ensure that."""
 
     def __init__(self, model: TextModel, pool: KvPool) -> None:
         self._model, self._pool, self._device = model, pool, pool.kv.device
 
     @torch.no_grad()
     def run(self, step: Step) -> Download:
-        """A token for each chunk that samples, in the step's order. They arrive once all KV is written."""
+        """Queue a step. Its result is a token for each chunk that samples, and arrives after all its KV."""
         last_hidden: dict[str, Tensor] = {}  # the final state of each job's last token
         for chunk in step.chunks:
             if chunk.tokens > 1 and (hidden := self._prefill(chunk)) is not None:
@@ -45,7 +45,7 @@ class Runner:
         return Download(tokens)
 
     def _prefill(self, chunk: ScheduledChunk) -> Tensor | None:
-        """Each chunk has matrix products of its own, in a shape that only it decides."""
+        """Run one chunk with matrix products of its own, so that other jobs cannot change their shape."""
         ids, positions, written, _ = upload(torch.tensor(token_facts([chunk])), self._device).T
         rotation, attention = RotaryEmbedding(positions, self._pool.config), Chunk(self._pool, chunk, written)
         embeddings, unread = self._model.embed_tokens(ids), chunk.draw is None
@@ -74,7 +74,7 @@ def run_rows(
 
 
 def token_facts(chunks: Sequence[ScheduledChunk]) -> list[tuple[int, ...]]:
-    """For each token: its id, its position, its row in the pool, and how many slots it sees."""
+    """Return each token's id, its position, its row in the pool, and the number of slots that it sees."""
     return [
         (
             token,

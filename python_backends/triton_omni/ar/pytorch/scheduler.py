@@ -1,8 +1,7 @@
-"""Continuous batching as a pure state machine: no torch, no threads, no clock.
+"""Continuous batching as a pure state machine, without torch, threads or a clock.
 
-It relies on one promise from whoever carries out its decisions: steps, installs and swaps run in the order
-given. So a step that was launched past a job's end, or a swap that reads a preempted job's blocks, is over
-before the next holder of those blocks writes.
+The engine must run steps, installs and swaps in the order given. So a step that was launched past a job's
+end, or a swap that reads a preempted job's blocks, finishes before the next owner of those blocks writes.
 """
 
 from collections import deque
@@ -69,7 +68,7 @@ class Scheduler:
         return sum(not sequence.blocks for sequence in self._sequences.values())
 
     def advance(self, inputs: Iterable[Input], now: float) -> list[Decision]:
-        """Take in what has happened, which may be nothing but time, and say what to do."""
+        """Process the inputs, of which there may be none, and the passing of time. Return the decisions."""
         self._now = now
         for item in inputs:
             match item:
@@ -105,7 +104,7 @@ class Scheduler:
         if not line:
             return []
         overcommit = Overcommit(sequences, self._pool.size)
-        # Growth may pass the line: whoever grows has had its turn, so the block can be taken back.
+        # A running job may skip the queue for a block, as it has had its turn and can be preempted.
         for sequence in line:
             if sequence.blocks and self._pool.free and overcommit.allows(sequence):
                 self._grant(sequence, overcommit)
@@ -116,7 +115,7 @@ class Scheduler:
             victims = choose_victims(sequence, shortfall, sequences, overcommit, self._next_step)
             if victims is None:
                 if sequence.due <= self._next_step:
-                    break  # no new turn begins until it is served, so it cannot starve
+                    break  # no other job enters the pool before this one, so it cannot starve
                 continue
             if any(victim.launched > victim.confirmed for victim in victims):
                 return victims  # only confirmed KV is swapped, and the step may yet end the job
@@ -157,7 +156,7 @@ class Scheduler:
         sequence.timer.begin("prefill" if sequence.confirmed < len(sequence.job.ids) else "decode", self._now)
 
     def _launch(self, victims: list[Sequence]) -> bool:
-        """A chunk fits whole or waits. Whoever has waited longest goes first, and the first always fits."""
+        """Launch a step of whole chunks. The job that has waited longest goes first, and always fits."""
         ready = [
             s
             for s in self._in(Phase.RUNNING)
@@ -177,7 +176,7 @@ class Scheduler:
                 sequence.steps += 1
                 sequence.last_step = sequence.due = step_id
         step = Step(step_id, tuple(chunks))
-        # Well after its last job, or every ordinary timeout would make a stale completion.
+        # A step expires well after its jobs, or every ordinary timeout would cause a stale completion.
         expires_at = max(self._sequences[p.job_id].deadline for p in chunks) + self._transfers.timeout_s
         self._launched.append(_Launched(step, expires_at))
         self._decisions.append(step)
@@ -191,7 +190,7 @@ class Scheduler:
         self._decisions.append(Stale(f"step {done.step_id}"))
 
     def _commit_steps(self) -> None:
-        """Commit in the order of launching. A step that never reports is given up after its last job."""
+        """Commit finished steps in the order of their launch. A step that never reports fails on expiry."""
         while self._launched:
             oldest = self._launched[0]
             if oldest.result is None and oldest.expires_at > self._now:

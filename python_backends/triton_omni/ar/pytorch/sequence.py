@@ -1,4 +1,4 @@
-"""How far one job has come."""
+"""The scheduler's state for one job."""
 
 from enum import Enum, auto
 from functools import cached_property
@@ -35,7 +35,7 @@ class Sequence:
         self.launched = 0
         self.confirmed = 0
         self.last_step = -1
-        self.due = step  # the step from which it may preempt others, which is also its place in the line
+        self.due = step  # the step from which it may preempt others, which also orders the queue
         self.resident_since = step
         self.steps = 0
         self.turn_ends = 0  # in its own `steps`
@@ -45,7 +45,7 @@ class Sequence:
 
     @cached_property
     def most_tokens(self) -> int:
-        """How many tokens may be run. The last one sampled never is."""
+        """The most tokens that the job can run. The last sampled token is never run."""
         return len(self.job.ids) + (self.job.decoding.max_tokens - 1 if self.job.decoding else 0)
 
     @cached_property
@@ -59,7 +59,7 @@ class Sequence:
 
     @property
     def blocks_wanted(self) -> int:
-        """Enough for its next step. To enter the pool, enough for a whole turn, so that no turn can stall."""
+        """The blocks for its next step. To enter the pool it needs a whole turn's, so that no turn stalls."""
         ids = len(self.job.ids)
         tokens = max(self.launched + 1, ids) if self.blocks else max(self.launched, ids) + TURN_STEPS
         return blocks_for(min(self.first_slot + tokens + 1, self.slots_needed))
@@ -74,7 +74,7 @@ class Sequence:
 
     @property
     def confirmed_slots(self) -> int:
-        """With the prefix."""
+        """The slots that hold confirmed KV, including the prefix."""
         return self.first_slot + self.confirmed
 
     @property

@@ -20,7 +20,7 @@ from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK, Limits
 from triton_omni.bagel.spec.config import TransformerConfig
 from triton_omni.settings import Settings
 
-_MEMORY_FRACTION = 0.99  # of what its trial run leaves, for the pool; `max_tokens` is the cap that counts
+_MEMORY_FRACTION = 0.99  # the pool may take this much of the free memory; `max_tokens` is the real cap
 _MOST_GRAPHS = 128  # each takes memory, and time at every start
 _NO_END_ID = -1
 
@@ -43,10 +43,10 @@ class _Collector:
 class TrtllmClient:
     def __init__(self, folder: Path, config: TransformerConfig, settings: Settings, limits: Limits) -> None:
         """Load the Qwen3 model in `folder`."""
-        os.environ["TLLM_WORKER_USE_SINGLE_PROCESS"] = "1"  # or the connector would live in an MPI worker
+        os.environ["TLLM_WORKER_USE_SINGLE_PROCESS"] = "1"  # or the connector would run in an MPI worker
         self._handoffs, self._overlaps = HandoffRegistry(), settings.async_scheduling
         sizes = list(range(1, min(limits.jobs, _MOST_GRAPHS) + 1))
-        # A replay skips only the connector's layer hooks, which are empty. Padding would take a block.
+        # A graph skips only the connector's layer hooks, which are empty. Padding would use up a block.
         graphs = CudaGraphConfig(batch_sizes=sizes, enable_padding=False)
         with connector.using(self._handoffs):
             self._llm = LLM(
@@ -72,7 +72,7 @@ class TrtllmClient:
                     connector_worker_class=connector.Worker.__name__,
                 ),
             )
-        with suppress(AttributeError):  # it is private, and only memory is at stake
+        with suppress(AttributeError):  # these attributes are private; without them, only memory leaks
             manager = self._llm._executor.engine.kv_connector_manager
             self._handoffs.library_records = manager.scheduler_output_manager.requests
         try:
@@ -111,7 +111,7 @@ class TrtllmClient:
                 handoff.answered = True
                 yield None
             except Exception as error:
-                if self._overlaps:  # that loop reports a failed step to its requests, and then ends
+                if self._overlaps:  # with overlap, the executor's loop ends after a failed step
                     raise ExecutorHung(f"a step failed, which ends TensorRT-LLM: {error}") from error
                 raise
             finally:

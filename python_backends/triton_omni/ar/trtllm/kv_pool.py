@@ -85,7 +85,10 @@ def shift_keys(keys: Tensor, shift: int, config: TransformerConfig) -> Tensor:
 
 
 class Uploader:
-    """It is thread-safe. Its copies hold at most `tokens` in all, and each counts until it is freed."""
+    """Uploads prefixes on their jobs' threads, so that the library's steps do not wait for them.
+
+    It is thread-safe. Its copies hold at most `tokens` in all, and each counts until it is freed.
+    """
 
     def __init__(self, device: torch.device, tokens: int) -> None:
         self._device, self._tokens = device, tokens

@@ -1,4 +1,4 @@
-"""A layer's work between its matrix products, in plain PyTorch. `fused` has a version of each function.
+"""A layer's work between its matrix products, in plain PyTorch. `fused` has a version of each kernel.
 
 `into` is the 8-bit format of the next projection, if it has one. A fused kernel writes its rows in that
 format, while a plain one leaves the quantising to the projection.
