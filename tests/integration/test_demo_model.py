@@ -1,5 +1,6 @@
-"""The bundled model's size, and proof that its scores can fail."""
+"""The bundled model's size and scores, and proof that the scores can fail."""
 
+import pytest
 from msgspec.structs import replace
 
 from triton_omni import Pipeline
@@ -7,7 +8,13 @@ from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.dit.stage import DitStage
 from triton_omni.jobs.messages import DenoiseJob
-from triton_omni.tools.demo.scoring import score
+from triton_omni.tools.demo.scoring import SKILLS, score
+
+
+@pytest.fixture(scope="module")
+def pipeline():
+    with Pipeline() as pipeline:
+        yield pipeline
 
 
 def test_the_checkpoint_is_small_and_suits_tensorrt_llm():
@@ -15,7 +22,12 @@ def test_the_checkpoint_is_small_and_suits_tensorrt_llm():
     assert Checkpoint(demo.CHECKPOINT).config.transformer.head_size == 64
 
 
-def test_the_scores_collapse_when_two_tickets_are_swapped(monkeypatch):
+@pytest.mark.parametrize("skill", SKILLS)
+def test_each_skill_is_right_in_all_of_twenty_trials(pipeline, skill):
+    assert score(pipeline.generate, 20, seed=0, skills=[skill])[skill].faults == []
+
+
+def test_the_scores_collapse_when_two_tickets_are_swapped(pipeline, monkeypatch):
     submit = DitStage.submit
 
     def swapping(stage, job, emit):
@@ -25,6 +37,5 @@ def test_the_scores_collapse_when_two_tickets_are_swapped(monkeypatch):
         submit(stage, job, emit)
 
     monkeypatch.setattr(DitStage, "submit", swapping)
-    with Pipeline() as pipeline:
-        scores = score(pipeline.generate, 6, skills=["draw", "edit", "think"])
+    scores = score(pipeline.generate, 6, skills=["draw", "edit", "think"])
     assert all(result.right <= 1 for result in scores.values()), scores

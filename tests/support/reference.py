@@ -1,6 +1,7 @@
 """The cases that BAGEL's authors' code computed; tests/reference/README.md describes them."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,17 @@ CHECKPOINT = FOLDER / "checkpoint"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "cases.json").read_bytes())}
 TRANSFER_CASES = [name for name in CASES if name.startswith("transfer_")]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.04}
+# For a test whose subject is not the model's maths: guidance, an edit after a thought, and a question.
+SAMPLE = ["negative_prompt", "edit_think", "describe"]
+# The tokens at which float32's two best logits are within 0.35, about twice the most that bfloat16 moves one.
+# Only there may bfloat16 take another turn.
+# A token is a character here. The cases that are not named share one thought, with a tie at its start.
+_NEAR_TIES = {
+    "edit_think": {1, 8},
+    "describe": set(),
+    "describe_think": {11, 12, 16, 20},
+    "chat": {0, 4, 8, 9, 10, 14, 30, 32, 46, 50, 61},
+}
 
 
 def request(name):
@@ -33,6 +45,10 @@ def assert_matches(name, result, dtype):
     same_text = result.text == expected.get("text", "")
     if dtype == "float32":
         assert result.text == expected.get("text", "")
+    if not same_text:
+        pairs = enumerate(zip_longest(result.text, expected.get("text", "")))
+        turn = next(index for index, (ours, theirs) in pairs if ours != theirs)
+        assert turn in _NEAR_TIES.get(name, {0}), f"{name}: {result.text!r} differs at a token that is no tie"
     if same_text or "width" not in expected:
         assert "gen" in result.info["branches"]
         for branch, sizes in result.info["branches"].items():

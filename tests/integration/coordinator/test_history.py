@@ -1,4 +1,4 @@
-"""Earlier turns through a server, against one plain pass."""
+"""Earlier turns through `Pipeline`, against one plain pass."""
 
 import base64
 import json
@@ -29,8 +29,8 @@ def earlier_spans(plain, generator=None):
     return [*plain.source(FIRST, generator), *texts, *plain.source(SECOND, generator)]
 
 
-def test_a_third_turn_is_answered_as_in_one_pass(small_server, plain):
-    result = small_server.client.generate(
+def test_a_third_turn_is_answered_as_in_one_pass(small_pipeline, plain):
+    result = small_pipeline.generate(
         "and this?", THIRD, messages=TWO_TURNS, modality="text", max_tokens=12, ignore_eos=True
     )
     context = [*earlier_spans(plain), *plain.source(THIRD), plain.text("and this?")]
@@ -38,8 +38,8 @@ def test_a_third_turn_is_answered_as_in_one_pass(small_server, plain):
     assert result.info["usage"]["prompt_tokens"] == sum(len(span.embeddings) for span in context)
 
 
-def test_a_third_turn_is_drawn_as_in_one_pass(small_server, plain):
-    result = small_server.client.generate("now blue", messages=TWO_TURNS, negative_prompt="dim", **ONE_STEP)
+def test_a_third_turn_is_drawn_as_in_one_pass(small_pipeline, plain):
+    result = small_pipeline.generate("now blue", messages=TWO_TURNS, negative_prompt="dim", **ONE_STEP)
     assert result.image.size == (32, 64), "an edit takes its size from the last picture, in the history too"
 
     generator = torch.Generator().manual_seed(5)

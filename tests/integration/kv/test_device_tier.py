@@ -11,6 +11,7 @@ import torch
 from tests.integration.coordinator.test_isolation import with_blob, with_layout
 from tests.integration.coordinator.test_rules import DAMAGE
 from tests.support import reference, small, workload
+from tests.support.calls import Bytes
 from tests.support.held_store import Hold, failure
 from tests.support.rig import Readings, join_transfers
 from tests.support.server import wait_until
@@ -62,14 +63,17 @@ def test_a_request_moves_no_kv_through_the_host_and_gives_the_reference_result(m
     rig.assert_idle()
 
 
+@pytest.fixture(scope="module")
+def answers(uncached, trigger):
+    return [(inputs, uncached(inputs)) for inputs in workload.mixed(trigger).values()]
+
+
 @pytest.mark.parametrize("resident_tokens", [0, 40, 200, 100_000])
-def test_the_bytes_are_the_same_whichever_tier_holds_a_span(make_rig, trigger, resident_tokens):
+def test_the_bytes_are_the_same_whichever_tier_holds_a_span(make_rig, answers, resident_tokens):
     rig = make_rig(share_weights=True, resident_tokens=resident_tokens)
-    apart, requests = make_rig(), list(workload.mixed(trigger).values())
     for _ in range(2):
-        for ours, theirs in [(rig.start(inputs), apart.start(inputs)) for inputs in requests]:
-            assert ours.result().text == theirs.result().text
-            assert ours.ending().latent == theirs.ending().latent
+        for request, expected in [(rig.start(inputs), expected) for inputs, expected in answers]:
+            assert Bytes.of(request.result()) == expected
     join_transfers()
     rig.assert_idle()
     assert bool(rig.metrics.values["kv_transfers_total:load"]) == (resident_tokens < 100_000)

@@ -49,11 +49,11 @@ def test_the_plan_is_one_line_and_one_process_holds_the_weights(server):
     assert "passed its self-check" in server.log
 
 
-def test_requests_at_once_get_the_bytes_of_a_server_without_the_measures(server, small_server, trigger):
+def test_requests_at_once_get_the_bytes_of_a_server_without_the_measures(server, uncached, trigger):
     requests = list(workload.mixed(trigger).values())
     with ThreadPoolExecutor(8) as clients:
         answers = list(clients.map(lambda inputs: Call(server, "grpc", inputs).result(), requests))
-    assert answers == [Call(small_server, "grpc", inputs).result() for inputs in requests]
+    assert answers == list(map(uncached, requests))
     server.wait_until_idle()
     assert server.metrics()['requests_waiting{stage="dit"}'] == 0
 

@@ -26,7 +26,7 @@ def test_bfloat16_through_triton(tmp_path):
         assert server.metrics()['requests_waiting{stage="ar"}'] == 0
         assert not any(server.metrics().values())
         with_other_text = []
-        for name in reference.CASES:
+        for name in reference.CASES if REAL else reference.SAMPLE:
             result = server.client.generate(**reference.request(name))
             report(name, result)
             assert result.info["fingerprint"]["engine"] == "trtllm"

@@ -4,7 +4,6 @@ import shlex
 import shutil
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from tests.support import reference
@@ -17,11 +16,22 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_an_installed_copy_edits_a_picture(tmp_path, way):
-    environment, project = new_environment(tmp_path / "venv"), copy_of_the_project(tmp_path / "project")
+def install(way, folder):
+    """Return the environment's variables, and the files that were installed."""
+    folder.mkdir(exist_ok=True)
+    environment, project = new_environment(folder / "venv"), copy_of_the_project(folder / "project")
     shell(WAYS[way], project, environment)
     shutil.rmtree(project)
+    (package,) = folder.glob("venv/lib/*/site-packages/triton_omni")
+    files = [path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    return environment, {path.relative_to(package): path.read_bytes() for path in files}
+
+
+def test_both_ways_install_the_same_files_and_those_edit_a_picture(tmp_path):
+    environment, files = install("wheel", tmp_path)
+    from_git, its_files = install("git URL", tmp_path / "git")
+    assert files == its_files
+    assert "serve" in shell("triton-omni --help", tmp_path, from_git)
     where = shell("python -c 'import triton_omni; print(triton_omni.__file__)'", tmp_path, environment)
     assert where.startswith(str(tmp_path / "venv"))
 

@@ -1,12 +1,15 @@
-"""What needs a model that makes sense: the documented example, and a thought before an answer."""
+"""The bundled model with default settings, for what needs a model that makes sense."""
 
 import re
 
 import pytest
 
 from tests.support.install import ROOT
+from tests.support.server import run_command
 from tests.system.openai.support import OpenAIServer, picture_part, text_part
+from triton_omni import InvalidArgument
 from triton_omni.bagel import demo
+from triton_omni.tools.demo.scoring import SKILLS
 
 DOCS = ROOT / "docs" / "openai.md"
 
@@ -38,3 +41,16 @@ def test_a_thought_is_kept_apart_from_its_answer(demo_routes):
     deltas = [chunk.choices[0].delta for chunk in demo_routes.chat(question, stream=True, think=True)]
     assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == thought
     assert "".join(delta.content or "" for delta in deltas) == answer
+
+
+def test_bench_scores_every_skill_of_a_running_server(demo_routes):
+    done = run_command("bench", "--quality", "--trials", 1, "--seed", 0, "--url", demo_routes.grpc)
+    right = re.findall(r"^(\w+) +1 of 1 +100.0%$", done.stdout, re.MULTILINE)
+    assert (done.returncode, tuple(right)) == (0, SKILLS), done.stdout + done.stderr
+
+
+def test_the_log_and_the_refusal_of_a_larger_size_say_that_it_is_a_toy(demo_routes):
+    with pytest.raises(InvalidArgument, match="at most 64") as refusal:
+        demo_routes.client.generate("a red circle", width=1024)
+    for text in (demo_routes.log, str(refusal.value)):
+        assert demo.NOTICE in text

@@ -20,9 +20,8 @@ ENDLESS = {**PICTURE, "num_inference_steps": 1_000_000}
 REPLICAS = 'replicas{stage="dit"}'
 
 
-def assert_the_reference_cases_match(client):
-    assert len(reference.CASES) == 17
-    for name in reference.CASES:
+def assert_the_reference_cases_match(client, names):
+    for name in names:
         reference.assert_matches(name, client.generate(**reference.request(name)), "float32")
 
 
@@ -47,14 +46,15 @@ def three():
 
 def test_the_reference_cases_match_on_three_ranks(three):
     assert "the 3 ranks passed their self-check" in three.log
-    assert_the_reference_cases_match(three.client)
+    assert len(reference.CASES) == 17
+    assert_the_reference_cases_match(three.client, reference.CASES)
 
 
-def test_the_reference_cases_match_on_two_ranks_of_a_plain_triton_and_none_outlives_it(tmp_path, monkeypatch):
+def test_reference_cases_match_on_two_ranks_of_a_plain_triton_and_none_outlives_it(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = *MODEL, *group_flags(2), "--share-weights", "--offload"  # `three` does without these two
     with PlainTriton.rendered(tmp_path, *flags) as server:
-        assert_the_reference_cases_match(server.client)
+        assert_the_reference_cases_match(server.client, reference.SAMPLE)
         (follower,) = followers(server.process.pid)
         follower.suspend()
     assert server.process.returncode == 0

@@ -8,7 +8,8 @@ from tests.support.image_forms import FORMS, PNG, RGB
 from tests.support.small import as_file, edit
 
 
-@pytest.mark.parametrize("form", FORMS)
+# tests/integration/coordinator/test_picture_files.py reads every form. Here a few of them cross Triton.
+@pytest.mark.parametrize("form", list(FORMS)[::8])
 def test_a_form_equals_its_clean_equivalent(small_server, form):
     sent, clean = FORMS[form]
     clean_file = as_file(Image.fromarray(np.asarray(clean)))  # without any metadata
