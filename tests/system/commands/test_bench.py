@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -12,8 +15,9 @@ from tests.support import small
 from tests.support.server import run_command
 from triton_omni.settings import parse_settings
 from triton_omni.tools.bench import overload
+from triton_omni.tools.bench.limits import projection_flops
 from triton_omni.tools.bench.measures import MEASURES
-from triton_omni.tools.bench.report import Measurement, write_report
+from triton_omni.tools.bench.report import write_report
 from triton_omni.tools.bench.target import BenchTarget
 
 
@@ -32,21 +36,120 @@ def test_the_command_prints_a_table_and_writes_json_and_a_plot(small_checkpoint,
     assert (40, 80, 220) in {color for _, color in Image.open(tmp_path / "new/bench.png").getcolors(1 << 16)}
 
 
-@pytest.mark.parametrize("name", sorted(MEASURES.keys() - {"decode", "weights", "parallel", "overload"}))
-def test_every_other_measure_gives_a_ratio(name, small_checkpoint, small_server):
-    served = []
+class Witness:
+    """A client that keeps what the server said about each request, to hold a measure's figures against."""
 
-    def serve(settings):
-        served.append(settings.quantize)
-        return nullcontext(small_server.client)
+    def __init__(self, client):
+        self._client, self.infos, self.served = client, [], []
+        self._began = time.perf_counter()
 
+    def serve(self, settings):
+        self.served.append(settings)
+        return nullcontext(self)
+
+    def generate(self, *arguments, **inputs):
+        result = self._client.generate(*arguments, **inputs)
+        self.infos.append(result.info)
+        return result
+
+    def sent(self, name):
+        return [info["request"][name] for info in self.infos]
+
+    @property
+    def seconds(self):
+        """The server's own times, which a client's cannot be below."""
+        return [info["timings_ms"]["total"] / 1000 for info in self.infos]
+
+    @property
+    def waited_s(self):
+        return time.perf_counter() - self._began
+
+
+@pytest.fixture
+def witness(small_server):
+    return Witness(small_server.client)
+
+
+@pytest.fixture
+def measure(witness, small_checkpoint):
     settings = parse_settings({"model": str(small_checkpoint), "dtype": "float32", "device": "cpu"})
-    figures = list(MEASURES[name](BenchTarget(small.CONFIG, settings, serve, repeats=1, tokens=4)))
-    assert figures
-    assert all(isinstance(figure, Measurement) and figure.name in str(figure) for figure in figures)
-    if name != "memory":  # a server that is not fresh may need none
-        assert all(figure.ratio > 0 for figure in figures)
-    assert ("int8" in served) == (name == "step-cache")
+    return lambda name: list(MEASURES[name](BenchTarget(small.CONFIG, settings, witness.serve, 1, tokens=4)))
+
+
+def test_share_counts_the_work_of_two_branches_with_and_without_a_third(measure, witness):
+    figures = measure("share")
+    assert witness.sent("cfg_img_scale")[1:] == [1.0, 1.5]
+    # Six steps, all guided but the last, over 16 patches and two markers.
+    giga_flops = projection_flops(small.CONFIG.transformer) * 11 * 18 / 1e9
+    for figure, seconds in zip(figures, witness.seconds[1:], strict=True):
+        assert seconds <= giga_flops / figure.value <= witness.waited_s
+        assert figure.ratio < 1
+
+
+def test_overhead_times_an_edit_through_triton(measure, witness):
+    (figure,) = measure("overhead")
+    assert "vae" in [span["kind"] for span in witness.infos[-1]["spans"]]
+    assert witness.seconds[-1] <= figure.value <= witness.waited_s
+
+
+def test_sharing_times_a_picture_and_a_chat_in_turn_and_at_once(measure, witness):
+    (figure,) = measure("sharing")
+    modalities, seconds = witness.sent("modality")[1:], witness.seconds[1:]
+    assert modalities[:2] == sorted(modalities[2:]) == ["image", "text"]
+    assert sum(seconds[:2]) <= figure.baseline <= witness.waited_s
+    assert max(seconds[2:]) <= figure.value <= witness.waited_s
+
+
+def test_span_cache_times_a_miss_and_a_hit(measure, witness):
+    (figure,) = measure("span-cache")
+    assert [bool(info["cached_tokens"]) for info in witness.infos] == [False, True] * 2
+    assert min(witness.seconds[0::2]) <= figure.value <= witness.waited_s
+    assert min(witness.seconds[1::2]) <= figure.baseline <= witness.waited_s
+
+
+def test_step_cache_times_an_exact_picture_and_a_cached_one_in_int8(measure, witness):
+    (figure,) = measure("step-cache")
+    assert [settings.quantize for settings in witness.served] == [None, "int8"]
+    assert (witness.sent("step_cache")[1::2], witness.sent("num_inference_steps")[1::2]) == (
+        [0, 0.5],
+        [50, 50],
+    )
+    assert witness.seconds[1] <= figure.value <= witness.waited_s
+    assert witness.seconds[3] <= figure.baseline <= witness.waited_s
+
+
+GROWING = """
+import sys
+
+for megabytes in sys.stdin:
+    held = b"x" * int(megabytes) * 1_000_000
+    print(flush=True)
+"""
+
+
+def test_memory_finds_what_a_process_takes_for_a_long_prompt(measure, witness):
+    """The small model's KV is lost in the host's noise, so another process takes 100 kB a token as well."""
+    pipes, generate = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, witness.generate
+    with subprocess.Popen([sys.executable, "-c", GROWING], text=True, **pipes) as growing:
+
+        def generate_and_grow(text, **inputs):
+            print(len(text) // 20, file=growing.stdin, flush=True)
+            growing.stdout.readline()
+            return generate(text, **inputs)
+
+        witness.generate = generate_and_grow
+        (figure,) = measure("memory")
+    assert [info["usage"]["prompt_tokens"] for info in witness.infos[1::2]] == [3720, 372]
+    assert figure.value - figure.baseline == pytest.approx(372 - 37, abs=150)
+
+
+def test_footprint_holds_the_servers_processes_against_its_files(measure, small_server, small_checkpoint):
+    (figure,) = measure("footprint")
+    stages = [small_server.stub(f"bagel_{stage}").memory_full_info().uss for stage in ("ar", "dit")]
+    assert figure.value >= sum(stages) / 1e9
+    assert (
+        figure.baseline == sum(file.stat().st_size for file in small_checkpoint.glob("*.safetensors")) / 1e9
+    )
 
 
 def test_parallel_compares_ranks_of_one_thread_and_gives_the_bytes_of_a_step(small_checkpoint, small_server):
