@@ -1,9 +1,12 @@
 import contextlib
+import gc
 import os
 
 # Before torch is imported. The models are tiny, and two workers' spinning threads would fight over the cores.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the tests that ask for more threads
+    gc.disable()  # until the tests are collected, as imports make many objects and little garbage
 
 import torch
 
@@ -18,6 +21,7 @@ from tests.support import reference, small, workload
 from tests.support.calls import Bytes
 from tests.support.plain import PlainBagel
 from tests.support.rig import Rig
+from tests.support.scheduling import group_tests
 from tests.support.server import Server
 from triton_omni import Pipeline
 from triton_omni.bagel.files.checkpoint import Checkpoint
@@ -30,20 +34,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the groups in this hook too
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        group_tests(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections skip what the imports made
+    gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_outside_the_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-# A server takes seconds to start. Tests that do not kill or reconfigure one share these.
-
-
-@pytest.fixture(scope="session")
-def reference_server():
-    with Server("--model", reference.CHECKPOINT, "--dtype", "float32") as server:
-        yield server
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +61,7 @@ def small_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_server(small_checkpoint):
+    """A server takes seconds to start, so tests that neither kill nor reconfigure one share this."""
     with Server("--model", small_checkpoint, "--dtype", "float32") as server:
         yield server
 

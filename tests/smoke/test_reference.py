@@ -3,6 +3,13 @@
 import pytest
 
 from tests.support import reference
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="module")
+def reference_server():
+    with Server("--model", reference.CHECKPOINT, "--dtype", "float32") as server:
+        yield server
 
 
 @pytest.mark.parametrize("name", reference.CASES)

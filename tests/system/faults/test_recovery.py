@@ -47,6 +47,13 @@ def server(small_checkpoint):
         yield server
 
 
+@pytest.fixture(scope="module")
+def neighbour(small_checkpoint):
+    """A second server on this host. The last test breaks it."""
+    with Server("--model", small_checkpoint, "--drain-timeout-s", 0) as server:
+        yield server
+
+
 @pytest.mark.parametrize(
     ("part", "blow"),
     [
@@ -91,8 +98,17 @@ def test_requests_fail_by_name_and_the_server_is_restored(server, small_pipeline
     assert all(map(is_gone, family))
 
 
+def test_a_frozen_preprocess_drops_readiness_and_is_replaced(server):
+    starts = server.log.count("ready on")
+    server.stub("bagel_preprocess").suspend()
+    wait_until(lambda: not server.is_ready(), 60, "a drop in readiness")
+    wait_until(lambda: server.log.count("ready on") == starts + 1, RESTORE_WITHIN_S)
+    assert "preprocess has died or stopped answering" in server.log
+    assert Call(server, "http", EDIT).result().file
+
+
 def test_the_next_start_removes_a_killed_servers_leftovers_and_nobody_elses(
-    server, small_server, small_checkpoint, request
+    server, neighbour, small_checkpoint, request
 ):
     call = Call(server, "sse", ENDLESS_PICTURE).wait_for("step")
     folder, launcher = server.run_folder, psutil.Process(server.process.pid)
@@ -101,7 +117,7 @@ def test_the_next_start_removes_a_killed_servers_leftovers_and_nobody_elses(
     for stranger in strangers:
         stranger.write_text("keep")
         request.addfinalizer(stranger.unlink)
-    neighbours = entries(small_server.run_folder)
+    its_entries = entries(neighbour.run_folder)
 
     lock = os.open(folder, os.O_DIRECTORY)
     try:
@@ -118,26 +134,16 @@ def test_the_next_start_removes_a_killed_servers_leftovers_and_nobody_elses(
     with start(small_checkpoint):
         assert entries(folder) == []
     assert [stranger.read_text() for stranger in strangers] == ["keep", "keep"]
-    assert entries(small_server.run_folder) == neighbours
-    assert Call(small_server, "http", EDIT).result().file
+    assert entries(neighbour.run_folder) == its_entries
+    assert Call(neighbour, "http", EDIT).result().file
 
 
-def test_health_names_a_model_that_is_stuck(small_checkpoint):
-    with Server("--model", small_checkpoint, "--drain-timeout-s", 0) as server:
-        for model in "stream", "postprocess":  # Triton kills the second on finding it stuck
-            server.client.check_health()
-            stub = server.stub(f"bagel_{model}")
-            stub.suspend()
-            with pytest.raises(StageFailed, match=model):
-                server.client.check_health()
-            with contextlib.suppress(psutil.NoSuchProcess):
-                stub.resume()
-
-
-def test_a_frozen_preprocess_drops_readiness_and_is_replaced(small_checkpoint):
-    with start(small_checkpoint) as server:
-        server.stub("bagel_preprocess").suspend()
-        wait_until(lambda: not server.is_ready(), 60, "a drop in readiness")
-        wait_until(lambda: server.log.count("ready on") == 2, RESTORE_WITHIN_S)
-        assert "preprocess has died or stopped answering" in server.log
-        assert Call(server, "http", EDIT).result().file
+def test_health_names_a_model_that_is_stuck(neighbour):
+    for model in "stream", "postprocess":  # Triton kills the second on finding it stuck
+        neighbour.client.check_health()
+        stub = neighbour.stub(f"bagel_{model}")
+        stub.suspend()
+        with pytest.raises(StageFailed, match=model):
+            neighbour.client.check_health()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            stub.resume()

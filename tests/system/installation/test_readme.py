@@ -90,17 +90,36 @@ def check_perf(output):
     assert re.findall(r"=== (.*):", output) == ["HTTP", "gRPC", "Streaming gRPC"]
 
 
-def check_test(output):
-    assert "1 passed" in output
+CHECKS = {"make demo": check_demo, "make perf": check_perf}
 
 
-CHECKS = {"make demo": check_demo, "make perf": check_perf, "make test": check_test}
+def outside_make():
+    return {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "PYTEST_"))}
 
 
-@pytest.mark.parametrize("command", [command for command in COMMANDS if command.startswith("make ")])
+@pytest.mark.parametrize(
+    "command", [each for each in COMMANDS if each.startswith("make ") and each != "make test"]
+)
 def test_a_make_target(command):
-    """`make test` is cut down to one test, or it would run itself, and `make perf` to a few requests."""
-    one_test = "-k test_the_think_prompts_are_bagels_own -p no:cacheprovider"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
-    environment |= {"PYTEST_ADDOPTS": one_test, "PERF_FLAGS": "--requests 8"}
-    CHECKS[command](shell(command, ROOT, environment))
+    """`make perf` is cut down to a few requests."""
+    CHECKS[command](shell(command, ROOT, outside_make() | {"PERF_FLAGS": "--requests 8"}))
+
+
+def test_make_test_reports_a_failure_and_fails(tmp_path):
+    """It is given two tests of its own, or it would repeat a whole tier."""
+    assert "make test" in COMMANDS
+    (tests := tmp_path / "test_two.py").write_text(
+        "def test_right(): pass\ndef test_wrong(): assert 1 == 2\n"
+    )
+    output = shell(f"! make test TESTS={shlex.quote(str(tests))}", ROOT, outside_make())
+    assert "1 failed, 1 passed" in output
+
+
+def test_make_runs_every_folder_of_tests():
+    def folders_run_by(*targets):
+        recipes = shell(f"make --dry-run {' '.join(targets)}", ROOT, outside_make())
+        return set(re.findall(r"tests/(\w+)", " ".join(re.findall(r"-m pytest .*", recipes))))
+
+    folders = {path.relative_to(ROOT).parts[1] for path in ROOT.glob("tests/*/**/test_*.py")}
+    assert folders_run_by("test") == {"smoke", "integration", "unit"}
+    assert folders_run_by("test", "test-system", "test-cluster") == folders - {"gpu"}  # gpu-check runs that

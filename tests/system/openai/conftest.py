@@ -31,7 +31,9 @@ def keyless_server():
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (path := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
+    # The headless shell opens a page in a fraction of the time, as it has no user interface to load.
+    names = [os.environ["CHROMIUM"]] if "CHROMIUM" in os.environ else ["chromium-headless-shell", "chromium"]
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("no browser: put chromium on PATH, or set CHROMIUM to one")
     expect.set_options(timeout=60_000)

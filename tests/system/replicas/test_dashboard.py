@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.server import wait_until
 from tests.support.workload import PICTURE
-from tests.system.openai.support import OpenAIServer
 from tests.unit.deployment.test_split_files import AUTOSCALED, DOCKER, PODS
 
 DASHBOARD = json.loads((DOCKER / "grafana-dashboard.json").read_text())
@@ -16,15 +15,12 @@ PREFIX = "triton_omni_"
 
 
 @pytest.fixture(scope="module")
-def exposed(small_checkpoint):
+def exposed(server):
     """Each metric's labels and their values. Only a server with replicas has them all."""
-    replicas = ["--dit-device=cpu", "--dit-device=cpu", "--no-self-check"]
-    with OpenAIServer("--model", small_checkpoint, *replicas) as server:
-        server.client.generate(**PICTURE)  # a histogram exists from its first observation
-        wait_until(lambda: "openai_errors_total" in server.metrics_page())
-        series = server.metrics()
+    server.client.generate(**PICTURE)  # a histogram exists from its first observation
+    wait_until(lambda: "openai_errors_total" in server.metrics_page())
     metrics = {}
-    for line in series:
+    for line in server.metrics():
         labels = metrics.setdefault(PREFIX + line.partition("{")[0], {})
         for label, value in re.findall(r'(\w+)="([^"]*)"', line):
             labels.setdefault(label, set()).add(value)

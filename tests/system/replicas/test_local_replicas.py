@@ -1,46 +1,26 @@
 """`--dit-device` twice."""
 
-import os
-import shutil
 import signal
 
 import psutil
-import pytest
 
 from tests.support.calls import ROUTES, Bytes, Call
 from tests.support.footprint import entries
-from tests.support.server import START_S, Server, wait_until
-from tests.support.workload import EDIT, ENDLESS_FLAGS, PICTURE
+from tests.support.server import START_S, wait_until
+from tests.support.workload import EDIT, PICTURE
 
 REPLICAS, BACKLOG = 'replicas{stage="dit"}', 'requests_waiting{stage="dit"}'
 DISPLACED = 'jobs_displaced_total{stage="dit"}'
 SLOW = {**PICTURE, "num_inference_steps": 60}
 
 
-@pytest.fixture(scope="module")
-def checkpoint(small_checkpoint, tmp_path_factory):
-    return shutil.copytree(small_checkpoint, tmp_path_factory.mktemp("replicas") / "weights")
-
-
-@pytest.fixture(scope="module")
-def server(checkpoint):
-    flags = "--dtype", "float32", "--dit-device", "cpu", "--dit-device", "cpu", "--span-cache-bytes", 0
-    # Sleeping threads give the same bytes as spinning ones, and leave the cores to the other replica.
-    environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
-    with Server("--model", checkpoint, *flags, *ENDLESS_FLAGS, env=environment) as server:
-        folder = server.run_folder
-        server.client.check_health()
-        wait_until(lambda: server.metrics()[REPLICAS] == 2)
-        yield server
-    assert server.process.returncode == 0
-    assert entries(folder) == []
-
-
 def test_replicas_give_the_same_bytes_and_are_counted_and_checked(server, small_pipeline):
     expected = Bytes.of(small_pipeline.generate(**EDIT, return_latent=True))
+    before = server.metrics()
     assert Call(server, "sse", EDIT).result() == expected
-    assert server.metrics()['kv_transfers_total{direction="save"}'] == 4  # two are the replicas'
-    assert server.metrics()['kv_transfers_total{direction="load"}'] == 4  # as one replica had all three jobs
+    changes = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert changes['kv_transfers_total{direction="save"}'] == 4  # two are the replicas'
+    assert changes['kv_transfers_total{direction="load"}'] == 4  # as one replica had all three jobs
     for replica in ("dit-0", "dit-1"):
         assert f"passed its self-check with {replica} on cpu" in server.log
 

@@ -3,12 +3,36 @@
 The first test needs the server while it starts, and the last one stops it.
 """
 
+import os
+
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.server import suspended, wait_until
 from tests.system.openai.playground.user import begin_endless, enter_key, set_up
-from tests.system.openai.support import KEY
+from tests.system.openai.support import KEY, OpenAIServer
+
+
+@pytest.fixture(scope="module")
+def starting_server(browser, server_flags):
+    server = OpenAIServer(*server_flags, key=KEY, env={**os.environ, "TRITON_OMNI_API_KEY": KEY})
+    try:
+        wait_until(lambda: "the playground is at" in server.log, 120, "the routes' start")
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def server(starting_server):
+    with starting_server:
+        yield starting_server
+
+
+@pytest.fixture
+def origin(starting_server):
+    return starting_server.url
 
 
 def test_keys_while_the_model_loads(new_page, starting_server):
