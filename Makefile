@@ -9,10 +9,17 @@ MOONCAKE := .venv/.mooncake
 TENSORRT := .venv/tensorrt/.ready
 FRONT_ENDS := .venv/front-ends/.ready
 GPU_KIT_PYTHON ?= 3.12
+# With USE_UV set, uv installs all but torch. It is quicker than pip, but it ignores pip's configuration.
+UV_INSTALL := $(BIN)/uv pip install --quiet --python
+INSTALL := $(if $(USE_UV),$(UV_INSTALL) $(BIN)/python,$(BIN)/python -m pip install --quiet)
 PIP_ALONE := $(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade
 FRONT_END_TESTS ?= tests/smoke tests/system/faults/test_drain.py \
 	$(patsubst %,tests/system/requests/test_%.py,refusals triton_clients text images cancellation overload)
-TWO_WORKERS := --numprocesses 2 --dist loadfile
+TESTS ?= tests/smoke tests/integration tests/unit
+# tests/support/scheduling.py groups the tests by their server, and sorts the groups.
+GROUPED := --dist loadgroup --no-loadscope-reorder --durations 25
+TWO_WORKERS := --numprocesses 2 $(GROUPED)
+CLUSTER := $(if $(CI)$(filter 0,$(shell id -u)),test-cluster)
 
 .PHONY: setup demo playground lint configs test test-system test-cluster test-all cluster-setup transfers
 .PHONY: gpu-kit gpu-check gpu-budget gpu-test image-test perf soak tensorrt-setup test-front-ends
@@ -22,8 +29,8 @@ setup: $(READY)
 # torch comes first and pinned, so that nothing else picks its version.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet torch==2.13.0 $(if $(USE_UV),uv)
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 $(PERF_ANALYZER): | $(READY)
@@ -32,11 +39,12 @@ $(PERF_ANALYZER): | $(READY)
 # In an environment of its own, as it would downgrade packages in ours.
 $(LITELLM): | $(READY)
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-compile litellm==1.114.2
+	$(if $(USE_UV),$(UV_INSTALL) $(@D)/bin/python,$(BIN)/python -m pip --python $(@D)/bin/python install --quiet) \
+		--no-compile litellm==1.114.2
 	touch $@
 
 $(MOONCAKE): $(READY)
-	$(BIN)/python -m pip install --quiet --editable '.[mooncake]'
+	$(INSTALL) --editable '.[mooncake]'
 	touch $@
 
 # Each in a folder of its own, off the path: the versions own the same files, and other tests need them absent.
@@ -67,17 +75,20 @@ playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest tests/smoke tests/integration tests/unit $(TWO_WORKERS)
+	$(BIN)/python -m pytest $(TESTS) $(TWO_WORKERS)
 
 # These often wait for a time-out or an unload, so a third worker keeps two cores busy.
 test-system: $(READY) $(PERF_ANALYZER) $(LITELLM) $(TENSORRT)
-	$(BIN)/python -m pytest tests/system --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest tests/system --numprocesses 3 $(GROUPED)
 
-# gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. With CI set, root is required.
-# Its part `served` has run in test-system, from the kit, and `fused` stands for the four parts that time.
-test-all: test test-system
-	$(if $(CI)$(filter 0,$(shell id -u)),$(MAKE) test-cluster,@echo "test-cluster is left out: it needs root")
-	$(MAKE) --jobs 2 gpu-budget gpu-check GPU_CHECK_FLAGS="--skip served plain fp8 int8 --time-scale 3 $(GPU_CHECK_FLAGS)"
+# Each tier that waits runs beside one that only computes. With CI set, root is required.
+# gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. Its part `served` has run in test-system,
+# `neighbours` has run in test, and `fused` stands for the four parts that time.
+test-all: test
+	$(MAKE) --jobs 2 test-system gpu-budget
+	$(if $(CLUSTER),,@echo "test-cluster is left out: it needs root")
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 $(CLUSTER) gpu-check \
+		GPU_CHECK_FLAGS="--skip served neighbours plain fp8 int8 --time-scale 3 $(GPU_CHECK_FLAGS)"
 	@if $(PYTHON) -m pip show --quiet tensorrt-llm 2>/dev/null; then $(MAKE) gpu-test; \
 		else echo "gpu-test is left out: it needs TensorRT-LLM"; fi
 
@@ -109,8 +120,8 @@ else
 endif
 
 gpu-budget: $(READY)
-	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget
-	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget.memory
+	TRITON_INTERPRET=0 nice $(BIN)/python -m build_scripts.gpu_budget
+	TRITON_INTERPRET=0 nice $(BIN)/python -m build_scripts.gpu_budget.memory
 
 # Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
 gpu-test:

@@ -1,4 +1,4 @@
-"""Each of these parts of `make gpu-check` fails when its feature is broken. CI also runs them unbroken."""
+"""Each of these parts of `make gpu-check` fails when its feature is broken."""
 
 from dataclasses import replace
 
