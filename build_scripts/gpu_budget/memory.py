@@ -36,6 +36,7 @@ from triton_omni.device.graphs import eagerly
 from triton_omni.dit import denoiser, work
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.span_pass import SpanPass
+from triton_omni.jobs.costs import Work
 from triton_omni.jobs.messages import DenoiseJob, Guidance, ImageSpanJob, Lora, Noise, SamplingParams
 from triton_omni.jobs.ticket import Blob, Layout, Prefix, Ticket, layout_after
 from triton_omni.kv.device_tier import DeviceTier
@@ -215,7 +216,8 @@ def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> DeviceT
         time_points=_TIME_POINTS,
         timestep_shift=3.0,
         guidance=Guidance(4.0, 2.0, (0.0, 1.0), "text_channel", 0.0),
-        publish_key="",
+        work=Work(0, 0, _TIME_POINTS - 1, 0),  # only a scheduler reads it
+        output_keys={"pixels": "", "latent": ""},
         previews=1,
         lora=lora,
     )

@@ -21,6 +21,7 @@ from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.span_pass import make_branch_kvs
+from triton_omni.jobs.costs import Work
 from triton_omni.jobs.messages import DenoiseJob, Guidance, Noise, SamplingParams
 from triton_omni.pipeline.memory.needs import step_tokens
 
@@ -40,7 +41,8 @@ def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, 
         time_points=_TIME_POINTS,
         timestep_shift=_SHIFT,
         guidance=Guidance(4.0, 1.0, (0.4, 1.0), "global", 0.0),
-        publish_key="",
+        work=Work(patches, 0, _TIME_POINTS - 1, 0),
+        output_keys={},
     )
     with torch.device("meta"):
         model = ImageModel(config)

@@ -25,7 +25,8 @@ from triton_omni.api.request import parse_request
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
-from triton_omni.coordinator.plan import ImageSpan, Planner, Thought, ThoughtEnd
+from triton_omni.coordinator.plan import Planner, Thought
+from triton_omni.coordinator.span_tree import ImageSpan, SpanTree, TextSpan
 from triton_omni.dit.guidance import branches_at, schedule
 from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.opening import open_store
@@ -84,22 +85,26 @@ def decode_s(context):
 def jobs_of(inputs, sources):
     planner = Planner(BAGEL_7B, EqualTexts(Checkpoint(demo.CHECKPOINT)), CONFIG.context, "the context")
     plan = planner.plan(parse_request({"text_input": "", "max_tokens": DECODED_TOKENS, **inputs}), sources)
-    tokens = [2 if isinstance(span, ThoughtEnd) else span.tokens for span in plan.spans]
+    tree, thought = SpanTree(plan.branches), None
+    if Thought(0) in plan.rounds:
+        thought = tree.extend("gen", TextSpan((0,) * plan.max_tokens, "thought"))
+        tree.extend("gen", TextSpan((0, 0), "thought"))
+    tokens = [span.tokens for span in tree.spans]
     paths = {None: ()}
 
     def length(path):
         return sum(tokens[span] for span in path)
 
     def texts(path):
-        return tuple(span for span in path if not isinstance(plan.spans[span], ImageSpan))
+        return tuple(span for span in path if not isinstance(tree.spans[span], ImageSpan))
 
     def upload_s(path):
         return length(path) * TOKEN_BYTES / UPLOAD_BYTES_PER_S
 
-    for index, (span, parent) in enumerate(zip(plan.spans, plan.parents, strict=True)):
+    for index, (span, parent) in enumerate(zip(tree.spans, tree.parents, strict=True)):
         prefix, paths[index] = paths[parent], (*paths[parent], index)
         kv, context = (index, tokens[index] * TOKEN_BYTES), length(paths[index])
-        gpu_s = decode_s(context) if isinstance(span, Thought) else pass_s(tokens[index], context)
+        gpu_s = decode_s(context) if index == thought else pass_s(tokens[index], context)
         if isinstance(span, ImageSpan):
             yield Job("coordinator", (), (f"pixels {index}", 3 * math.prod(span.size)))
             yield Job("dit", (*texts(prefix), f"pixels {index}"), kv, gpu_s + upload_s(texts(prefix)))
@@ -107,16 +112,16 @@ def jobs_of(inputs, sources):
             yield Job("ar", prefix, kv, gpu_s + upload_s(prefix))
 
     if (drawing := plan.drawing) is None:
-        gen = plan.branches["gen"]
+        gen = tree.branches["gen"]
         context = length(gen) + TEXT_TOKENS
         yield Job("ar", gen, None, upload_s(gen) + pass_s(TEXT_TOKENS, context) + decode_s(context))
         return
     patches, gpu_s = drawing.size.patches(BAGEL_7B.latent_stride) + 2, 0.0
     for moment in schedule(plan.request.num_inference_steps, plan.request.timestep_shift)[:-1]:
-        distinct = {plan.branches[name] for name in branches_at(moment, drawing.guidance)}
+        distinct = {tuple(tree.branches[name]) for name in branches_at(moment, drawing.guidance)}
         gpu_s += sum(pass_s(patches, patches + length(path)) for path in distinct)
     picture = "picture", 3 * math.prod(drawing.size) + 4 * drawing.noise.count
-    yield Job("dit", texts(range(len(plan.spans))), picture, gpu_s)
+    yield Job("dit", texts(range(len(tree.spans))), picture, gpu_s)
     yield Job("coordinator", ("picture",), None)
 
 

@@ -15,7 +15,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.linear.low_rank import LowRank
 from triton_omni.bagel.model.offload import OffloadedExpert
-from triton_omni.dit.denoiser import Denoiser
+from triton_omni.dit.stepper import Stepper
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the parts take minutes")
 
@@ -52,7 +52,7 @@ def test_an_adapter_at_half_its_strength_fails(workload, monkeypatch):
 
 
 def test_a_preview_of_the_noisy_latent_fails(workload, monkeypatch):
-    monkeypatch.setattr(Denoiser, "estimate", lambda denoiser: denoiser.latent)
+    monkeypatch.setattr(Stepper, "estimate", lambda stepper: stepper.latent)
     (name,) = failed(previews.compare(workload))
     assert "from its expected picture" in name
 

@@ -9,6 +9,7 @@ import types
 from collections import Counter
 
 import torch
+from msgspec.structs import replace
 
 from tests.support.calls import Bytes
 from tests.support.server import IDLE_GAUGES, assert_only_cached, wait_until
@@ -18,7 +19,7 @@ from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.jobs import intake
-from triton_omni.jobs.messages import Ending, Failed, RequestJob, TextJob, Tokens
+from triton_omni.jobs.messages import CallInfo, Ending, Failed, RequestJob, TextJob, Tokens
 from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.runtime.metrics import Metrics
@@ -155,13 +156,13 @@ class Rig(contextlib.ExitStack):
         self.callback(setattr, engine, "time", time)
         self.settle()
 
-    def start(self, inputs):
+    def start(self, inputs, samples=1):
         """Give the coordinator a request."""
         fields = {name: value for name, value in inputs.items() if name != "images"}
         payload = intake.make_payload(
             {**fields, "return_latent": True}, inputs.get("images", []), self.settings
         )
-        name = f"request-{next(self._ids)}"
+        name, payload = f"request-{next(self._ids)}", replace(payload, call=CallInfo(samples))
         return Started(self.coordinator, RequestJob(id=name, request_id=name, payload=payload))
 
     def answer(self, inputs):

@@ -80,9 +80,9 @@ class Simulation:
         if not job.steps:
             return self.scheduler.add_span(name, deadline)
         if self.admission:
-            self.admission.admit(name, True)
+            self.admission.admit([name], True)
             try:
-                self.admission.queue_picture(name, job.work, job.priority, deadline, self.now)
+                self.admission.queue_pictures([name], job.work, job.priority, deadline, self.now)
             except Overloaded:
                 return self._end(name, "refused")
         return self.scheduler.add_picture(name, deadline, job.work, job.tokens, job.priority)

@@ -120,12 +120,12 @@ class Request(BaseModel):
 
     @property
     def cache_scope(self) -> tuple[str, ...]:
-        """Empty if the request names none."""
+        """The values that limit who shares cached KV. It is empty if the request gives none."""
         names = tuple(getattr(self, name) or "" for name in CACHE_SCOPE)
         return names if any(map(str.strip, names)) else ()
 
     def given(self) -> dict[str, object]:
-        """As JSON. Triton takes no empty tensor."""
+        """The inputs that were set, as JSON values. Empty lists are left out, as Triton refuses them."""
         inputs = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         return {name: value for name, value in inputs.items() if value != []}
 

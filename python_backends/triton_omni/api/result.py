@@ -12,8 +12,9 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Update:
-    """Progress: `queued` (behind `position` pictures), `text` (a piece of it), `step` (of `steps`), or
-    `preview` (number `index`, from 0).
+    """News of the answer's part number `part`.
+
+    `event` is `queued` (behind `position` pictures), `text`, `step` (of `steps`) or `preview` (of `index`).
     """
 
     event: str
@@ -23,6 +24,7 @@ class Update:
     position: int = 0
     index: int = 0
     image_bytes: bytes = field(default=b"", repr=False)  # a preview's file
+    part: int = 0
 
     @property
     def image(self) -> Image.Image | None:
@@ -40,9 +42,14 @@ class Result:
     def image(self) -> Image.Image | None:
         return _open(self.image_bytes)
 
+    @property
+    def parts(self) -> list[str | Image.Image]:
+        """The answer's texts and pictures, in order."""
+        return [self.image if kind == "image" and self.image else self.text for kind in self.info["parts"]]
+
 
 def to_update(info: dict[str, Any], text: str, file: bytes) -> Update:
-    numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index")}
+    numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index", "part")}
     return Update(info["event"], text, image_bytes=file, **numbers)
 
 

@@ -57,7 +57,7 @@ def read_endpoint(
 
 
 def with_advice(cause: str, endpoint: Endpoint, protocol: str) -> str:
-    """The libraries' words for a wrong scheme or authority do not say what to change."""
+    """Add what to change to an error about the scheme or the authority, as the libraries do not."""
     for pattern, where, advice in _ADVICE:
         if (protocol, endpoint.has_tls) in where and re.search(pattern, cause):
             return f"{cause}; {advice}"

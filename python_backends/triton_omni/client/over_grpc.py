@@ -88,7 +88,7 @@ def _open_channel(endpoint: Endpoint) -> Any:
 
 
 def _cause(text: str) -> str:
-    """Without gRPC's codes, and the address that it repeats."""
+    """Strip gRPC's codes, and the address that it repeats, from an error's text."""
     _, failed, last = text.partition("; last error: ")
     return f"no connection ({last.split(': ', 2)[-1].removesuffix(': OK')})" if failed else text
 
@@ -105,7 +105,7 @@ def infer_request(model: str, inputs: dict[str, Any], sources: list[bytes]) -> A
 
 
 def is_last(response: Any) -> bool:
-    """Then await the stream's end: a cancel that races with it can leave the request in Triton for good."""
+    """If so, await the stream's end. A cancel that races with it can leave the request in Triton."""
     final = response.infer_response.parameters["triton_final_response"]
     return bool(response.error_message or final.bool_param)
 

@@ -1,38 +1,43 @@
-"""Gives each admitted request a thread, and ends every request in one place."""
+"""Admits requests, gives each a thread, and ends every one in one place.
+
+A request has one sample for each of its seeds, and most have just one. Its samples share its files and its
+deadline, and one failure ends them all. Each has its own thread and its own lease.
+"""
 
 import itertools
 import logging
 import math
 import threading
 import time
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import Future, as_completed, wait
+from contextlib import closing
+from functools import cache, partial
 
+from triton_omni.api.conversation import ImagePart, TextPart
 from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, RequestError, StageFailed, blame
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.admission import Admission
-from triton_omni.coordinator.generation import Generation, Stages
+from triton_omni.coordinator.generation import Generation, Stages, output_sizes
 from triton_omni.coordinator.image_decoder import ImageDecoder
-from triton_omni.coordinator.plan import ImageSpan, Planner, RequestPlan
-from triton_omni.coordinator.progress import ProgressReporter
+from triton_omni.coordinator.info import describe
+from triton_omni.coordinator.plan import Planner, RequestPlan
+from triton_omni.coordinator.progress import PartProgress
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle, SharedCache
 from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_keys import span_keys
+from triton_omni.coordinator.span_tree import ImageSpan, SpanTree
 from triton_omni.jobs import intake
-from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, Picture, RequestJob
+from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, RequestJob, Sample
 from triton_omni.kv.store import ABANDONED
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
-from triton_omni.runtime.threads import spawn
+from triton_omni.runtime.threads import in_thread, spawn
 from triton_omni.settings import Settings
 
 _log = logging.getLogger(__name__)
-
-_PHASES = ("queue", "prefill", "decode", "transfer", "denoise", "vae", "total")
-_REPLY_COPIES, _REGION_GROWTH_BYTES = 3, 2 << 20
 
 
 class Coordinator:
@@ -52,9 +57,9 @@ class Coordinator:
             adapters={name: adapter.digest for name, adapter in checkpoint.adapters.items()},
         )
         self._fingerprint = {**checkpoint.identity(settings), "engine": settings.ar_engine}
-        self._lock = threading.Lock()  # over the next three
+        self._lock = threading.RLock()  # guards the next three
         self._admission = Admission(settings.max_requests, settings.max_image_requests, store_bytes)
-        self._contexts: dict[str, RequestContext] = {}
+        self._contexts: dict[str, RequestContext] = {}  # of the admitted samples
         self._threads: list[threading.Thread] = []
         self._cache = SharedCache(stages.store, settings.span_cache_bytes, store_bytes, metrics, stages.agree)
         self.decoder = ImageDecoder(self._config, settings, remembers=self._cache.is_on)
@@ -76,27 +81,31 @@ class Coordinator:
     def submit(self, job: RequestJob, emit: Emit) -> None:
         modality = "text" if job.payload.inputs.get("modality") == "text" else "image"
         try:
-            checked = intake.check(job.payload.inputs, job.payload.files, self._settings)
+            checked = intake.check(job.payload.inputs, job.payload.parts, self._settings)
             self._planner.lora(checked.request)  # a wrong name is no reason to wait, or to try again
             timeout_ms = checked.request.timeout_ms or self._settings.timeout_ms
-            context = RequestContext(job, emit, timeout_ms, self._stages.store)
+            samples = [
+                RequestContext(job, emit, timeout_ms, self._stages.store, sample)
+                for sample in range(job.payload.call.samples)
+            ]
             with self._lock:
-                self._admission.admit(job.id, modality == "image", context.call, time.monotonic())
-                try:
-                    thread = spawn(f"request-{job.id}", self._serve, context, checked, emit)
-                except RuntimeError as error:
-                    self._admission.leave(job.id, answered=False)
-                    raise Overloaded(f"coordinator: the host has no thread to spare ({error})") from None
-                self._contexts[job.id] = context
+                self._admission.admit([context.id for context in samples], modality == "image")
+                self._contexts.update({context.id: context for context in samples})
                 self._admission_changed([])
+                try:
+                    thread = spawn(f"request-{job.id}", self._serve, job, checked, samples, emit)
+                except RuntimeError as error:
+                    self._leave(samples)
+                    raise _no_thread(error) from None
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         except RequestError as error:
-            self._end(job.id, job.request_id, modality, error, emit)
+            self._fail(job, modality, error, emit)
 
     def abort(self, job_id: str) -> None:
         with self._lock:
-            if context := self._contexts.get(job_id):
-                context.interrupt(Cancelled("the request was cancelled"))
+            for context in self._contexts.values():
+                if context.group == job_id:
+                    context.interrupt(Cancelled("the request was cancelled"))
 
     def refuse_new(self, failure: Failure) -> None:
         with self._lock:
@@ -116,146 +125,143 @@ class Coordinator:
         self._cache.close()
         self.decoder.close()
 
-    def _serve(self, context: RequestContext, checked: intake.CheckedRequest, emit: Emit) -> None:
-        outcome: Answer | RequestError
-        ABANDONED.set(context.interrupted)  # for this thread's own copies, of pixels
+    # The request's thread
+
+    def _serve(
+        self, job: RequestJob, checked: intake.CheckedRequest, samples: list[RequestContext], emit: Emit
+    ) -> None:
+        running: dict[Future[Sample], RequestContext] = {}
+        modality = checked.request.modality
         try:
-            with (
-                ExitStack() as cache_handles
-            ):  # last, as the cache fills the room that the request's entries took
+            sources, plans = self._plan(checked, samples)
+            self._enqueue(samples, plans)
+            for context, plan in zip(samples, plans, strict=True):
+                generate = partial(self._generate, context, plan, sources, checked.request.seed is not None)
                 try:
-                    outcome = self._generate(context, checked, cache_handles)
-                finally:
-                    context.close()
+                    running[in_thread(f"request-{context.id}", generate)] = context
+                except RuntimeError as error:
+                    raise _no_thread(error) from None
+            for done in as_completed(running):
+                context, sample = running.pop(done), done.result()
+                self._leave([context])  # first, so that a client who has its answer finds the place free
+                self._count_success(context, modality, sample)
+                emit(sample if running else Answer(job.id, sample.info, sample.parts))
         except Exception as error:
-            outcome = (
-                error if isinstance(error, RequestError) else blame("coordinator", error, context.request_id)
+            self.abort(job.id)
+            wait(running)
+            self._leave(samples)
+            failure = (
+                error if isinstance(error, RequestError) else blame("coordinator", error, job.request_id)
             )
-        # Before the ending, so that a client who has its answer finds the place free.
+            self._fail(job, modality, failure, emit)
+
+    def _plan(
+        self, checked: intake.CheckedRequest, samples: list[RequestContext]
+    ) -> tuple[SourceImages, list[RequestPlan]]:
+        context, parts = samples[0], checked.parts
+        request = checked.request.model_copy(update={"timeout_ms": context.timeout_ms})
+        files = [part for part in parts if isinstance(part, ImagePart)]
+        if files:  # what is wrong with the rest is refused before any file is read
+            self._planner.plan(request, [part.text for part in parts if isinstance(part, TextPart)])
+        sources = SourceImages(files, request.cache_scope, self.decoder, context)
+        sizes = iter(sources.upright_sizes(context))
+        earlier = [part.text if isinstance(part, TextPart) else next(sizes) for part in parts]
+        first = self._planner.plan(request, earlier)
+        others = (request.model_copy(update={"seed": first.seed + i}) for i in range(1, len(samples)))
+        return sources, [first, *(self._planner.plan(other, earlier) for other in others)]
+
+    def _enqueue(self, samples: list[RequestContext], plans: list[RequestPlan]) -> None:
+        """After this nothing is refused, so the first `queued` event speaks for all samples."""
+        plan, lease, replicas = plans[0], self._lease_for(plans[0]), self._stages.dit_replicas()
+        names, priority, admission = (
+            [context.id for context in samples],
+            plan.request.priority,
+            self._admission,
+        )
         with self._lock:
-            del self._contexts[context.id]
-            self._admission_changed(self._admission.leave(context.id, answered=isinstance(outcome, Answer)))
-        self._end(context.id, context.request_id, checked.request.modality, outcome, emit)
+            if plan.drawing:
+                deadline, now = samples[0].deadline, time.monotonic()
+                admission.queue_pictures(names, plan.drawing.work, priority, deadline, now, replicas)
+            granted = [each for name in names for each in admission.reserve(name, lease, priority)]
+            positions = admission.positions(replicas)
+            for context in samples:
+                context.report_position(positions.get(context.id, 0))
+            self._admission_changed(granted)
+
+    def _lease_for(self, plan: RequestPlan) -> int:
+        """The most bytes that a sample can have in the store."""
+        spans = SpanTree(plan.branches).spans
+        tokens = sum(span.tokens for span in spans) + plan.added_tokens
+        sources = sum(3 * math.prod(span.size) for span in spans if isinstance(span, ImageSpan))
+        outputs = sum(output_sizes(plan, plan.drawing).values()) if plan.drawing else 0
+        return self._config.transformer.kv_bytes(tokens, self._settings.value_bytes) + sources + outputs
+
+    def _leave(self, samples: list[RequestContext]) -> None:
+        with self._lock:
+            leaving = [context.id for context in samples if self._contexts.pop(context.id, None)]
+            granted = [each for name in leaving for each in self._admission.leave(name)]
+            self._admission_changed([name for name in granted if name not in leaving])
+
+    def _count_success(self, context: RequestContext, modality: str, sample: Sample) -> None:
+        timings_ms = sample.info["timings_ms"]
+        self._metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome="success")
+        for phase, milliseconds in timings_ms.items():
+            if milliseconds:
+                self._metrics.record(Metric.STAGE_LATENCY_SECONDS, milliseconds / 1000, stage=phase)
+        _log.info("request %s: %s in %.0f ms", context.request_id, modality, timings_ms["total"])
+
+    def _fail(self, job: RequestJob, modality: str, error: RequestError, emit: Emit) -> None:
+        count_failure(self._metrics, job.request_id, modality, error)
+        emit(Failed.of(job.id, error))
+
+    # A sample's thread
 
     def _generate(
-        self, context: RequestContext, checked: intake.CheckedRequest, cache_handles: ExitStack
-    ) -> Answer:
-        request = checked.request.model_copy(update={"timeout_ms": context.timeout_ms})
-        files = [item for item in checked.context if isinstance(item, intake.ImageFile)]
-        if files:  # what is wrong with the rest is refused before any file is read
-            self._planner.plan(request, [item for item in checked.context if isinstance(item, str)])
-        sources = SourceImages(files, request.cache_scope, self.decoder, context)
-        sizes = iter(sources.upright_sizes())
-        upright = [item if isinstance(item, str) else next(sizes) for item in checked.context]
-        plan = self._planner.plan(request, upright)
-        keys = span_keys(
-            plan, sources.digests, seed_was_given=request.seed is not None and not context.call.seed_is_random
-        )
-
-        asked, lease = time.monotonic(), self._store_bytes_for(plan)
-        self._enqueue(context, plan, lease)
+        self, context: RequestContext, plan: RequestPlan, sources: SourceImages, seed_was_given: bool
+    ) -> Sample:
+        ABANDONED.set(context.interrupted)  # for this thread's own copies, of pixels
+        asked = time.monotonic()
         context.wait(lambda: context.leased, "queue for the KV store")
         context.seconds["queue"] += time.monotonic() - asked
 
-        cache = cache_handles.enter_context(self._cache.acquire(context, lease, keys))
-        progress = ProgressReporter(context, partial(self._note_step, context.id))
-        try:
-            return self._run(context, plan, sources, cache, progress)
-        except StageFailed as error:
-            context.check()  # an abandoned copy fails as if the store had
-            if not cache.withdraw_after(error):
-                raise
-        context.close()  # stops the first run's jobs and frees its keys
-        progress.start_again()
-        return self._run(context, plan, sources, cache, progress)
-
-    def _enqueue(self, context: RequestContext, plan: RequestPlan, lease: int) -> None:
-        priority, replicas = plan.request.priority, self._stages.dit_replicas()
-        with self._lock:
-            now, admission = time.monotonic(), self._admission
-            if plan.drawing:
-                work = plan.drawing.work
-                admission.queue_picture(context.id, work, priority, context.deadline, now, replicas)
-            granted = admission.reserve(context.id, lease, priority, now)
-            context.position = admission.positions(replicas).get(context.id, 0)
-            context.report("queued", position=context.position)
-            self._admission_changed(granted)
-
-    def _note_step(self, job_id: str, step: int) -> None:
-        with self._lock:
-            self._admission.pictures.advance(job_id, step)
-            self._report_positions()
+        keys = span_keys(SpanTree(plan.branches), plan.request, sources.digests, seed_was_given)
+        progress = cache(partial(PartProgress, context, partial(self._note_step, context.id)))
+        # The sample's own keys are released first, as the cache may then fill the room that they took.
+        with self._cache.acquire(context, self._lease_for(plan), keys) as handle, closing(context):
+            run = partial(self._run, context, plan, sources, handle, progress)
+            try:
+                return run()
+            except StageFailed as error:
+                context.check()  # an abandoned copy fails as if the store had
+                if not handle.withdraw_after(error):
+                    raise
+            context.close()  # stops the first run's jobs and frees its keys
+            return run()
 
     def _run(
         self,
         context: RequestContext,
         plan: RequestPlan,
         sources: SourceImages,
-        cache: CacheHandle,
-        progress: ProgressReporter,
-    ) -> Answer:
-        generation = Generation(plan, sources, self._planner, self._stages, context, cache, progress)
-        generation.run()
+        handle: CacheHandle,
+        progress: Callable[[int], PartProgress],
+    ) -> Sample:
+        generation = Generation(plan, sources, self._planner, self._stages, context, handle, progress)
+        parts = generation.run()
         if plan.drawing:
             costs, denoising_s = self._admission.pictures.costs, context.seconds["denoise"]
             with self._lock:
                 costs.record(plan.drawing.work, denoising_s, context.dit_s - denoising_s)
-        return self._answer(context, plan, generation, cache.hits.keys())
-
-    def _store_bytes_for(self, plan: RequestPlan) -> int:
-        tokens = sum(span.tokens for span in plan.spans)
-        kv = self._config.transformer.kv_bytes(tokens, self._settings.value_bytes)
-        sources = sum(3 * math.prod(span.size) for span in plan.spans if isinstance(span, ImageSpan))
-        picture = 3 * math.prod(plan.drawing.size) + 4 * plan.drawing.noise.count if plan.drawing else 0
-        return kv + sources + picture
-
-    def _answer(
-        self, context: RequestContext, plan: RequestPlan, generation: Generation, cached: Collection[int]
-    ) -> Answer:
-        picture, latent = None, b""
-        if plan.drawing and generation.picture:
-            # Inside the ensemble, Triton would report a lack of room without our code.
-            self._stages.store.require_room(_REPLY_COPIES * generation.picture.size + _REGION_GROWTH_BYTES)
-            data, pixel_bytes = self._stages.store.get(generation.picture), 3 * math.prod(plan.drawing.size)
-            picture = Picture(plan.drawing.size, data[:pixel_bytes].tobytes(), plan.request.output_format)
-            if plan.request.return_latent:
-                latent = data[pixel_bytes:].tobytes()
         context.seconds["total"] = time.monotonic() - context.started
-        effective = plan.request.model_dump(mode="json", exclude={"messages"}, exclude_none=True)
-        info = {
-            "request_id": context.request_id,
-            "seed": plan.seed,
-            "request": {name: value for name, value in effective.items() if value != []},
-            "fingerprint": {**self._fingerprint, "kernels": _name_kernels(context.kernels)},
-            "finish_reason": generation.finish_reason,
-            "usage": {
-                "prompt_tokens": plan.prompt_tokens,
-                "completion_tokens": len(generation.detokenizer.ids),
-            },
-            "cached_tokens": sum(plan.spans[span].tokens for span in plan.branches["gen"] if span in cached),
-            "timings_ms": {phase: round(1000 * context.seconds[phase], 2) for phase in _PHASES},
-            "branches": generation.branch_sizes,
-            "spans": plan.outline(generation.branch_sizes["gen"]["tokens"] - plan.prompt_tokens, cached),
-            "latent_shape": [len(latent) // (4 * self._config.latent_size), self._config.latent_size],
-        }
-        if plan.drawing and (name := plan.request.lora):
-            digest = self._planner.adapters[name]
-            info["lora"] = {"name": name, "digest": digest, "scale": plan.request.lora_scale}
-        return Answer(context.id, info, generation.detokenizer.text, picture, latent)
+        info = describe(plan, self._planner, generation, parts, context, handle.hits, self._fingerprint)
+        return Sample(context.group, info, parts)
 
-    def _end(
-        self, job_id: str, request_id: str, modality: str, outcome: Answer | RequestError, emit: Emit
-    ) -> None:
-        if isinstance(outcome, RequestError):
-            count_failure(self._metrics, request_id, modality, outcome)
-            emit(Failed.of(job_id, outcome))
-            return
-        self._metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome="success")
-        for phase, milliseconds in outcome.info["timings_ms"].items():
-            if milliseconds:
-                self._metrics.record(Metric.STAGE_LATENCY_SECONDS, milliseconds / 1000, stage=phase)
-        _log.info("request %s: %s in %.0f ms", request_id, modality, outcome.info["timings_ms"]["total"])
-        emit(outcome)
+    def _note_step(self, name: str, step: int) -> None:
+        with self._lock:
+            self._admission.pictures.advance(name, step)
+            self._report_positions()
+
+    # Any thread, under the lock
 
     def _admission_changed(self, granted: list[str]) -> None:
         self._metrics.record(Metric.REQUESTS_IN_FLIGHT, self._admission.in_flight)
@@ -268,12 +274,8 @@ class Coordinator:
     def _report_positions(self) -> None:
         for job_id, position in self._admission.positions(self._stages.dit_replicas()).items():
             if (context := self._contexts.get(job_id)) and context.position not in (None, position):
-                context.position = position
-                context.report("queued", position=position)
+                context.report_position(position)
 
 
-def _name_kernels(by_stage: Mapping[str, str]) -> str:
-    """TensorRT-LLM uses none of ours."""
-    if len(set(by_stage.values())) > 1:
-        return "; ".join(f"{stage}: {kernels}" for stage, kernels in sorted(by_stage.items()))
-    return next(iter(by_stage.values()), "none")
+def _no_thread(error: RuntimeError) -> Overloaded:
+    return Overloaded(f"coordinator: the host has no thread to spare ({error})")

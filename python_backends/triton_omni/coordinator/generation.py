@@ -1,38 +1,35 @@
-"""One planned request, from its first span to its picture or answer."""
+"""Runs a plan's rounds. Each waits for the spans that it reads, then decodes or draws, and may add spans."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from triton_omni.api.errors import Reason, StageFailed
-from triton_omni.coordinator.detokenizer import Detokenizer
-from triton_omni.coordinator.join import Join
-from triton_omni.coordinator.plan import (
-    Drawing,
-    ImageSpan,
-    Planner,
-    RequestPlan,
-    TextSpan,
-    Thought,
-    ThoughtEnd,
-)
-from triton_omni.coordinator.progress import ProgressReporter
+from triton_omni.coordinator.plan import Drawing, Planner, Reply, RequestPlan, Thought
+from triton_omni.coordinator.progress import PartProgress
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle
 from triton_omni.coordinator.source_images import SourceImages
+from triton_omni.coordinator.span_tree import ImageSpan, SpanTree, TextSpan
+from triton_omni.coordinator.transcript import Transcript
 from triton_omni.jobs.messages import (
     DenoiseJob,
     Event,
     Finished,
     ImageSpanJob,
     Picture,
-    SamplingParams,
     Stepped,
     TextJob,
     Tokens,
     Worker,
 )
-from triton_omni.jobs.ticket import Blob, Prefix, Ticket, next_position, slot_count
+from triton_omni.jobs.ticket import Blob, Prefix, Ticket, slot_count
 from triton_omni.kv.store import Store
+
+_Value = TypeVar("_Value")
+
+_REPLY_COPIES, _REGION_GROWTH_BYTES = 3, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,14 @@ class Stages:
     ar: Worker[TextJob]
     dit: Worker[ImageSpanJob | DenoiseJob]
     store: Store
-    dit_replicas: Callable[[], int] = lambda: 1  # that take work now
-    agree: Callable[[], bool] = lambda: True  # unless one has been loaded again as another model
+    dit_replicas: Callable[[], int] = lambda: 1  # counts those that take work now
+    agree: Callable[[], bool] = lambda: True  # false if a stage has been loaded again as another model
+
+
+def output_sizes(plan: RequestPlan, drawing: Drawing) -> dict[str, int]:
+    """The bytes of each output that the request wants of a drawing."""
+    latent = {"latent": 4 * drawing.noise.count} if plan.request.return_latent else {}
+    return {"pixels": 3 * math.prod(drawing.size), **latent}
 
 
 class Generation:
@@ -53,185 +56,171 @@ class Generation:
         stages: Stages,
         context: RequestContext,
         cache: CacheHandle,
-        progress: ProgressReporter,
+        progress: Callable[[int], PartProgress],
     ) -> None:
         self._plan, self._request, self._sources = plan, plan.request, sources
         self._planner, self._markers = planner, planner.tokenizer.markers
         self._stages, self._context, self._cache, self._progress = stages, context, cache, progress
-        self._join = Join(plan.parents, plan.branches, cache.hits)
-        self._thought_end: tuple[int, ...] = ()
-        self._after_trigger: Prefix | None = None  # where decoding can go on from
-        self._unfinished: dict[str, dict[str, float]] = {}  # each decoding job's seconds so far
-        self.detokenizer = Detokenizer(
-            planner.tokenizer, () if plan.drawing else plan.request.stop, plan.request.think
-        )
-        self.finish_reason = "stop"
-        self.picture: Blob | None = None
-        self.branch_sizes: dict[str, dict[str, int]] = {}
+        self.tree = SpanTree(plan.branches)
+        for span, ticket in cache.hits.items():
+            self.tree.publish(span, ticket)
+        self.transcripts: dict[int, Transcript] = {}  # these three are by part
+        self._pictures: dict[int, Picture] = {}
+        self._after_trigger: dict[int, Prefix] = {}  # where decoding can go on from
 
-    def run(self) -> None:
-        try:
-            self._run()
-        finally:  # a stop string ends a job early, and so does a failure after which the request runs again
-            for seconds in self._unfinished.values():
-                for activity, taken in seconds.items():
-                    self._context.seconds[activity] += taken
-
-    def _run(self) -> None:
-        self._context.wait(self._advance_spans)
-        branches = self._join.branches()
-        assert branches is not None
-        extra = len(self._plan.question)
-        self.branch_sizes = {
-            name: {"tokens": slot_count(prefix) + extra, "next_position": next_position(prefix) + extra}
-            for name, prefix in branches.items()
-        }
-        if self._plan.drawing is None:
-            self._decode(branches["gen"], (*self._plan.question, self._markers.text_start))
-        else:
-            self._denoise(self._plan.drawing, branches)
-            if self._request.think and not self._request.stop_after_transfer:
-                self._decode_beside_denoising(branches["gen"])
+    def run(self) -> tuple[str | Picture, ...]:
+        """Return the answer's parts. Only a round that adds spans holds up the next one."""
+        for each in self._plan.rounds:
+            match each:
+                case Thought():
+                    self._think(each)
+                case Reply():
+                    self._reply(each)
+                case Drawing():
+                    self._draw(each)
         self._context.wait_for_all()
-        self._progress.finish(self.detokenizer.finish())
+        texts = {part: transcript.finish() for part, transcript in self.transcripts.items()}
+        parts: dict[int, str | Picture] = {**texts, **self._pictures}
+        return tuple(parts[part] for part in range(len(parts)))
 
     # Spans
 
-    def _advance_spans(self) -> bool:
-        for index in self._join.start_ready():
-            self._start_span(index)
-        return self._join.branches() is not None
+    def _wait(self, outcome: Callable[[], _Value | None]) -> _Value:
+        """Keep computing the spans of every branch until there is an outcome."""
 
-    def _start_span(self, index: int) -> None:
-        span, prefix, key = self._plan.spans[index], self._join.prefix_of(index), self._context.open_key()
+        def advance() -> _Value | None:
+            for number in self.tree.start_ready():
+                self._start_span(number)
+            return outcome()
+
+        return self._context.wait(advance)
+
+    def _join(self, *branches: str) -> dict[str, Prefix]:
+        return self._wait(lambda: self.tree.join(branches))
+
+    def _start_span(self, number: int) -> None:
+        span, prefix, context = self.tree.spans[number], self.tree.prefix_of(number), self._context
 
         def publish(event: Event) -> None:
-            ticket = _ticket(event)
-            if isinstance(span, Thought):
-                self._join.publish(index, self._end_thought(prefix, ticket))
-            else:
-                self._join.publish(index, self._cache.offer(index, ticket))
+            self.tree.publish(number, self._cache.offer(number, _ticket(event)))
 
-        match span:
-            case Thought():
-                self._decode(prefix, (self._markers.text_start,), key, publish)
-            case TextSpan() | ThoughtEnd():
-                ids = span.ids if isinstance(span, TextSpan) else self._thought_end
-                text_job = TextJob(**self._context.header(), prefix=prefix, ids=ids, publish_key=key)
-                self._context.start("ar", self._stages.ar, text_job, publish)
-            case ImageSpan():
-                pixels = self._sources.pixels(span.source, span.size)
-                image_job = ImageSpanJob(
-                    **self._context.header(),
-                    prefix=prefix,
-                    pixels=self._stages.store.put(self._context.open_key(), pixels),
-                    size=span.size,
-                    noise=span.noise,
-                    lora=self._plan.lora_of(span),
-                    publish_key=key,
-                )
-                self._context.start("dit", self._stages.dit, image_job, publish)
+        if isinstance(span, ImageSpan):
+            pixels = self._sources.pixels(span.source, span.size, context)
+            image_job = ImageSpanJob(
+                **context.header(),
+                prefix=prefix,
+                pixels=self._stages.store.put(context.open_key(), pixels),
+                size=span.size,
+                noise=span.noise,
+                lora=span.lora,
+                publish_key=context.open_key(),
+            )
+            context.start("dit", self._stages.dit, image_job, publish)
+        else:
+            text_job = TextJob(
+                **context.header(), prefix=prefix, ids=span.ids, publish_key=context.open_key()
+            )
+            context.start("ar", self._stages.ar, text_job, publish)
 
-    def _end_thought(self, prefix: Prefix, ticket: Ticket) -> Ticket:
-        """BAGEL is conditioned on the thought's text, tokenised again. Keep the KV that agrees with that."""
-        tokenizer, decoded = self._planner.tokenizer, self.detokenizer.ids
-        if decoded[-1:] == [self._plan.trigger] and self._has_trigger:
-            self._after_trigger = (*prefix, ticket)
+    # Rounds
+
+    def _think(self, thought: Thought) -> None:
+        """BAGEL reads a thought's text tokenised again. The decoded KV is kept as far as the ids agree."""
+        prefix, markers, tokenizer = self._join("gen")["gen"], self._markers, self._planner.tokenizer
+        # As a trigger, the closing marker is just the thought's natural end.
+        triggers = () if self._plan.trigger == markers.text_end else (self._plan.trigger,)
+        endings = self._decode(
+            thought.part, prefix, (markers.text_start,), triggers, self._context.open_key()
+        )
+        ticket, transcript = _ticket(self._wait(lambda: endings)[0]), self.transcripts[thought.part]
+        decoded = transcript.ids
+        if decoded and decoded[-1] in triggers:
+            self._after_trigger[thought.part] = (*prefix, ticket)
+
         again = tokenizer.encode_with_markers(tokenizer.decode(decoded))
         if len(again) > (room := self._planner.longest_branch - slot_count(prefix) - 2):
-            again, self.finish_reason = again[:room], "length"
-        agreeing = 0
-        while agreeing < min(ticket.tokens - 1, len(again)) and decoded[agreeing] == again[agreeing]:
-            agreeing += 1
-        self._thought_end = (*again[agreeing:], self._markers.text_end)
-        return ticket.trimmed(1 + agreeing)
+            again, transcript.finish_reason = again[:room], "length"
+        kept = 0
+        while kept < min(ticket.tokens - 1, len(again)) and decoded[kept] == again[kept]:
+            kept += 1
+        beginning = self.tree.extend("gen", TextSpan((markers.text_start, *again[:kept]), "thought"))
+        self.tree.publish(beginning, ticket.trimmed(1 + kept))
+        self.tree.extend("gen", TextSpan((*again[kept:], markers.text_end), "thought"))
 
-    # Decoding
-
-    @property
-    def _has_trigger(self) -> bool:
-        """The closing marker as a trigger is just the thought's natural end."""
-        return self._plan.trigger != self._markers.text_end
+    def _reply(self, reply: Reply) -> None:
+        if (begun := self.transcripts.get(reply.part)) is None:
+            self._decode(reply.part, self._join("gen")["gen"], (*reply.question, self._markers.text_start))
+        elif prefix := self._after_trigger.get(reply.part):
+            if len(begun.ids) < self._plan.max_tokens:
+                self._decode(reply.part, prefix, (self._plan.trigger,))
+            else:
+                begun.finish_reason = "length"
 
     def _decode(
         self,
+        part: int,
         prefix: Prefix,
         ids: tuple[int, ...],
-        thought_key: str | None = None,
-        then: Callable[[Finished], None] | None = None,
-    ) -> None:
-        """Add to the transcript. With `thought_key`, stop at the trigger too and publish the KV."""
-        request, so_far = self._request, len(self.detokenizer.ids)
-        natural_end = () if request.ignore_eos else (self._markers.text_end,)
-        decoding = SamplingParams(
-            max_tokens=self._plan.max_tokens - so_far,
-            stop_ids=(*natural_end, self._plan.trigger) if thought_key and self._has_trigger else natural_end,
-            temperature=request.temperature,
-            top_p=request.top_p,
-            top_k=request.top_k,
-            seed=self._plan.seed,
-            first_draw=so_far,
-        )
-        job = TextJob(
-            **self._context.header(), prefix=prefix, ids=ids, decoding=decoding, publish_key=thought_key
-        )
+        triggers: tuple[int, ...] = (),
+        publish_key: str | None = None,
+    ) -> list[Event]:
+        """Start a job that adds to a part's text. The list that is returned receives the job's ending."""
+        if part not in self.transcripts:
+            self.transcripts[part] = Transcript(self._plan, self._planner.tokenizer, self._progress(part))
+        transcript, context, endings = self.transcripts[part], self._context, list[Event]()
+        sampling = transcript.sampling(triggers)
+        job = TextJob(**context.header(), prefix=prefix, ids=ids, decoding=sampling, publish_key=publish_key)
 
         def listen(event: Event) -> None:
-            if isinstance(event, Tokens):
-                self._unfinished[job.id] = event.seconds
-                self._progress.text(
-                    "".join(self.detokenizer.add(token) for token in event.ids if token not in natural_end)
-                )
-                stopped = self.detokenizer.stopped or event.ids[-1] in decoding.stop_ids
-                self.finish_reason = "stop" if stopped else "length"
-                if self.detokenizer.stopped:
-                    self._context.stop(job.id)
-            elif isinstance(event, Finished):
-                self._unfinished.pop(job.id, None)
-                if then:
-                    then(event)
+            if not isinstance(event, Tokens):
+                endings.append(event)
+                return
+            transcript.add(event.ids, sampling)
+            if transcript.met_stop_string:
+                context.stop(job.id)
 
-        self._context.start("ar", self._stages.ar, job, listen)
+        context.start("ar", self._stages.ar, job, listen)
+        return endings
 
-    def _decode_beside_denoising(self, gen: Prefix) -> None:
-        if self._request.kv_transfer_criteria == "prefill_finished":
-            self._decode(gen, (self._markers.text_start,))
-        elif self._after_trigger and len(self.detokenizer.ids) < self._plan.max_tokens:
-            self._decode(self._after_trigger, (self._plan.trigger,))
-        elif self._after_trigger:
-            self.finish_reason = "length"
-
-    # Denoising
-
-    def _denoise(self, drawing: Drawing, branches: dict[str, Prefix]) -> None:
+    def _draw(self, drawing: Drawing) -> None:
+        branches, request, context = self._join(*self.tree.branches), self._request, self._context
+        progress = self._progress(drawing.part)
         job = DenoiseJob(
-            **self._context.header(),
+            **context.header(),
             branches=branches,
             size=drawing.size,
             noise=drawing.noise,
-            time_points=self._request.num_inference_steps,
-            timestep_shift=self._request.timestep_shift,
+            time_points=request.num_inference_steps,
+            timestep_shift=request.timestep_shift,
             guidance=drawing.guidance,
-            step_cache=self._request.step_cache,
-            previews=self._request.previews,
-            priority=self._request.priority,
-            call=self._context.call.id,
+            work=drawing.work,
+            output_keys={name: context.open_key() for name in output_sizes(self._plan, drawing)},
+            step_cache=request.step_cache,
+            previews=request.previews,
+            priority=request.priority,
+            group=context.group,
             lora=self._plan.lora,
-            publish_key=self._context.open_key(),
         )
 
         def listen(event: Event) -> None:
             if isinstance(event, Stepped):
-                self._progress.step(event.step, event.steps)
+                progress.step(event.step, event.steps)
                 if event.preview:
-                    picture = Picture(drawing.size, event.preview, self._request.output_format)
-                    self._progress.preview(event.step, event.steps, picture)
-            elif isinstance(event, Finished) and event.picture:
-                self.picture = event.picture
+                    preview = Picture(drawing.size, event.preview, request.output_format)
+                    progress.preview(event.step, event.steps, preview)
+            elif isinstance(event, Finished) and event.outputs.keys() == job.output_keys.keys():
+                self._pictures[drawing.part] = self._fetch(drawing, event.outputs)
             else:
                 raise StageFailed("dit: denoising ended without a picture")
 
-        self._context.start("dit", self._stages.dit, job, listen)
+        context.start("dit", self._stages.dit, job, listen)
+
+    def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture:
+        store, size = self._stages.store, sum(blob.size for blob in outputs.values())
+        # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
+        store.require_room(_REPLY_COPIES * size + _REGION_GROWTH_BYTES)
+        data = {name: store.get(blob).tobytes() for name, blob in outputs.items()}
+        return Picture(drawing.size, data["pixels"], self._request.output_format, data.get("latent", b""))
 
 
 def _ticket(event: Event) -> Ticket:

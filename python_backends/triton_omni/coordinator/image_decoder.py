@@ -1,4 +1,4 @@
-"""Has `image_worker` read files, for all requests. A request waits for it no longer than its deadline."""
+"""Sends all requests' files to `image_worker`. A request waits for it no longer than its deadline."""
 
 import logging
 import math
@@ -16,6 +16,7 @@ import msgspec
 import psutil
 from PIL import Image
 
+from triton_omni.api.conversation import ImagePart
 from triton_omni.api.errors import InvalidArgument, StageFailed
 from triton_omni.api.images import LARGE_PIXELS, Size
 from triton_omni.bagel.spec.config import BagelConfig
@@ -24,7 +25,7 @@ from triton_omni.coordinator import image_worker
 from triton_omni.coordinator.freeze_watch import FROZEN_S, FreezeWatch
 from triton_omni.coordinator.image_worker import HEARTBEAT_S, MESSAGE_BYTES, Done, Fit, Forked, Header
 from triton_omni.coordinator.request_context import RequestContext
-from triton_omni.jobs.intake import ImageFile, check_limit
+from triton_omni.jobs.intake import check_limit
 from triton_omni.jobs.messages import Failure
 from triton_omni.runtime.files import memory_file
 from triton_omni.runtime.threads import spawn
@@ -37,7 +38,7 @@ _REMEMBERED_FILES = 4096
 _SIZE_CLASSES = 6
 _CHECK_S, _EXIT_S = 0.05, 1
 _ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # or it could not fork
+    "OPENBLAS_NUM_THREADS": "1",  # a process with threads cannot fork safely
     "MALLOC_ARENA_MAX": "1",  # or each of a decoder's threads would reserve 64 MB of the limit on memory
 }
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {image_worker.__name__} import main; main()"
@@ -54,14 +55,14 @@ class ImageDecoder:
 
     def __init__(self, config: BagelConfig, settings: Settings, remembers: bool) -> None:
         self.settings, self._config, self._most = settings, config, _REMEMBERED_FILES if remembers else 0
-        # Two of the largest pictures at once, four of a quarter of that size, and so on.
+        # Smaller pictures are read more at a time: a quarter of the pixels doubles their number.
         self._decodes = [threading.Semaphore(2 << size_class) for size_class in range(_SIZE_CLASSES)]
-        self._lock = threading.RLock()  # over the next two
+        self._lock = threading.RLock()  # guards the next two
         self._sizes: dict[bytes, Size] = {}  # least recently used first
         self._worker: _Worker | None = None
 
     def start(self) -> _Worker:
-        """Otherwise the first file waits for it."""
+        """Start the worker now, so that the first file need not wait for it."""
         with self._lock:
             if self._worker is None or self._worker.process.poll() is not None:
                 self.close()
@@ -86,7 +87,7 @@ class ImageDecoder:
                 worker.control.close()
 
     def _replace_if_frozen(self, worker: _Worker, watch: FreezeWatch) -> None:
-        """Its readers go on. The files that it has yet to take fail, as their sockets close."""
+        """Files that are being read are not affected. Those that still wait fail, as their sockets close."""
         try:
             heartbeats = select.poll()
             heartbeats.register(worker.control, select.POLLIN)
@@ -112,7 +113,7 @@ class ImageDecoder:
             return size
 
     def decode(
-        self, context: RequestContext, file: ImageFile, file_digest: bytes
+        self, context: RequestContext, file: ImagePart, file_digest: bytes
     ) -> tuple[Size, Image.Image]:
         """Return the upright size, and the image at the size from which its spans are made."""
         with ExitStack() as cleanup:
@@ -138,7 +139,7 @@ class ImageDecoder:
         return size, fitted
 
     def _hand_over(self, context: RequestContext, field: str, descriptors: list[int]) -> _Worker:
-        """The worker's queue takes a few hundred files."""
+        """Queue a file for the worker, and wait if its queue, which holds a few hundred, is full."""
         while True:
             context.check(f"reading {field}")
             worker = self.start()
@@ -187,7 +188,7 @@ class _Reader:
         self._check_not_frozen(may_sleep=True)
 
     def close(self) -> None:
-        """A frozen one would never notice that its socket has closed."""
+        """Kill a frozen reader, which would never notice that its socket has closed."""
         if self._watch:
             with suppress(psutil.NoSuchProcess):
                 self._watch.process.kill()

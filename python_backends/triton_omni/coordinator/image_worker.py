@@ -27,7 +27,7 @@ MESSAGE_BYTES = 4096
 HEARTBEAT_S = 0.5
 
 _HEADER_S, _PIXELS_A_SECOND = 2.0, 2_000_000  # of processor time; ordinary files need under a tenth
-_URGENT_S = 0.3  # after which it yields to the stages
+_URGENT_S = 0.3  # after this long, a reader lowers its priority below the stages'
 _SPARE_BYTES, _BYTES_A_PIXEL = 192 << 20, 32  # a turned, transparent WebP needs the most
 _STACK_BYTES = 2 << 20
 _WEBP_CANVASES = 8 << 28  # reserved for the header's size, and not touched before that has been checked
@@ -130,7 +130,7 @@ def _prepare_decoders() -> None:
 
 
 def main() -> None:
-    """Standard input is a socket. It gets heartbeats, and this returns when it is closed."""
+    """Take files from standard input, which is a socket, and send heartbeats on it until it closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the coordinator's process
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so children leave no zombies
     _prepare_decoders()

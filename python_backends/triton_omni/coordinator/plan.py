@@ -1,8 +1,8 @@
-"""A request as a tree of spans. A span that several branches share appears once."""
+"""Turns a request into the spans that it starts from, and the rounds that produce its answer."""
 
 import itertools
 import secrets
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
 
@@ -12,6 +12,7 @@ from triton_omni.api.request import Request
 from triton_omni.bagel.files.tokenizer import THINK_PROMPTS, Tokenizer
 from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit
+from triton_omni.coordinator.span_tree import ImageSpan, Span, TextSpan
 from triton_omni.jobs.costs import Work, count_passes
 from triton_omni.jobs.messages import Guidance, Lora, Noise
 
@@ -19,88 +20,53 @@ _SPAN_GROWTH = 4  # a span of earlier turns is complete at a quarter of the toke
 
 
 @dataclass(frozen=True)
-class TextSpan:
-    ids: tuple[int, ...]  # with both markers
-
-    @property
-    def tokens(self) -> int:
-        return len(self.ids)
-
-
-@dataclass(frozen=True)
-class ImageSpan:
-    source: int
-    size: Size
-    tokens: int
-    noise: Noise | None  # a VAE span has noise, a ViT span none
-
-
-@dataclass(frozen=True)
 class Thought:
-    """The KV that decoding leaves, as far as the thought tokenises the same again."""
+    """A round that decodes up to the trigger, and adds the text to `gen` for the later rounds to read."""
 
-    tokens: int  # at most
+    part: int  # of the answer
 
 
 @dataclass(frozen=True)
-class ThoughtEnd:
-    """The rest of the thought's span. Its ids are known once the thought is."""
+class Reply:
+    """A round that decodes text which nothing reads. After a thought, it goes on from the trigger."""
 
-    tokens: int  # an allowance
-
-
-Span = TextSpan | ImageSpan | Thought | ThoughtEnd
+    part: int
+    question: tuple[int, ...] = ()  # runs in the same job, so that a plain chat stores no KV
 
 
 @dataclass(frozen=True)
 class Drawing:
+    """A round that denoises a picture from all branches."""
+
+    part: int
     size: Size
     noise: Noise
     guidance: Guidance
     work: Work
 
 
+Round = Thought | Reply | Drawing
+
+
 @dataclass(frozen=True)
 class RequestPlan:
     request: Request  # with every default filled in
     seed: int
-    spans: tuple[Span, ...]
-    parents: tuple[int | None, ...]
-    branches: dict[str, tuple[int, ...]]  # the paths through `spans` that are needed
-    question: tuple[int, ...]  # of a text answer; it is never published, so it is not in the tree
+    branches: dict[str, tuple[Span, ...]]  # as they are before the first round
+    rounds: tuple[Round, ...]
     prompt_tokens: int
     max_tokens: int  # as far as the context allows; 0 if nothing is decoded
     trigger: int
-    drawing: Drawing | None
-    lora: Lora | None = None
+    lora: Lora | None
 
-    def lora_of(self, span: ImageSpan) -> Lora | None:
-        """Only a VAE span goes through the image expert."""
-        return self.lora if span.noise else None
+    @property
+    def drawing(self) -> Drawing | None:
+        return next((each for each in self.rounds if isinstance(each, Drawing)), None)
 
-    def outline(self, thought_tokens: int, cached: Container[int]) -> list[dict[str, object]]:
-        """The tree as `info` shows it. `thought_tokens` is the length that the thought's span came to."""
-        outline: list[dict[str, object]] = []
-        places: dict[int | None, int | None] = {None: None}
-
-        def add(kind: str, tokens: int, parent: int | None, branches: list[str], hit: bool = False) -> None:
-            stage = "dit" if kind in ("vae", "vit") else "ar"
-            node = {"kind": kind, "tokens": tokens, "parent": places[parent], "stage": stage}
-            outline.append({**node, "branches": branches, "cached": hit})
-
-        for index, (span, parent) in enumerate(zip(self.spans, self.parents, strict=True)):
-            branches = [name for name, path in self.branches.items() if index in path]
-            places[index] = len(outline)
-            match span:
-                case TextSpan():
-                    add("text", span.tokens, parent, branches, index in cached)
-                case ImageSpan():
-                    add("vae" if span.noise else "vit", span.tokens, parent, branches, index in cached)
-                case Thought():
-                    add("thought", thought_tokens, parent, branches)
-        if self.question:
-            add("text", len(self.question), len(self.spans) - 1 if self.spans else None, ["gen"])
-        return outline
+    @property
+    def added_tokens(self) -> int:
+        """The most that rounds add to the tree. A thought is stored as decoded, and as tokenised again."""
+        return sum(2 * self.max_tokens + 2 for each in self.rounds if isinstance(each, Thought))
 
 
 @dataclass(frozen=True)
@@ -119,50 +85,25 @@ class Planner:
         size = self._output_size(request, fitted)
         guidance = _guidance(request, editing=request.modality == "image" and bool(fitted))
         request = _with_defaults(request, seed, size, guidance)
-        draws = request.modality == "image"
+        draws, lora = request.modality == "image", self.lora(request)
 
         system = [self._text("think", THINK_PROMPTS[request.modality])] if request.think else []
-        earlier = self._context_spans(context, seed if draws else None)
+        earlier = self._context_spans(context, seed if draws else None, lora)
         prompt = self._text("text_input", request.text_input)
         prompt_tokens = sum(span.tokens for span in [*system, *earlier, prompt])
         max_tokens = self._room_to_decode(request, prompt_tokens, earlier)
 
-        branches: dict[str, list[Span]] = {
-            "gen": [*system, *earlier, prompt] if draws else [*system, *earlier]
-        }
-        if draws and request.think and request.kv_transfer_criteria == "special_token":
-            branches["gen"] += [Thought(max_tokens), ThoughtEnd(max_tokens + 2)]
-        if draws and guidance.text_scale > 1:
-            branches["cfg_text"] = [*system, *earlier]
-            if request.negative_prompt:
-                branches["cfg_text"].append(self._text("negative_prompt", request.negative_prompt))
-                self._check_length("negative_prompt", sum(s.tokens for s in branches["cfg_text"]), earlier)
-            if guidance.image_scale > 1:
-                branches["cfg_img"] = [
-                    *system,
-                    *(span for span in earlier if isinstance(span, TextSpan)),
-                    prompt,
-                ]
-
-        nodes: dict[tuple[int | None, Span], int] = {}
-        paths = {name: _add_path(nodes, spans) for name, spans in branches.items()}
-        steps, patches = request.num_inference_steps - 1, size.patches(self.config.latent_stride)
-        distinct = len(set(paths.values()))
-        passes = count_passes(steps, request.timestep_shift, request.step_cache, guidance, distinct)
-        work = Work(patches, prompt_tokens, steps, passes)
-        return RequestPlan(
-            request=request,
-            seed=seed,
-            spans=tuple(span for _, span in nodes),
-            parents=tuple(parent for parent, _ in nodes),
-            branches=paths,
-            question=() if draws else prompt.ids,
-            prompt_tokens=prompt_tokens,
-            max_tokens=max_tokens,
-            trigger=self._trigger(request.kv_transfer_token),
-            drawing=Drawing(size, self._noise(seed, earlier, size), guidance, work) if draws else None,
-            lora=self.lora(request),
-        )
+        rounds: tuple[Round, ...] = (Reply(0, prompt.ids),)
+        branches: dict[str, tuple[Span, ...]] = {"gen": (*system, *earlier)}
+        if draws:
+            branches = self._guided_branches(request, guidance, system, earlier, prompt)
+            work = self._work(request, guidance, size, prompt_tokens, branches)
+            drawing = Drawing(1 if max_tokens else 0, size, self._noise(seed, earlier, size), guidance, work)
+            before = (Thought(0),) if _waits_for_thought(request) else ()
+            beside = (Reply(0),) if request.think and not request.stop_after_transfer else ()
+            rounds = (*before, drawing, *beside)
+        trigger = self._trigger(request.kv_transfer_token)
+        return RequestPlan(request, seed, branches, rounds, prompt_tokens, max_tokens, trigger, lora)
 
     def lora(self, request: Request) -> Lora | None:
         if not request.lora:
@@ -174,6 +115,39 @@ class Planner:
             raise InvalidArgument(f"lora is {quote(request.lora)}: this server has {known}")
         return Lora(self.adapters[request.lora], request.lora_scale) if request.lora_scale else None
 
+    def _guided_branches(
+        self,
+        request: Request,
+        guidance: Guidance,
+        system: list[TextSpan],
+        earlier: list[Span],
+        prompt: TextSpan,
+    ) -> dict[str, tuple[Span, ...]]:
+        branches: dict[str, tuple[Span, ...]] = {"gen": (*system, *earlier, prompt)}
+        if guidance.text_scale > 1:
+            branches["cfg_text"] = (*system, *earlier)
+            if request.negative_prompt:
+                branches["cfg_text"] += (self._text("negative_prompt", request.negative_prompt),)
+                self._check_length("negative_prompt", sum(s.tokens for s in branches["cfg_text"]), earlier)
+            if guidance.image_scale > 1:
+                branches["cfg_img"] = (*system, *(s for s in earlier if isinstance(s, TextSpan)), prompt)
+        return branches
+
+    def _work(
+        self,
+        request: Request,
+        guidance: Guidance,
+        size: Size,
+        tokens: int,
+        branches: dict[str, tuple[Span, ...]],
+    ) -> Work:
+        # Equal branches are denoised once, but a thought will set `gen` apart.
+        grows = _waits_for_thought(request)
+        distinct = len({(grows and name == "gen", spans) for name, spans in branches.items()})
+        steps = request.num_inference_steps - 1
+        passes = count_passes(steps, request.timestep_shift, request.step_cache, guidance.interval, distinct)
+        return Work(size.patches(self.config.latent_stride), tokens, steps, passes)
+
     def _output_size(self, request: Request, fitted: Sequence[Size]) -> Size:
         largest, stride = self.config.largest_side, self.config.latent_stride
         default = fitted[-1] if fitted else Size(largest, largest)
@@ -184,14 +158,17 @@ class Planner:
                 raise InvalidArgument(f"{field} is {side}: must be {allowed}{self.size_advice}")
         return size
 
-    def _context_spans(self, context: Sequence[str | Size], seed: int | None) -> list[Span]:
-        """Without a seed nothing is drawn, and only the ViT sees the sources."""
+    def _context_spans(
+        self, context: Sequence[str | Size], seed: int | None, lora: Lora | None
+    ) -> list[Span]:
+        """`seed` is None if nothing is drawn. Then the model sees the sources through the ViT alone."""
         spans: list[Span] = []
         sources = itertools.count()
         for size, items in itertools.groupby(context, lambda item: item if isinstance(item, Size) else None):
             if isinstance(size, Size):
                 for _ in items:
-                    spans += self._image_spans(next(sources), fit_for_vae(size, self.config), seed, spans)
+                    fitted = fit_for_vae(size, self.config)
+                    spans += self._image_spans(next(sources), fitted, seed, lora, spans)
             else:
                 spans += self._turns(map(str, items), sum(span.tokens for span in spans))
         return spans
@@ -199,8 +176,8 @@ class Planner:
     def _turns(self, texts: Iterable[str], tokens_before: int) -> list[TextSpan]:
         """Attention in text is causal, so neighbouring turns can be one span, and one job.
 
-        A cut depends only on what is before it, so a chat keeps its spans as it grows, all but the last.
-        Each job loads its whole prefix, so spans grow geometrically: few jobs, and loads of linear size.
+        A cut depends only on what is before it, so a growing chat keeps all its spans but the last.
+        Each job loads its whole prefix. Spans grow geometrically, so that all loads together stay linear.
         """
         spans: list[TextSpan] = []
         ids: list[int] = []
@@ -213,14 +190,16 @@ class Planner:
                 closed, ids = closed + len(ids), []
         return [*spans, TextSpan(tuple(ids))] if ids else spans
 
-    def _image_spans(self, source: int, size: Size, seed: int | None, before: Sequence[Span]) -> list[Span]:
+    def _image_spans(
+        self, source: int, size: Size, seed: int | None, lora: Lora | None, before: Sequence[Span]
+    ) -> list[Span]:
         spans: list[Span] = []
         if seed is not None:
             vae = fit_for_vae(size, self.config)
             tokens = vae.patches(self.config.latent_stride) + 2
-            spans.append(ImageSpan(source, vae, tokens, self._noise(seed, before, vae)))
+            spans.append(ImageSpan(source, vae, tokens, self._noise(seed, before, vae), lora))
         vit = fit_for_vit(size, self.config)
-        return [*spans, ImageSpan(source, vit, vit.patches(self.config.vit.patch) + 2, None)]
+        return [*spans, ImageSpan(source, vit, vit.patches(self.config.vit.patch) + 2)]
 
     def _noise(self, seed: int, before: Sequence[Span], size: Size) -> Noise:
         earlier = tuple(span.noise.count for span in before if isinstance(span, ImageSpan) and span.noise)
@@ -262,6 +241,10 @@ class Planner:
         return ids[0]
 
 
+def _waits_for_thought(request: Request) -> bool:
+    return request.think and request.kv_transfer_criteria == "special_token"
+
+
 def _guidance(request: Request, editing: bool) -> Guidance:
     """The defaults are those of the authors' app."""
     default_scale = 2.0 if editing else 1.0
@@ -286,11 +269,3 @@ def _with_defaults(request: Request, seed: int, size: Size, guidance: Guidance) 
             "kv_transfer_criteria": criteria,
         }
     )
-
-
-def _add_path(nodes: dict[tuple[int | None, Span], int], spans: Sequence[Span]) -> tuple[int, ...]:
-    """Number each span by its parent and its content, so that equal beginnings get equal numbers."""
-    path: list[int] = []
-    for span in spans:
-        path.append(nodes.setdefault((path[-1] if path else None, span), len(nodes)))
-    return tuple(path)

@@ -1,4 +1,4 @@
-"""What a client is told as its request runs. It hears each thing once, even if the request runs twice."""
+"""Tells a client how one part of its answer is coming along."""
 
 from collections.abc import Callable
 
@@ -9,15 +9,17 @@ from triton_omni.jobs.messages import Picture
 _DIVERGED = "coordinator: cached KV was lost, and computing it again changed text that had been sent"
 
 
-class ProgressReporter:
-    def __init__(self, context: RequestContext, on_step: Callable[[int], None]) -> None:
-        self._context, self._on_step = context, on_step
-        self._sent: list[str] = []
-        self._to_repeat = ""  # said by an earlier run, and not yet reached by this one
-        self._last_step = 0
-        self._previewed: list[int] = []  # steps
+class PartProgress:
+    """The client hears each thing once, even if the request has to run again."""
 
-    def start_again(self) -> None:
+    def __init__(self, context: RequestContext, on_step: Callable[[int], None], part: int) -> None:
+        self._context, self._on_step, self._part = context, on_step, part
+        self._sent: list[str] = []
+        self._to_repeat = ""  # what an earlier run has sent, and this one has not yet reached
+        self._last_step = 0
+        self._previewed_steps: list[int] = []
+
+    def begin_text(self) -> None:
         self._to_repeat = "".join(self._sent)
 
     def text(self, text: str) -> None:
@@ -27,9 +29,9 @@ class ProgressReporter:
         self._to_repeat = self._to_repeat[len(repeated) :]
         if new:
             self._sent.append(new)
-            self._context.report("text", new)
+            self._context.report("text", new, part=self._part)
 
-    def finish(self, text: str) -> None:
+    def end_text(self, text: str) -> None:
         self.text(text)
         if self._to_repeat:
             raise StageFailed(_DIVERGED)
@@ -38,19 +40,11 @@ class ProgressReporter:
         if step > self._last_step:
             self._last_step = step
             self._on_step(step)
-            self._context.report("step", step=step, steps=steps)
+            self._context.report("step", part=self._part, step=step, steps=steps)
 
     def preview(self, step: int, steps: int, picture: Picture) -> None:
-        if step > max(self._previewed, default=0):
-            index, (width, height) = len(self._previewed), picture.size
-            self._previewed.append(step)
-            self._context.report(
-                "preview",
-                "",
-                picture.encode(),
-                index=index,
-                step=step,
-                steps=steps,
-                width=width,
-                height=height,
-            )
+        if step > max(self._previewed_steps, default=0):
+            place = {"part": self._part, "index": len(self._previewed_steps), "step": step, "steps": steps}
+            self._previewed_steps.append(step)
+            width, height = picture.size
+            self._context.report("preview", "", picture.encode(), **place, width=width, height=height)

@@ -1,4 +1,4 @@
-"""What one request has under way, and the one place where it waits."""
+"""The jobs and store keys of one sample of a request, and the one place where it waits for them."""
 
 import logging
 import math
@@ -6,13 +6,14 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, TypedDict, TypeVar
 
 from msgspec.structs import replace
 
 from triton_omni.api.errors import RequestError, Timeout
 from triton_omni.jobs.messages import (
+    DenoiseJob,
     Displaced,
     Emit,
     Event,
@@ -29,7 +30,9 @@ from triton_omni.runtime.threads import Inbox
 
 _log = logging.getLogger(__name__)
 
-_TRIES = 4  # bounded, or a job that kills its replica would kill them all
+_Value = TypeVar("_Value")
+
+_TRIES = 4  # without a bound, a job that kills its replica would kill them all
 
 
 class JobHeader(TypedDict):
@@ -45,14 +48,17 @@ class _Running:
     listener: Emit
     job: StageJob  # the present try
     tries_left: int = _TRIES - 1
+    seconds: dict[str, float] = field(default_factory=dict)  # as it last reported them
 
 
 class RequestContext:
-    """Other threads may call `interrupt`, `grant_lease` and `report`. All else is the request's own."""
+    """Other threads may call only `interrupt`, `grant_lease` and `report_position`."""
 
-    def __init__(self, job: RequestJob, emit: Emit, timeout_ms: int, store: Store) -> None:
-        self.id, self.request_id, self.timeout_ms = job.id, job.request_id, timeout_ms
-        self.call = job.payload.call
+    def __init__(self, job: RequestJob, emit: Emit, timeout_ms: int, store: Store, sample: int = 0) -> None:
+        self.id, self.group, self.timeout_ms = f"{job.id}.{sample}", job.id, timeout_ms
+        is_alone = job.payload.call.samples == 1
+        self.request_id = job.request_id if is_alone else f"{job.request_id}-{sample}"
+        self.names = {"request_id": self.request_id, **({} if is_alone else {"sample": sample})}  # for `info`
         self.started = min(time.monotonic(), job.payload.arrived or math.inf)
         self.position: int | None = None  # in the queue of pictures, as last reported
         self.dit_s = 0.0  # on that stage's device
@@ -79,9 +85,11 @@ class RequestContext:
         self._inbox.put(None)
 
     def report(self, event: str, text: str = "", preview: bytes = b"", /, **details: int) -> None:
-        self._emit(
-            Progress(self.id, {"event": event, "request_id": self.request_id, **details}, text, preview)
-        )
+        self._emit(Progress(self.group, {"event": event, **self.names, **details}, text, preview))
+
+    def report_position(self, position: int) -> None:
+        self.position = position
+        self.report("queued", part=0, position=position)
 
     def open_key(self) -> str:
         self._keys.append(self._store.open_key())
@@ -105,6 +113,7 @@ class RequestContext:
     def stop(self, job_id: str) -> None:
         running = self._running.pop(job_id)
         running.stage.abort(running.job.id)
+        self._charge(running)
 
     def check(self, place: str = "coordinator") -> None:
         """Raise if the request must end: it was interrupted, or its deadline has passed."""
@@ -114,14 +123,15 @@ class RequestContext:
             stages = " and ".join(sorted({running.stage_name for running in self._running.values()}))
             raise Timeout(f"{stages or place}: the request ran past timeout_ms, {self.timeout_ms}")
 
-    def wait(self, done: Callable[[], object], place: str = "coordinator") -> None:
-        """Hand out events until `done()`, which is asked again after each."""
-        while not done():
+    def wait(self, outcome: Callable[[], _Value | None], place: str = "coordinator") -> _Value:
+        """Pass events to their listeners until `outcome()` is true, and return it."""
+        while not (value := outcome()):
             if not self._unread:
                 self._unread.extend(self._inbox.take_all(self.deadline - time.monotonic()))
             self.check(place)
             if self._unread and (event := self._unread.popleft()):
                 self._handle(event)
+        return value
 
     def wait_for_all(self) -> None:
         self.wait(lambda: not self._running)
@@ -143,24 +153,33 @@ class RequestContext:
             return
         if isinstance(event, Failed):
             raise event.failure.error
-        if isinstance(event, Finished | Tokens) and event.kernels:
-            self.kernels[running.stage_name] = event.kernels
+        if isinstance(event, Finished | Tokens):
+            running.seconds = event.seconds
+            if event.kernels:
+                self.kernels[running.stage_name] = event.kernels
         if isinstance(event, Finished):
-            del self._running[first_id]
-            for activity, seconds in event.seconds.items():
-                self.seconds[activity] += seconds
-                if running.stage_name == "dit" and activity not in ("queue", "transfer", "preview"):
-                    self.dit_s += seconds
+            self._charge(self._running.pop(first_id))
         elif isinstance(event, Tokens):
-            running.tries_left = 0  # they would be heard twice
+            running.tries_left = 0  # another try would repeat them
         running.listener(event)
 
+    def _charge(self, ended: _Running) -> None:
+        for activity, seconds in ended.seconds.items():
+            self.seconds[activity] += seconds
+            if ended.stage_name == "dit" and activity not in ("queue", "transfer", "preview"):
+                self.dit_s += seconds
+
     def _run_again(self, running: _Running) -> None:
-        """Under a new id and a new key, as the last try may be alive after all."""
+        """The new try gets a new id and new keys, as the last one may still be alive."""
         changes: dict[str, object] = {**self.header()}
-        if key := getattr(running.job, "publish_key", None):
-            self._keys.remove(key)
-            self._store.release(key)
-            changes["publish_key"] = self.open_key()
+        if isinstance(running.job, DenoiseJob):
+            changes["output_keys"] = {name: self._renew(key) for name, key in running.job.output_keys.items()}
+        elif key := getattr(running.job, "publish_key", None):
+            changes["publish_key"] = self._renew(key)
         running.job, running.tries_left = replace(running.job, **changes), running.tries_left - 1
         running.stage.submit(running.job, self._inbox.put)
+
+    def _renew(self, key: str) -> str:
+        self._keys.remove(key)
+        self._store.release(key)
+        return self.open_key()

@@ -20,7 +20,7 @@ class SharedCache:
     def __init__(
         self, store: Store, budget: int | None, store_bytes: int, metrics: Metrics, agree: Callable[[], bool]
     ) -> None:
-        """Unless the stages `agree`, a hit would keep a request from the stage that must refuse it."""
+        """The cache is bypassed unless the stages `agree` on the model, as a hit would hide a mismatch."""
         budget = store_bytes // 2 if budget is None else int(budget)
         if budget > store_bytes:
             raise SetupError(
@@ -44,7 +44,7 @@ class SharedCache:
 
     @contextmanager
     def acquire(self, context: RequestContext, lease: int, keys: SpanKeys) -> Iterator["CacheHandle"]:
-        """For a request that has been granted `lease` and has not yet written to the store."""
+        """Pin the hits of a request that has been granted `lease`, and has not yet written to the store."""
         if not (self.is_on and lease and self._stages_agree()):
             yield CacheHandle(None, context, keys, {})
             return
@@ -60,13 +60,12 @@ class SharedCache:
                 cache.leave(context.id)
 
     def close(self) -> None:
-        """After the last request."""
         with self.changing() as cache:
             cache.evict_idle()
 
 
 class CacheHandle:
-    """One request's dealings with the cache. Spans go by their index in the plan."""
+    """One request's dealings with the cache. Spans go by their numbers in its tree."""
 
     def __init__(
         self,
@@ -81,9 +80,9 @@ class CacheHandle:
 
     def offer(self, span: int, ticket: Ticket) -> Ticket:
         """Return the ticket to go on with, for a span that has just been computed."""
-        key, parent = self._keys[span], self._parents[span]
-        if self._shared is None or key is None:
+        if self._shared is None or span not in self._keys:
             return ticket
+        key, parent = self._keys[span], self._parents[span]
         with self._shared.changing() as cache:
             kept = cache.offer(self._context.id, key, None if parent is None else self._keys[parent], ticket)
             if kept is None:

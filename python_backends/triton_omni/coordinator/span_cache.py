@@ -1,4 +1,4 @@
-"""Which finished spans stay in the store for later requests. A pure state machine.
+"""Decides which finished spans stay in the store for later requests. It is a pure state machine.
 
 A request's lease covers its whole tree, so it covers every entry that the request pins. The other entries
 live in the room that no lease takes, and are evicted when one does. So admission need not know of the cache.
@@ -28,7 +28,7 @@ class _Holder:
 
 
 class SpanCache:
-    """A key covers the keys before it. Whoever pins a span has pinned its parent."""
+    """A span's key also depends on all spans before it. A request that pins a span has pinned its parent."""
 
     def __init__(self, budget: int, store_bytes: int, most_entries: int = MOST_ENTRIES) -> None:
         self._budget, self._most_entries = budget, most_entries
@@ -44,12 +44,12 @@ class SpanCache:
         return key in self._entries
 
     def take_freed(self) -> list[str]:
-        """The keys to release, before anybody writes to the store on the strength of the last call."""
+        """Return the store keys that were evicted. They must be released before anyone uses their room."""
         freed, self._freed = self._freed, []
         return freed
 
     def enter(self, name: str, lease: int, keys: Iterable[bytes]) -> dict[bytes, Ticket]:
-        """A request has been granted `lease`. Pin and return what is here of `keys`, given parents first."""
+        """Make room for a request's `lease`, and pin and return its hits. `keys` lists parents first."""
         holder = self._holders[name] = _Holder(lease)
         for key in keys:
             if entry := self._entries.get(key):
@@ -83,7 +83,7 @@ class SpanCache:
         return entry.ticket
 
     def drop_pinned(self, name: str) -> None:
-        """The store has lost some of what this request pinned. Forget it all, and all that came after it."""
+        """Forget the spans that a request pinned, and their descendants, as the store has lost one."""
         holder = self._holders[name]
         for entry in holder.pinned.values():
             if self._entries.get(entry.key) is entry:

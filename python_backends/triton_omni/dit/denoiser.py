@@ -1,4 +1,4 @@
-"""From noise to a latent, one update at a time. What no update changes is prepared once."""
+"""Computes or forecasts each step's guided velocity, and hands it to the stepper."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, pairwise
@@ -10,6 +10,7 @@ from triton_omni.device.copies import upload
 from triton_omni.dit.guidance import branches_at, combine, draw_noise, schedule
 from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass
 from triton_omni.dit.step_cache import Forecast, computed_steps
+from triton_omni.dit.stepper import Stepper
 from triton_omni.jobs.messages import DenoiseJob
 
 
@@ -26,40 +27,32 @@ class Denoiser:
         device, config = model.markers.device, model.config
         self._model, self._guidance, self._contexts = model, job.guidance, contexts
         self._lora = job.lora
-        self.latent = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
-
         self.steps, self._step_cache = job.time_points - 1, job.step_cache
         self._times = schedule(job.time_points, job.timestep_shift)
+        noise = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
+        self.stepper = Stepper(noise, self._times)
         self._times_on_device = upload(self._times, device)
         rows, columns = (side // config.latent_stride for side in reversed(job.size))
         self._places = model.latent_positions(rows, columns)
         self._passes: dict[tuple[BranchKv, ...], SpanPass] = {}
         self._make_pass = make_pass
         self._forecast = Forecast()
-        self._heading = self.latent, 0.0
 
     def turns(self) -> Iterator[range]:
-        """Each computed step, counted from 0, with the forecast ones that follow it."""
+        """Yield each computed step, counted from 0, together with the forecast ones that follow it."""
         starts = computed_steps(self.steps, self._branches, self._step_cache)
         return (range(*bounds) for bounds in pairwise(chain(starts, [self.steps])))
 
     def advance(self, turn: range) -> None:
         for step in turn:
-            now, then = self._times[step : step + 2]
+            now = float(self._times[step])
             if step == turn.start:
                 velocities = self._compute(step)
                 if self._step_cache:
-                    self._forecast.record(float(now), velocities)
+                    self._forecast.record(now, velocities)
             else:
-                velocities = self._forecast.predict(float(now), self._branches(step))
-            velocity = combine(velocities, self._guidance)
-            self.latent = self.latent - velocity * float(now - then)
-            self._heading = velocity, float(then)
-
-    def estimate(self) -> Tensor:
-        """The latent at time 0, if the last velocity held all the way."""
-        velocity, time_left = self._heading
-        return self.latent - velocity * time_left
+                velocities = self._forecast.predict(now, self._branches(step))
+            self.stepper.step(step, combine(velocities, self._guidance))
 
     def _branches(self, step: int) -> Sequence[str]:
         return branches_at(self._times[step], self._guidance)
@@ -69,7 +62,9 @@ class Denoiser:
         distinct = tuple(dict.fromkeys(contexts.values()))
         if distinct not in self._passes:
             self._passes[distinct] = self._make_pass(model, distinct)
-        patches = model.embed_patches(self.latent, self._times_on_device[step : step + 1], self._places)
+        patches = model.embed_patches(
+            self.stepper.latent, self._times_on_device[step : step + 1], self._places
+        )
         result = self._passes[distinct].run(model.image_expert, patches, kv_only=False, lora=self._lora)
         assert result is not None
         velocities = result.float()

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from triton_omni.api.errors import RequestError, Timeout, too_late
+from triton_omni.api.errors import RequestError, Timeout
 from triton_omni.jobs.costs import Work
-from triton_omni.jobs.picture_queue import PictureQueue
+from triton_omni.jobs.picture_queue import START_MARGIN, PictureQueue
 
 # Loaded pictures hold KV on the device: together at most this many tokens, 7.5 GB for BAGEL-7B.
 HELD_TOKENS = 1 << 17
-# So many of each kind are loaded ahead. An image span holds its prefix, and then itself until it is saved.
+# So many pictures, and so many image spans, are loaded ahead. A span holds memory until it is saved.
 STARTED_JOBS = 4
 
 _SPAN_SHARE = 1 / 3  # of the device's time, while a picture waits
-_START_MARGIN = 1.1  # steps vary, and a picture that times out at its last has wasted them all
 
 
 class Phase(Enum):
@@ -40,8 +39,8 @@ class _Job:
     deadline: float
     work: Work | None  # an image span has none
     tokens: int  # a picture's, held from its load to its last turn
-    call: str = ""  # shared by the pictures of one OpenAI call
-    refusable: bool = False  # an estimate can be wrong, so not if its call had the stage to itself
+    group: str = ""  # the same for all samples of one request
+    refusable: bool = False  # an estimate can be wrong, so a request that found the stage idle is not
     phase: Phase = Phase.WAITING
     ended: bool = False  # it keeps its room until its copy or turn lets go of the memory
 
@@ -74,22 +73,22 @@ class DitScheduler:
         self._jobs[job_id] = _Job(deadline, None, 0)
 
     def add_picture(
-        self, job_id: str, deadline: float, work: Work, tokens: int, priority: int = 0, call: str = ""
+        self, job_id: str, deadline: float, work: Work, tokens: int, priority: int = 0, group: str = ""
     ) -> None:
-        call = call or job_id
-        refusable = any(self._jobs[other].call != call for other in self._pictures.order())
-        self._jobs[job_id] = _Job(deadline, work, tokens, call, refusable)
+        group = group or job_id
+        refusable = any(self._jobs[other].group != group for other in self._pictures.order())
+        self._jobs[job_id] = _Job(deadline, work, tokens, group, refusable)
         self._pictures.add(job_id, work, priority, deadline)
         self._arrived.append(job_id)
 
     def ready(self, job_id: str, step: int = 0) -> None:
-        """Its load has ended, or the turn that took it to `step`."""
+        """The job's load has ended, or the turn that took it to `step` has."""
         self._jobs[job_id].phase = Phase.READY
         if step:
             self._pictures.advance(job_id, step)
 
     def saving(self, job_id: str) -> None:
-        """Its last turn has ended."""
+        """The job's last turn has ended."""
         self._jobs[job_id].phase, self._jobs[job_id].tokens = Phase.SAVING, 0
         self._pictures.remove(job_id)
 
@@ -99,7 +98,7 @@ class DitScheduler:
         self.released(job_id)
 
     def released(self, job_id: str) -> None:
-        """No thread works for it any more."""
+        """No thread works for the job any more."""
         self._pictures.remove(job_id)
         del self._jobs[job_id]
 
@@ -110,7 +109,7 @@ class DitScheduler:
             del self._jobs[job_id]
 
     def charge(self, seconds: float, *, for_span: bool) -> None:
-        """A turn took so long. Image spans save up for no more than two turns, and not while idle."""
+        """Account for a turn. Image spans keep at most two turns of unused share, and none while idle."""
         lead = self._span_lead_s + seconds * (for_span - _SPAN_SHARE)
         if not for_span:
             lead = max(lead, -2 * seconds * _SPAN_SHARE)
@@ -126,7 +125,7 @@ class DitScheduler:
         return [*failures, *starts]
 
     def _drop(self, job_id: str, now: float) -> RequestError | None:
-        """A picture that cannot end in time is not begun, or under overload none would end."""
+        """Refuse a picture that cannot end in time. Otherwise, under overload, none would end in time."""
         job, pictures = self._jobs[job_id], self._pictures
         error: RequestError | None = None
         if job.ended:
@@ -134,11 +133,9 @@ class DitScheduler:
         if job.deadline <= now:
             error = Timeout("dit: the deadline passed")
         elif job.refusable and job_id in pictures and not pictures.has_started(job_id) and len(pictures) > 1:
-            needed_s = _START_MARGIN * pictures.own_seconds(job_id)
-            if job_id in self._arrived:
-                needed_s = max(needed_s, pictures.seconds_to_finish(job_id, now))
-            if now + needed_s > job.deadline and job.phase is not Phase.COMPUTING:
-                error = too_late("dit", needed_s, job.deadline - now)
+            waiting_s = pictures.seconds_to_wait(job_id, now) if job_id in self._arrived else 0
+            if job.phase is not Phase.COMPUTING:
+                error = pictures.lateness("dit", job_id, now, START_MARGIN, waiting_s)
         if error:
             self.abort(job_id)
         return error

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 
 from triton_omni.api.errors import Cancelled, RequestError, SetupError, StageFailed, blame
-from triton_omni.api.images import Size
 from triton_omni.bagel.layers.kernels import on_device
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.device.copies import DeviceEvent, report_if_broken
@@ -26,7 +25,6 @@ from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.vae_memory import forbid_other_convolutions
 from triton_omni.dit.work import DenoiseWork, ImageSpanWork, Turn
-from triton_omni.jobs.costs import Work, count_passes
 from triton_omni.jobs.messages import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Lora
 from triton_omni.jobs.ticket import slot_count
 from triton_omni.kv.store import ABANDONED
@@ -120,7 +118,7 @@ class DitStage:
     def _loop(self) -> None:
         while self._read_inbox():
             decisions = self._scheduler.advance(time.monotonic())
-            # All but one would run sooner with more replicas.
+            # The autoscaler reads this: every job but one would run sooner with more replicas.
             self._metrics.record(Metric.REQUESTS_WAITING, max(self._scheduler.open_jobs - 1, 0), stage="dit")
             for decision in decisions:
                 self._carry_out(decision)
@@ -158,11 +156,8 @@ class DitStage:
         if isinstance(job, ImageSpanJob):
             self._scheduler.add_span(job.id, deadline)
             return
-        patches, steps = Size(*job.size).patches(self._model.config.latent_stride), job.time_points - 1
-        contexts = [slot_count(prefix) for prefix in set(job.branches.values())]
-        passes = count_passes(steps, job.timestep_shift, job.step_cache, job.guidance, len(contexts))
-        work, tokens = Work(patches, max(contexts), steps, passes), sum(contexts) + patches * len(contexts)
-        self._scheduler.add_picture(job.id, deadline, work, tokens, job.priority, job.call)
+        tokens = sum(slot_count(prefix) + job.work.patches for prefix in set(job.branches.values()))
+        self._scheduler.add_picture(job.id, deadline, job.work, tokens, job.priority, job.group)
 
     def _hear(self, task: _Task, outcome: _Outcome) -> None:
         job_id, task.waiting_since = task.job.id, time.monotonic()

@@ -1,6 +1,6 @@
 """The DiT stage's two jobs. Each is a load, then turns on the device, then a save.
 
-Only the turns run on the thread that computes. Each part hands on the next.
+Only the turns run on the thread that computes. The load returns them, and the last one returns the save.
 """
 
 import logging
@@ -101,15 +101,18 @@ class DenoiseWork(_Work[DenoiseJob]):
         latent = yield from updates  # its contexts are freed before the VAE runs
         with watch.timing("vae"):
             pixels = self._decode(latent)
-            finite, *parts = map(Download, (pixels.isfinite().all(), _to_rgb(pixels), latent))
+            finite, outputs = Download(pixels.isfinite().all()), {"pixels": _to_rgb(pixels), "latent": latent}
+            downloads = {name: Download(outputs[name]) for name in job.output_keys}
 
         def save() -> Finished:
             if not finite.wait():
                 raise StageFailed("the picture is not finite; check the weights and the guidance settings")
             with watch.timing_host("transfer"):
-                data = [part.wait().numpy().tobytes() for part in parts]
-                picture = self.spans.blobs.put(job.publish_key, *data)
-            return Finished(job.id, watch.read(), picture=picture, kernels=str(model.image_expert.kernels))
+                blobs = {
+                    name: self.spans.blobs.put(job.output_keys[name], download.wait().numpy().tobytes())
+                    for name, download in downloads.items()
+                }
+            return Finished(job.id, watch.read(), outputs=blobs, kernels=str(model.image_expert.kernels))
 
         yield save
 
@@ -132,13 +135,13 @@ class DenoiseWork(_Work[DenoiseJob]):
             yield [Stepped(job.id, step + 1, denoiser.steps) for step in steps]
             if steps.stop < denoiser.steps and any(count - 1 in steps for count in preview_after):
                 yield [Stepped(job.id, steps.stop, denoiser.steps, self._preview(denoiser))]
-        return denoiser.latent
+        return denoiser.stepper.latent
 
     def _preview(self, denoiser: Denoiser) -> bytes:
-        """It is empty if the VAE has no room beside the picture's KV. The last decoding has that room too."""
+        """Return nothing if the VAE has no room beside the picture's KV. The final decoding frees that KV."""
         try:
             with self.watch.timing("preview"):
-                rgb = Download(_to_rgb(self._decode(denoiser.estimate())))
+                rgb = Download(_to_rgb(self._decode(denoiser.stepper.estimate())))
         except VaeOutOfMemory as error:
             _log.warning("request %s loses a preview, as %s", self.job.request_id, error.detail)
             return b""

@@ -5,8 +5,6 @@ import statistics
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from triton_omni.jobs.messages import Guidance
-
 _MOST_SKIPPED = 5  # steps between two computed ones, at a `step_cache` of 1
 _FEWEST_COMPUTED = 4
 _PASS_TOKENS = 128  # a pass of few patches still reads every weight
@@ -15,7 +13,7 @@ _SAMPLES = 5
 
 
 def computed_gaps(steps: int, step_cache: float) -> int:
-    """The intervals between the steps that run the transformer."""
+    """Count the intervals between the steps that run the transformer."""
     last = steps - 1
     return max(math.ceil(last / (1 + _MOST_SKIPPED * step_cache)), min(last, _FEWEST_COMPUTED - 1), 1)
 
@@ -28,12 +26,15 @@ class Work(NamedTuple):
 
     @property
     def size(self) -> float:
-        """For comparing pictures, which needs no measurement."""
+        """A number by which pictures can be compared before any has been timed."""
         return self.passes * (self.patches + _PASS_TOKENS)
 
 
-def count_passes(steps: int, shift: float, step_cache: float, guidance: Guidance, branches: int) -> float:
-    low, high = (time / (shift - (shift - 1) * time) for time in guidance.interval)  # before the shift
+def count_passes(
+    steps: int, shift: float, step_cache: float, guided: tuple[float, float], branches: int
+) -> float:
+    """Estimate a picture's passes. All `branches` run during the `guided` times, and one otherwise."""
+    low, high = (time / (shift - (shift - 1) * time) for time in guided)  # before the shift
     return min(steps, computed_gaps(steps, step_cache) + 1) * (1 + (high - low) * (branches - 1))
 
 
@@ -47,7 +48,7 @@ class StepCosts:
         self._samples[_shape(work)].append((denoising_s / work.passes, other_s))
 
     def seconds(self, work: Work) -> float:
-        """Of the nearest measured shape that is no larger, so it errs low. With none, it is 0."""
+        """Estimate from the nearest smaller shape that was measured, so as to err low. With none, give 0."""
         patches, context = _shape(work)
         smaller = [shape for shape in self._samples if shape[0] <= patches and shape[1] <= context]
         if not smaller:

@@ -1,37 +1,39 @@
-"""The quick checks that need no model: fields and limits. No file is parsed here."""
+"""The quick checks of a request, which need no model: its fields and its limits. No image is parsed here."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from triton_omni.api import images
+from triton_omni.api.conversation import ImagePart, Part, TextPart, parse_turns, parts_of
 from triton_omni.api.errors import InvalidArgument
-from triton_omni.api.history import TextPart, read_history
 from triton_omni.api.request import Request, parse_request
 from triton_omni.jobs.messages import RequestPayload
 from triton_omni.settings import Settings
 
-
-@dataclass(frozen=True)
-class ImageFile:
-    field: str
-    data: bytes  # as it was sent
+_PART_BYTES = 16  # each part of a history counts as so much more text, which bounds empty turns too
 
 
 @dataclass(frozen=True)
 class CheckedRequest:
     request: Request
-    context: tuple[str | ImageFile, ...]  # all that comes before the prompt: earlier turns, then `images`
+    parts: tuple[Part, ...]  # all that comes before the prompt
 
 
 def make_payload(
-    inputs: Mapping[str, object], sources: Sequence[bytes], settings: Settings
+    inputs: Mapping[str, object], sources: Sequence[bytes], settings: Settings, earlier: Iterable[Part] = ()
 ) -> RequestPayload:
-    arrived, request = time.monotonic(), check(inputs, sources, settings).request
-    return RequestPayload(request.model_dump(exclude_unset=True), tuple(sources), arrived)
+    """Turn the inputs `messages` and `images` into parts, so that nobody parses them again."""
+    arrived = time.monotonic()
+    files = (ImagePart(f"images[{index}]", data) for index, data in enumerate(sources))
+    checked = check(inputs, chain(earlier, files), settings)
+    others = checked.request.model_dump(exclude_unset=True, exclude={"messages"})
+    return RequestPayload(others, checked.parts, arrived)
 
 
-def check(inputs: Mapping[str, object], sources: Sequence[bytes], settings: Settings) -> CheckedRequest:
+def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Settings) -> CheckedRequest:
+    """`parts` follow those of the input `messages`. They are read only as far as the limits allow."""
     request = parse_request(inputs)
     for name, value in request:
         if isinstance(value, str) and name != "messages":
@@ -39,36 +41,38 @@ def check(inputs: Mapping[str, object], sources: Sequence[bytes], settings: Sett
     if request.modality == "image" or "num_inference_steps" in request.model_fields_set:
         check_limit("num_inference_steps", request.num_inference_steps, "steps", settings, "max_steps")
 
-    parts = _earlier_parts(request.messages, settings)
-    counted = "images with those in messages" if parts else "images"
-    count = len(sources) + sum(isinstance(part, bytes) for _, part in parts)
-    check_limit(counted, count, "files", settings, "max_images")
-    parts += [(f"images[{index}]", data) for index, data in enumerate(sources)]
-    context = (
-        part if isinstance(part, str) else _check_image(part, field, settings) for field, part in parts
-    )
-    return CheckedRequest(request, tuple(context))
+    if request.messages:
+        # Base64 has no braces, so these are turns, parts or text. A million would take seconds to parse.
+        braces = request.messages.count("{")
+        check_limit("messages", braces, "turns, parts and braces", settings, "max_text_bytes")
+        parts = chain(parts_of(parse_turns(request.messages)), parts)
+    parts = tuple(_within_text_limit(parts, settings))
+    files = [part for part in parts if isinstance(part, ImagePart)]
+    counted = "images with those in messages" if any(map(_is_in_messages, files)) else "images"
+    check_limit(counted, len(files), "files", settings, "max_images")
+    for file in files:
+        _check_size(file, settings)
+    return CheckedRequest(request, parts)
 
 
-def _earlier_parts(messages: str, settings: Settings) -> list[tuple[str, str | bytes]]:
-    parts: list[tuple[str, str | bytes]] = []
+def _is_in_messages(part: Part) -> bool:
+    return isinstance(part, TextPart) or part.field.startswith("messages")
+
+
+def _within_text_limit(parts: Iterable[Part], settings: Settings) -> Iterator[Part]:
     text_bytes = 0
-    # Base64 has no braces, so these are turns, parts or text. A million would take seconds to parse.
-    check_limit("messages", messages.count("{"), "turns, parts and braces", settings, "max_text_bytes")
-    for field, part in read_history(messages):
-        parts.append((field, part.text if isinstance(part, TextPart) else part.data))
-        # Each part counts as a few bytes more, which bounds a history of empty turns too.
-        text_bytes += 16 + (len(part.text.encode()) if isinstance(part, TextPart) else 0)
-        check_limit("messages", text_bytes, "bytes of text or more", settings, "max_text_bytes")
-    return parts
+    for part in parts:
+        if _is_in_messages(part):
+            text_bytes += _PART_BYTES + (len(part.text.encode()) if isinstance(part, TextPart) else 0)
+            check_limit("messages", text_bytes, "bytes of text or more", settings, "max_text_bytes")
+        yield part
 
 
-def _check_image(data: bytes, field: str, settings: Settings) -> ImageFile:
-    # No encoding is longer than that, and counting through a gigabyte of spaces would take seconds.
-    check_limit(field, len(data) // 5, "bytes long or more", settings, "max_image_bytes")
-    if len(data) > settings.max_image_bytes:
-        check_limit(field, images.least_file_bytes(data), "bytes long", settings, "max_image_bytes")
-    return ImageFile(field, data)
+def _check_size(file: ImagePart, settings: Settings) -> None:
+    # No encoding makes a file five times as long, and counting a gigabyte of spaces would take seconds.
+    check_limit(file.field, len(file.data) // 5, "bytes long or more", settings, "max_image_bytes")
+    if len(file.data) > settings.max_image_bytes:
+        check_limit(file.field, images.least_file_bytes(file.data), "bytes long", settings, "max_image_bytes")
 
 
 def check_limit(field: str, value: int, unit: str, settings: Settings, setting: str) -> None:

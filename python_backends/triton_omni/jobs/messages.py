@@ -1,4 +1,4 @@
-"""What the parts ask of each other, and what they answer. All of it can cross a process boundary."""
+"""The jobs that workers take, and the events that they emit. All of them can cross a process boundary."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeVar
@@ -8,9 +8,11 @@ from msgspec import Meta, Struct
 from PIL import Image
 
 from triton_omni.api import images
+from triton_omni.api.conversation import Part
 from triton_omni.api.errors import ERRORS, Reason, RequestError
 from triton_omni.api.request import ImageFormat, RenormType
 from triton_omni.api.result import Result
+from triton_omni.jobs.costs import Work
 from triton_omni.jobs.ticket import Blob, Prefix, Ticket
 
 
@@ -83,7 +85,7 @@ class Guidance(Struct, frozen=True):
 
 
 class DenoiseJob(StageJob, frozen=True, kw_only=True):
-    """Make a picture. It is published as its RGB bytes, followed by its float32 latent."""
+    """Draw a picture. The outputs that it can publish are `pixels`, in RGB, and the float32 `latent`."""
 
     branches: dict[str, Prefix]
     size: tuple[int, int]
@@ -91,20 +93,25 @@ class DenoiseJob(StageJob, frozen=True, kw_only=True):
     time_points: int
     timestep_shift: float
     guidance: Guidance
-    publish_key: str
+    work: Work
+    output_keys: dict[str, str]  # where to publish each output that is wanted
     step_cache: float = 0.0
     previews: int = 0
     priority: int = 0
-    call: str = ""  # the id in its `CallInfo`
+    group: str = ""  # the same for all samples of one request
     lora: Lora | None = None
 
 
-class CallInfo(Struct, frozen=True):
-    """What the OpenAI routes know of a request, and send as the Triton parameter `CALL_PARAMETER`."""
+MOST_SAMPLES = 10
 
-    id: str = ""  # shared by the requests of one call
-    followers: Annotated[int, Meta(ge=0)] = 0  # come once this one is queued, and are admitted with it
-    seed_is_random: bool = False  # though it is among the inputs, so no later request will have it
+
+class CallInfo(Struct, frozen=True):
+    """What the OpenAI routes add to a request, as the Triton parameter `CALL_PARAMETER`.
+
+    With that parameter, the input `messages` holds the parts that the route has parsed, in MessagePack.
+    """
+
+    samples: Annotated[int, Meta(ge=1, le=MOST_SAMPLES)] = 1  # OpenAI's `n`; sample i uses the seed + i
     waited_s: Annotated[float, Meta(ge=0)] = 0.0  # since the call arrived
 
 
@@ -115,7 +122,7 @@ class RequestPayload(Message, frozen=True):
     """A client's request. Anyone can send one, so the coordinator checks it again."""
 
     inputs: dict[str, Any]
-    files: tuple[bytes, ...]
+    parts: tuple[Part, ...]  # all that comes before the prompt
     arrived: float | None = None  # by this host's monotonic clock
     call: CallInfo = CallInfo()
 
@@ -132,7 +139,7 @@ class Tokens(Message, frozen=True):
 
     job_id: str
     ids: tuple[int, ...]
-    # These two are as in `Finished`, which a job that is stopped never sends.
+    # `Finished` has these two as well, but a job that is stopped early never sends it.
     kernels: str = ""
     seconds: dict[str, float] = {}  # so far
 
@@ -148,7 +155,7 @@ class Finished(Message, frozen=True):
     job_id: str
     seconds: dict[str, float]  # by the names of `timings_ms`
     ticket: Ticket | None = None
-    picture: Blob | None = None
+    outputs: dict[str, Blob] = {}
     kernels: str = ""  # those of ours that the stage computes with
 
 
@@ -163,6 +170,7 @@ class Picture(Struct, frozen=True):
     size: tuple[int, int]
     pixels: bytes  # RGB, row by row
     format: ImageFormat
+    latent: bytes = b""  # float32, if it was asked for
 
     def __post_init__(self) -> None:
         if min(self.size) < 1 or 3 * self.size[0] * self.size[1] != len(self.pixels):
@@ -172,17 +180,24 @@ class Picture(Struct, frozen=True):
         return images.encode(Image.frombytes("RGB", self.size, self.pixels), self.format)
 
 
-class Answer(Message, frozen=True):
+class Sample(Message, frozen=True):
+    """The answer for one of a request's seeds."""
+
     job_id: str
     info: dict[str, Any]
-    text: str
-    picture: Picture | None
-    latent: bytes  # float32, in the shape that `info` gives
+    parts: tuple[str | Picture, ...]
 
     def to_result(self) -> Result:
-        file = self.picture.encode() if self.picture else b""
-        latent = np.frombuffer(self.latent, np.float32).reshape(self.info["latent_shape"]).copy()
-        return Result(self.text, file, latent, self.info)
+        """The outputs of Triton's models are shorthands for all the text and for the last picture."""
+        text = "".join(part for part in self.parts if isinstance(part, str))
+        pictures = [part for part in self.parts if isinstance(part, Picture)]
+        file, latent = (pictures[-1].encode(), pictures[-1].latent) if pictures else (b"", b"")
+        rows = np.frombuffer(latent, np.float32).reshape(self.info["latent_shape"]).copy()
+        return Result(text, file, rows, self.info)
+
+
+class Answer(Sample, frozen=True):
+    """The sample that finishes last, which ends its request. Most requests have no other."""
 
 
 class Failure(Message, frozen=True):
@@ -211,11 +226,11 @@ class Failed(Message, frozen=True):
 
 
 class Displaced(Failed, frozen=True):
-    """A job ended through no fault of its own, and may run again. It never leaves the process."""
+    """A job lost its replica, and may run again on another. This event never leaves the process."""
 
 
 Job = TextJob | ImageSpanJob | DenoiseJob | RequestJob
-Event = Tokens | Stepped | Finished | Progress | Answer | Failed
+Event = Tokens | Stepped | Finished | Progress | Sample | Answer | Failed
 Ending = Finished | Answer | Failed
 Emit = Callable[[Event], None]
 

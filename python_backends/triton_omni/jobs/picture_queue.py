@@ -1,17 +1,22 @@
 """The order in which pictures are drawn, and when each will end. A pure state machine.
 
-The highest response ratio goes next: the work done since a picture came, plus its own, over its own. So equal
-pictures go in order of arrival, a short one soon passes a long one, and a long one's turn comes as it ages.
-Each level of its rank multiplies the ratio.
+The picture with the highest response ratio goes next. That is the work done since it came, plus its own work,
+divided by its own. So equal pictures go in order of arrival, a short one soon passes a long one, and a long
+one's turn comes as it waits. Each level of priority multiplies the ratio.
 """
 
 from dataclasses import dataclass
 
+from triton_omni.api.errors import Overloaded, too_late
 from triton_omni.api.request import DEFAULT_PRIORITY
 from triton_omni.jobs.costs import StepCosts, Work
 from triton_omni.jobs.ranking import Ranking
 
 _WEIGHT_A_LEVEL = 8.0
+# Steps vary, and a picture that times out at its last step has wasted them all. Admission asks for more time
+# to spare than the start does, so that a picture is seldom refused after its spans have been computed.
+ADMISSION_MARGIN, START_MARGIN = 1.33, 1.1
+_WAITING_MARGIN = 1.03
 
 
 @dataclass
@@ -58,8 +63,16 @@ class PictureQueue:
         picture = self._pictures[name]
         return self.costs.seconds(picture.work) * (1 - picture.step / picture.work.steps)
 
-    def seconds_to_finish(self, name: str, now: float, replicas: int = 1) -> float:
-        """For the newest picture, if no other comes. Those ahead take time only until their own deadlines."""
+    def lateness(
+        self, stage: str, name: str, now: float, margin: float, waiting_s: float
+    ) -> Overloaded | None:
+        """The refusal of a picture that would miss its deadline if it waited for `waiting_s`."""
+        needed_s = _WAITING_MARGIN * waiting_s + margin * self.own_seconds(name)
+        left_s = self._pictures[name].deadline - now
+        return too_late(stage, needed_s, left_s) if needed_s > left_s else None
+
+    def seconds_to_wait(self, name: str, now: float, replicas: int = 1) -> float:
+        """Estimate how long others delay the newest picture. None of them runs past its own deadline."""
         picture, own_s = self._pictures[name], self.own_seconds(name)
         ahead_s = longer_s = highest = 0.0
         for other_name in self.order():
@@ -71,7 +84,7 @@ class PictureQueue:
                 ahead_s += seconds
         until_it_passes_s = (highest / self._weight(name) - 1) * own_s
         waiting_s = min(max(ahead_s, until_it_passes_s), ahead_s + longer_s)
-        return max(own_s, (waiting_s + own_s) / replicas)
+        return max(0, (waiting_s + own_s) / replicas - own_s)
 
     def _weight(self, name: str) -> float:
         return _WEIGHT_A_LEVEL ** (DEFAULT_PRIORITY - self._ranking[name])

@@ -1,4 +1,4 @@
-"""Proof that a write finished. Only a store or its device tier makes a blob, and only a blob a ticket."""
+"""Proof that a write finished. Only a store can make a blob, and a ticket can only be made from a blob."""
 
 from msgspec import Struct
 from msgspec.structs import replace

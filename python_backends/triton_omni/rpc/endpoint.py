@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_omni.api.errors import Reason
-from triton_omni.jobs.messages import Answer, Ending, Event, Failed, Failure, Progress, Stepped, Worker
+from triton_omni.jobs.messages import Ending, Event, Failed, Failure, Progress, Sample, Stepped, Worker
 from triton_omni.kv.store import store_full
 from triton_omni.rpc.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
 from triton_omni.runtime.threads import spawn
@@ -34,18 +34,20 @@ class _Session:
             self.unconfirmed.popleft()
             self.confirmed += 1
 
-    def shrink(self) -> None:
-        """Give up the previews, or else the largest answer, which would hold up every event behind them."""
+    def shrink(self) -> str | None:
+        """Make the next reply fit: drop the previews, or else fail the largest answer and return its job."""
         previews = [
             each for each in self.unconfirmed if isinstance(each, Stepped | Progress) and each.preview
         ]
         if previews:
             for event in previews:
                 self.unconfirmed[self.unconfirmed.index(event)] = replace(event, preview=b"")
-        elif answers := [event for event in self.unconfirmed if isinstance(event, Answer)]:
+        elif answers := [event for event in self.unconfirmed if isinstance(event, Sample)]:
             largest = max(answers, key=lambda answer: len(encode(answer)))
             failed = Failed.of(largest.job_id, store_full())
             self.unconfirmed[self.unconfirmed.index(largest)] = failed
+            return largest.job_id
+        return None
 
 
 class Endpoint:
@@ -98,24 +100,28 @@ class Endpoint:
 
     def poll(self, call: Poll) -> Events:
         """Wait a moment for events. An empty reply is the worker's heartbeat."""
+        failed_job = None
         with self._changed:
             session = self._sessions[call.caller]
             session.silent_ticks = 0
             if call.session == session.id:
                 session.confirm(call.after)
                 if call.no_room:
-                    session.shrink()
+                    failed_job = session.shrink()
                 self._changed.wait_for(
                     lambda: session.unconfirmed or session.knows_of_drain != bool(self.refusal), POLL_WAIT_S
                 )
             session.knows_of_drain = bool(self.refusal)
-            return Events(
+            events = Events(
                 session.id,
                 session.confirmed + len(session.unconfirmed),
                 tuple(session.unconfirmed),
                 draining=session.knows_of_drain,
                 other_jobs=sum(len(other.jobs) for other in self._sessions.values() if other is not session),
             )
+        if failed_job:  # its other samples may still be running
+            self._worker.abort(failed_job)
+        return events
 
     def close(self) -> None:
         self._closed.set()

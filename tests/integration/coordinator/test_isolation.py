@@ -5,14 +5,12 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from tests.support.jobs import picture_job
 from tests.support.rig import Started
 from triton_omni.api.errors import StageFailed
 from triton_omni.jobs.messages import (
-    DenoiseJob,
     Failed,
     Finished,
-    Guidance,
-    Noise,
     SamplingParams,
 )
 
@@ -52,10 +50,7 @@ def test_only_an_untouched_path_of_tickets_is_loaded(rig, tmp_path):
     ]
 
     def endings(prefix):
-        guidance = Guidance(1, 1, (0, 1), "global", 0)
-        picture = {"size": (16, 16), "noise": Noise(0, (), 64), "time_points": 2, "timestep_shift": 1}
-        header = {"id": "job", "request_id": "job", "timeout_s": 60, "publish_key": rig.store.open_key()}
-        job = DenoiseJob(**header, **picture, branches={"gen": prefix}, guidance=guidance)
+        job = picture_job(rig.store.open_key(), prefix)
         return {
             "ar": rig.text([1], SamplingParams(1), prefix=prefix).ending(),
             "dit": Started(rig.dit, job).ending(),

@@ -6,11 +6,10 @@ import threading
 import pytest
 
 from tests.support.calls import Bytes
-from tests.support.rig import Started
 from tests.support.server import wait_until
 from tests.support.workload import CHAT, EDIT, ENDLESS_PICTURE, PICTURE
 from triton_omni import Overloaded, RequestError
-from triton_omni.jobs.messages import CallInfo, Progress, RequestJob, RequestPayload
+from triton_omni.jobs.messages import Progress
 
 
 def positions(request):
@@ -66,13 +65,10 @@ def test_a_picture_that_cannot_make_its_deadline_is_refused_before_it_costs_anyt
 
 def test_a_wrong_estimate_refuses_no_picture_of_a_call_to_an_idle_server(rig, monkeypatch):
     monkeypatch.setattr("triton_omni.jobs.costs.StepCosts.seconds", lambda *_: 1e9)
-    gate, started = rig.gate(rig.dit, "_step"), []
-    for name, followers in ("first", 1), ("second", 0):
-        payload = RequestPayload(PICTURE, (), call=CallInfo("call", followers))
-        started.append(Started(rig.coordinator, RequestJob(id=name, request_id=name, payload=payload)))
-        wait_until(lambda: len(rig.dit._tasks) == len(started) or started[-1].ended)
+    gate, request = rig.gate(rig.dit, "_step"), rig.start(PICTURE, samples=2)
+    wait_until(lambda: len(rig.dit._tasks) == 2 or request.ended)
     gate.open()
-    assert all(request.result() for request in started)
+    assert request.result().image_bytes
 
 
 @pytest.mark.parametrize("thread", ["request-", "dit-transfer", "ar-transfer"])

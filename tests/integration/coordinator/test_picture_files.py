@@ -24,9 +24,9 @@ from tests.support.image_forms import GREY, GREY_16, PALETTE, RGB, oriented, whi
 from tests.support.server import wait_until
 from triton_omni import InvalidArgument
 from triton_omni.api import images
+from triton_omni.api.conversation import ImagePart
 from triton_omni.api.images.sources import read_sources
 from triton_omni.coordinator.image_decoder import ImageDecoder
-from triton_omni.jobs.intake import ImageFile
 from triton_omni.settings import Settings
 
 pillow_heif.register_heif_opener()
@@ -52,7 +52,7 @@ def decoder():
 @pytest.fixture
 def read(decoder):
     def read(source):
-        file = ImageFile("it", images.unwrap(read_sources(source)[0], "it"))
+        file = ImagePart("it", images.unwrap(read_sources(source)[0], "it"))
         size, image = decoder.decode(NO_DEADLINE, file, b"")
         return size, np.asarray(image).astype(int)
 

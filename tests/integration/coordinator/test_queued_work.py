@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 
+from tests.support.jobs import picture_job
 from tests.support.rig import WAIT_S, join_transfers
 from tests.support.server import wait_until
 from tests.support.workload import PICTURE
@@ -17,7 +18,7 @@ from triton_omni.device import copies
 from triton_omni.dit import stage
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.span_pass import make_branch_kvs
-from triton_omni.jobs.messages import DenoiseJob, Guidance, Noise
+from triton_omni.jobs.messages import Guidance, Noise
 
 
 def test_rule_1_a_save_waits_for_the_device_though_the_next_step_does_not(rig):
@@ -70,10 +71,8 @@ def test_the_dit_stage_stays_one_turn_ahead_of_the_device(rig, monkeypatch):
 def test_no_denoising_step_reads_from_the_device(small_checkpoint):
     """A meta tensor has no values, so `item`, `tolist` and a test of its truth all fail."""
     model = load(ImageModel, Checkpoint(small_checkpoint), torch.device("meta"), torch.float32)
-    job = DenoiseJob(
-        **dict.fromkeys(["id", "request_id", "publish_key"], ""),
-        timeout_s=1,
-        branches={},
+    job = picture_job(
+        "",
         size=(32, 16),
         noise=Noise(0, (), 128),
         time_points=8,
@@ -85,7 +84,7 @@ def test_no_denoising_step_reads_from_the_device(small_checkpoint):
     denoiser = Denoiser(job, model, dict(contexts))
     for turn in (turns := list(denoiser.turns())):
         denoiser.advance(turn)
-    assert denoiser.latent.is_meta
+    assert denoiser.stepper.latent.is_meta
     assert len(turns) < denoiser.steps
 
 

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from tests.integration.coordinator.test_isolation import with_blob, with_layout
 from tests.integration.coordinator.test_rules import DAMAGE
+from tests.support import jobs
 from tests.support.rig import Started, join_transfers
 from tests.support.server import wait_until
 from tests.support.small import TOKEN_BYTES
 from tests.support.workload import CHAT, EDIT, RED, WIDE
 from triton_omni.dit import scheduler, stage, stopwatch, work
-from triton_omni.jobs.messages import DenoiseJob, Finished, Guidance, ImageSpanJob, Noise
+from triton_omni.jobs.messages import Finished, ImageSpanJob
 from triton_omni.kv.mooncake.client import Unavailable
 from triton_omni.kv.mooncake.retrier import Retrier
 
@@ -33,9 +34,8 @@ def span_job(rig, prefix=(), shade=0, timeout_s=3600):
 
 
 def picture_job(rig, prefix=(), timeout_s=3600):
-    picture = {"size": (16, 16), "noise": Noise(0, (), 64), "time_points": 3, "timestep_shift": 1}
-    guidance = Guidance(1, 1, (0, 1), "global", 0)
-    return DenoiseJob(**header(rig, timeout_s), **picture, branches={"gen": prefix}, guidance=guidance)
+    fields = header(rig, timeout_s)
+    return jobs.picture_job(fields.pop("publish_key"), prefix, time_points=3, **fields)
 
 
 def span(rig, prefix=(), shade=0):
@@ -45,7 +45,7 @@ def span(rig, prefix=(), shade=0):
 def draw(rig, *prefix):
     """The picture's checksum, or the failure."""
     ending = Started(rig.dit, picture_job(rig, prefix)).ending()
-    return ending.picture.checksum if isinstance(ending, Finished) else str(ending.failure.error)
+    return ending.outputs["pixels"].checksum if isinstance(ending, Finished) else str(ending.failure.error)
 
 
 def loads(rig):

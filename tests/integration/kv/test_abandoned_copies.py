@@ -1,19 +1,15 @@
 """A store that is down is not tried again for a job that has ended."""
 
+from tests.support.jobs import picture_job
 from tests.support.rig import Started
 from tests.support.server import wait_until
 from tests.support.store_outage import take_down
 from tests.support.workload import EDIT
-from triton_omni.jobs.messages import DenoiseJob, Guidance, Noise
 
 
 def test_an_aborted_picture_stops_loading_and_gives_up_its_room(rig):
     prefix = (rig.text(range(20), publish=True).ending().ticket,)
-    header = {"id": "job", "request_id": "job", "timeout_s": 600, "publish_key": rig.store.open_key()}
-    picture = {"size": (16, 16), "noise": Noise(0, (), 64), "time_points": 2, "timestep_shift": 1}
-    job = DenoiseJob(
-        **header, **picture, branches={"gen": prefix}, guidance=Guidance(1, 1, (0, 1), "global", 0)
-    )
+    job = picture_job(rig.store.open_key(), prefix)
     with take_down(rig.store, "get") as outage:
         Started(rig.dit, job)
         outage.wait_for_a_try()

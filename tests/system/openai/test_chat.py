@@ -57,6 +57,31 @@ def test_a_reply_can_be_sent_back_as_history(server):
     assert [span["kind"] for span in edited.info["spans"]].count("vae") == 2
 
 
+def test_a_turn_with_several_texts_keeps_its_order(server):
+    content, inputs = (
+        [text_part("first"), picture_part(PICTURES[0]), text_part("what color?")],
+        {"max_tokens": 8},
+    )
+    earlier = json.dumps([{"role": "user", "content": "first"}])
+    expected = server.client.generate("what color?", PICTURES[0], messages=earlier, modality="text", **inputs)
+    answer = server.chat(content, **inputs)
+    assert [span["kind"] for span in answer.info["spans"]] == ["text", "vit", "text"]
+    assert answer.choices[0].message.content == expected.text
+
+
+def test_a_follow_up_question_finds_its_picture_in_the_cache(server):
+    content, inputs = (
+        [text_part("what is it?"), picture_part(PICTURES[0])],
+        {"max_tokens": 2, "user": "follow-up"},
+    )
+    first = server.chat(content, **inputs)
+    earlier = [{"role": "user", "content": content}, first.choices[0].message.model_dump()]
+    assert (
+        server.chat("and its color?", earlier, **inputs).info["cached_tokens"]
+        == first.info["spans"][0]["tokens"]
+    )
+
+
 def test_a_streamed_picture_follows_its_thought_and_its_steps(server):
     inputs = {**QUICK, "max_tokens": 6, "ignore_eos": True}
     expected = server.client.generate("a cat", think=True, **inputs)

@@ -9,6 +9,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import footprint, routes
 from tests.support.calls import Call
 from tests.support.workload import CHAT, ENDLESS_PICTURE
+from triton_omni.api.conversation import ImagePart
 from triton_omni.jobs.messages import (
     RequestPayload,
     TextJob,
@@ -52,10 +53,13 @@ def test_an_order_that_skips_preprocessing_is_checked_all_the_same(small_server)
     for inputs, files in [
         ({"text_input": "", "num_inference_steps": 10**6}, ()),
         ({"text_input": [1], "modality": {}}, ()),
-        ({"text_input": ""}, (b"not an image",)),
+        ({"text_input": ""}, (ImagePart("images[0]", b"not an image"),)),
+        ({"text_input": ""}, (ImagePart("a\nforged line", b""),)),
     ]:
         message = wire.encode(RequestPayload(inputs, files))
-        assert refusal(small_server, "bagel_coordinator", message).startswith("invalid_argument: ")
+        error = refusal(small_server, "bagel_coordinator", message)
+        assert error.startswith("invalid_argument: ")
+        assert "forged line" not in error
 
 
 def test_files_are_private_to_the_servers_user(tight_server):

@@ -21,7 +21,7 @@ from triton_omni.ar.pytorch.messages import Abort, Load, Save, Stale, Step, Swap
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS
 from triton_omni.coordinator.admission import Admission
-from triton_omni.coordinator.join import Join
+from triton_omni.coordinator.span_tree import SpanTree, TextSpan
 from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
 from triton_omni.jobs.ticket import Blob, Ticket, check_prefix, layout_after
 from triton_omni.kv.transfers import TransferTracker
@@ -29,10 +29,10 @@ from triton_omni.kv.transfers import TransferTracker
 POOL_BLOCKS, STORE_BYTES, MAX_REQUESTS = 24, 10, 4
 TRANSFER_S, DEADLINE_S = 10, 100
 
-TREES = [
-    ([None], {"gen": [0]}),
-    ([None, 0], {"gen": [0, 1], "cfg_text": [0]}),
-    ([None, 0, 0, None], {"gen": [0, 1], "cfg_text": [0, 2], "cfg_img": [3]}),
+TREES = [  # each branch's spans, by the numbers that they get
+    {"gen": [0]},
+    {"gen": [0, 1], "cfg_text": [0]},
+    {"gen": [0, 1], "cfg_text": [0, 2], "cfg_img": [3]},
 ]
 # The device's n-th token is n, so a stop id says when the trigger comes.
 DECODINGS = st.none() | st.builds(SamplingParams, st.integers(1, 5), st.tuples(st.integers(0, 5)))
@@ -43,11 +43,10 @@ PICK = st.integers(0, 7)
 
 @dataclass
 class Request:
-    parents: list
     branches: dict
     first_length: int
     decoding: SamplingParams | None
-    join: Join
+    tree: SpanTree
     running: dict = field(default_factory=dict)  # job id: span
 
 
@@ -78,12 +77,13 @@ class Handoff(RuleBasedStateMachine):
     def arrive(self, tree, length, decoding, size):
         name = f"request-{len(self.admitted)}"
         try:
-            self.admission.admit(name, draws=True)
+            self.admission.admit([name], draws=True)
         except Overloaded:
             assert len(self.requests) == MAX_REQUESTS
             return
         self.admitted.append(name)
-        self.requests[name] = Request(*tree, length, decoding, Join(*tree))
+        spans = SpanTree({branch: [TextSpan((span,)) for span in path] for branch, path in tree.items()})
+        self.requests[name] = Request(tree, length, decoding, spans)
         self.go_ahead(self.admission.reserve(name, size))
         self.advance()
 
@@ -234,19 +234,18 @@ class Handoff(RuleBasedStateMachine):
         assert self.tokens[job.id] == tuple(range(count))
         assert ending.ticket.blob.checksum == job.id
         assert ending.ticket.tokens == len(job.ids) + max(count - 1, 0)
-        assert request.join.publish(span, ending.ticket)
-        assert not request.join.publish(span, ending.ticket.trimmed(1))
+        request.tree.publish(span, ending.ticket)
         self.go_ahead([job.request_id])
 
     def go_ahead(self, names):
         for name in names:
             request = self.requests[name]
-            for span in request.join.start_ready():
+            for span in request.tree.start_ready():
                 job = TextJob(
                     id=f"{name}.{span}",
                     request_id=name,
                     timeout_s=DEADLINE_S,
-                    prefix=request.join.prefix_of(span),
+                    prefix=request.tree.prefix_of(span),
                     ids=tuple(range(3 if span else request.first_length)),
                     decoding=request.decoding if span < 2 else None,
                     publish_key=f"{name}.{span}",
@@ -254,7 +253,7 @@ class Handoff(RuleBasedStateMachine):
                 assert job.id not in self.jobs
                 self.jobs[job.id], self.tokens[job.id], request.running[job.id] = job, (), span
                 self.inputs.append(job)
-            branches = request.join.branches()
+            branches = request.tree.join(request.branches)
             assert (branches is None) == bool(request.running)
             if branches:
                 for branch, path in request.branches.items():

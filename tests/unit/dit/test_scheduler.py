@@ -63,7 +63,7 @@ def test_a_wrong_estimate_spares_the_call_that_found_the_stage_idle(calls, refus
     stage, work, decisions = scheduler.DitScheduler(), Job().work, []
     stage._pictures.costs.record(work, 100, 0)
     for number, call in enumerate(calls):
-        stage.add_picture(str(number), 60, work, 0, call=call)
+        stage.add_picture(str(number), 60, work, 0, group=call)
         decisions += stage.advance(0)
     assert [each.job_id for each in decisions if isinstance(each, scheduler.Fail)] == list(refused)
 

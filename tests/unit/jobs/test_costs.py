@@ -15,7 +15,7 @@ def test_the_passes_are_those_that_the_stage_runs(shift, interval, step_cache):
         return branches_at(times[step], guidance)
 
     run = sum(len(branches(step)) for step in computed_steps(200, branches, step_cache))
-    assert count_passes(200, shift, step_cache, guidance, 3) == pytest.approx(run, rel=0.05)
+    assert count_passes(200, shift, step_cache, guidance.interval, 3) == pytest.approx(run, rel=0.05)
 
 
 def test_an_estimate_comes_from_a_shape_no_larger_and_ignores_one_slow_run():

@@ -80,8 +80,8 @@ def test_an_answer_that_finds_no_room_holds_up_no_other(link):
 
     link.carry = carry
     large, small = link.start("large"), link.start("small")
-    link.emit(Answer("large", {}, "x" * 2000, None, b""))
-    link.emit(Answer("small", {}, "fits", None, b""))
+    link.emit(Answer("large", {}, ("x" * 2000,)))
+    link.emit(Answer("small", {}, ("fits",)))
     assert large.error_text() == str(store_full())
     assert small.ending().text == "fits"
 
@@ -90,7 +90,7 @@ def test_a_preview_that_finds_no_room_is_lost_before_any_answer(link):
     link.carry = lambda reply: wire.encode(Failure.of(store_full())) if len(reply) > 1000 else None
     job = link.start("job")
     link.emit(Stepped("job", 1, 2, bytes(2000)))
-    link.emit(Answer("job", {}, "fits", None, b""))
+    link.emit(Answer("job", {}, ("fits",)))
     assert job.ending().text == "fits"
 
 

@@ -25,7 +25,7 @@ from triton_omni.settings import Settings
 )
 def test_a_refusal_starts_with_its_field(inputs, files, param):
     with pytest.raises(InvalidArgument) as refusal:
-        intake.check({"text_input": "a cat", **inputs}, files, Settings())
+        intake.make_payload({"text_input": "a cat", **inputs}, files, Settings())
     error = translate(refusal.value, {"text_input": "prompt"}).body["error"]
     assert error["param"] == param
     assert error["message"].startswith(param or "'")

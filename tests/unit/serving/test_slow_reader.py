@@ -1,5 +1,5 @@
 import asyncio
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,21 +9,22 @@ from triton_omni.serving.openai import backend
 
 
 class StandInBackend:
-    async def generate(self, call, index, arrived, on_update):
+    async def generate(self, call, arrival, emit):
+        on_update = partial(emit, 0)
         on_update(Update("queued"))
         for number in range(3):
             await asyncio.sleep(0)
             on_update(Update("preview", index=number, image_bytes=b"%d" % number))
             on_update(Update("step", step=number))
             await asyncio.sleep(0)
-        return Result("", b"picture", np.zeros(0), {})
+        emit(0, Result("", b"picture", np.zeros(0), {}))
 
 
 @pytest.mark.parametrize(("turns", "files"), [(0, [b"0", b"1", b"2", b"picture"]), (100, [b"picture"])])
 def test_a_slow_reader_loses_previews_and_nothing_else(turns, files):
     async def read():
         events = []
-        async for _, event in backend.run(StandInBackend(), SimpleNamespace(count=1), 0):
+        async for _, event in backend.run(StandInBackend(), None, 0):
             events.append(event)
             for _ in range(turns):
                 await asyncio.sleep(0)

@@ -25,7 +25,7 @@ class Preprocess(_Watched):
     name = "preprocess"
 
     def is_ready(self) -> bool:
-        """For the whole server. Only `health` calls this model through BLS, and a drain fails that anyway."""
+        """Report a drain for the whole server. No admitted request calls this model through BLS."""
         return not self.draining.is_set()
 
     def respond(self, request: Any) -> Any:

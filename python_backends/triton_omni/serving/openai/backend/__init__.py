@@ -1,7 +1,9 @@
 """Calls `bagel_stream` over gRPC, where hanging up cancels the work."""
 
 import asyncio
+import json
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 
 import grpc
@@ -28,7 +30,7 @@ class Backend:
         self._channel, self._name = channel, name
 
     async def find_fault(self) -> str | None:
-        """The check of the `health` command."""
+        """Make the check that the `health` command makes."""
         request = infer_request(f"{self._name}_coordinator", {"message": HEALTH}, [])
         try:
             await self._channel.stub.ModelInfer(request, timeout=_HEALTH_S, metadata=self._channel.metadata)
@@ -38,15 +40,15 @@ class Backend:
         return None
 
     async def generate(
-        self, call: Call, index: int, arrival: Arrival, on_update: Callable[[Update], None]
-    ) -> Result:
-        inputs = {**call.request.given(), "seed": call.first_seed + index}
-        request = infer_request(f"{self._name}_stream", inputs, call.sources)
-        request.id = arrival.request_id + (f"-{index}" if call.count > 1 else "")
-        followers, waited_s = 0 if index else call.count - 1, time.monotonic() - arrival.time
-        info = CallInfo(call.id, followers, call.request.seed is None, waited_s)
+        self, call: Call, arrival: Arrival, emit: Callable[[int, Update | Result], None]
+    ) -> None:
+        """Emit each sample's number with its updates, and then with its result."""
+        inputs = {**call.request.given(), "messages": msgspec.msgpack.encode(call.parts)}
+        request = infer_request(f"{self._name}_stream", inputs, [])
+        request.id = arrival.request_id
+        info = CallInfo(call.count, time.monotonic() - arrival.time)
         request.parameters[CALL_PARAMETER].string_param = msgspec.json.encode(info).decode()
-        reader = ResponseReader()
+        readers: dict[int, ResponseReader] = defaultdict(ResponseReader)
         responses = self._channel.stub.ModelStreamInfer(
             [request], metadata=self._channel.metadata + arrival.trace
         )
@@ -54,10 +56,14 @@ class Backend:
             while (response := await responses.read()) is not grpc.aio.EOF:
                 if is_last(response):
                     await responses.code()
-                if isinstance(event := reader.read(stream_outputs(response)), Result):
+                outputs = stream_outputs(response)
+                sample = json.loads(outputs["info"]).get("sample", 0)
+                if isinstance(event := readers[sample].read(outputs), Result):
+                    event.info.pop("sample", None)
                     event.info["ignored"] = call.ignored
-                    return event
-                on_update(event)
+                emit(sample, event)
+                if is_last(response):
+                    return
         except RequestError as error:
             refusal = translate(error, call.names)
             refusal.counted = True
@@ -70,46 +76,30 @@ class Backend:
 
 
 async def run(backend: Backend, call: Call, arrival: Arrival) -> Events:
-    """Yield each request's number with its updates, then with its result. Closing this cancels them all.
+    """Yield what `Backend.generate` emits. Closing this cancels the request.
 
-    Nothing is yielded before all are admitted, so that a refusal can still be an HTTP status. A preview is
-    dropped if a later picture arrives before the reader is ready for it.
+    Nothing is yielded before all samples are admitted, so that a refusal can still be an HTTP status.
+    A preview is dropped if a later picture arrives before the reader is ready for it.
     """
-    arrivals: asyncio.Queue[tuple[int, Update | Result | Exception]] = asyncio.Queue()
+    arrivals: asyncio.Queue[tuple[int, Update | Result] | None] = asyncio.Queue()
     latest_picture: dict[int, Update | Result] = {}
 
-    async def relay(index: int) -> None:
-        def put(event: Update | Result) -> None:
-            if event.image_bytes:
-                latest_picture[index] = event
-            arrivals.put_nowait((index, event))
+    def put(sample: int, event: Update | Result) -> None:
+        if event.image_bytes:
+            latest_picture[sample] = event
+        arrivals.put_nowait((sample, event))
 
-        try:
-            put(await backend.generate(call, index, arrival, put))
-        except Exception as error:
-            arrivals.put_nowait((index, error))
-
-    tasks = [asyncio.create_task(relay(0))]
-    unheard, unfinished = set(range(call.count)), call.count
-    held: list[tuple[int, Update | Result]] = []
+    task = asyncio.create_task(backend.generate(call, arrival, put))
+    task.add_done_callback(lambda _: arrivals.put_nowait(None))
     try:
-        while unfinished:
-            index, event = await arrivals.get()
-            if isinstance(event, Exception):
-                raise event
-            if event.image_bytes and event is not latest_picture[index]:
-                continue
-            # The first is admitted for them all.
-            tasks += [asyncio.create_task(relay(other)) for other in range(len(tasks), call.count)]
-            unheard.discard(index)
-            unfinished -= isinstance(event, Result)
-            held.append((index, event))
-            while held and not unheard:
-                yield held.pop(0)
+        while item := await arrivals.get():
+            sample, event = item
+            if not event.image_bytes or event is latest_picture[sample]:
+                yield item
+        task.result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 async def results(events: Events) -> list[Result]:

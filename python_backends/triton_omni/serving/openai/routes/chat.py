@@ -6,10 +6,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+from triton_omni.api.conversation import parse_turns, parts_of, split_off_prompt
 from triton_omni.api.errors import RequestError, quote
-from triton_omni.api.history import TextPart, read_history
 from triton_omni.api.result import Result, Update
 from triton_omni.serving.openai.backend import Events
 from triton_omni.serving.openai.routes.replies import extras
@@ -20,7 +21,6 @@ from triton_omni.serving.openai.wire.fields import (
     Call,
     Fields,
     Unsupported,
-    as_json,
     flattened,
 )
 from triton_omni.serving.openai.wire.models import find_model
@@ -82,7 +82,7 @@ def read(given: dict[str, Any], settings: Settings, prefer: str = "") -> Chat:
 
 
 def asks_for_picture(given: dict[str, Any], settings: Settings) -> bool:
-    """As far as can be told of a request that `read` may refuse."""
+    """Guess the modality of a request that `read` may refuse, so that the refusal can be counted."""
     with suppress(ApiError):
         given = flattened(given)
     with suppress(ApiError):
@@ -112,22 +112,18 @@ def _take_messages(fields: Fields) -> None:
             turn.get("role") in ("tool", "function") or turn.get("tool_calls") or turn.get("function_call")
         ):
             raise unsupported(f"messages[{index}]", f"it is a tool call or its result, and {_NO_TOOLS}")
-    last, texts = f"messages[{len(turns) - 1}]", []
+    last = f"messages[{len(turns) - 1}]"
     try:
-        for field, part in read_history(as_json(turns, "messages"), len(turns) - 1):
-            if (role := turns[-1]["role"]) != "user":  # every turn has a part, and by now a role
-                raise invalid(
-                    f"{last}.role", f"{last}.role is {quote(role)}: the last turn must be the user's"
-                )
-            if isinstance(part, TextPart):
-                texts.append(part.text)
-            else:
-                fields.add_source(part.data, field)
+        *earlier, final = parse_turns(turns)
+        if final.role != "user":
+            raise invalid(
+                f"{last}.role", f"{last}.role is {quote(final.role)}: the last turn must be the user's"
+            )
+        before_prompt, prompt = split_off_prompt(parts_of([final], len(earlier)))
     except RequestError as error:
         raise translate(error, {}) from None
-    fields.set("text_input", _unwrapped("\n".join(texts)), last)
-    if turns[:-1]:
-        fields.set("messages", as_json(turns[:-1], "messages"), "messages")
+    fields.conversation = chain(parts_of(earlier), before_prompt)
+    fields.set("text_input", _unwrapped(prompt), last)
 
 
 def _unwrapped(prompt: str) -> str:

@@ -35,7 +35,7 @@ def read(given: dict[str, Any], settings: Settings, *, edit: bool) -> Call:
     fields.rename("partial_images", "previews")
     fields.take_sources("image")
     call = fields.finish()
-    if edit and not call.sources:
+    if edit and not fields.sources:
         raise invalid("image", "image is required: send the picture to edit")
     return call
 

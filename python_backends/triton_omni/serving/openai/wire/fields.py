@@ -2,21 +2,23 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import msgspec
 
+from triton_omni.api.conversation import ImagePart, Part, parse_turns, parts_of
 from triton_omni.api.errors import RequestError, quote
 from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.api.tensors import INPUTS
 from triton_omni.jobs import intake
+from triton_omni.jobs.messages import MOST_SAMPLES
 from triton_omni.serving.openai.wire.errors import invalid, translate, unknown, unsupported
 from triton_omni.serving.openai.wire.models import Model, find_model
 from triton_omni.settings import Settings
 
-_MOST_RESULTS = 10
 HARMLESS = (
     "metadata",
     "parallel_tool_calls",
@@ -35,12 +37,11 @@ PLAIN_SAMPLING = "sampling has temperature, top_k and top_p only"
 
 @dataclass(frozen=True)
 class Call:
-    """`count` requests to `bagel_stream`, which differ only in their seeds."""
+    """One request to `bagel_stream`, for `count` samples."""
 
     id: str
     request: Request
-    sources: list[bytes]
-    first_seed: int
+    parts: tuple[Part, ...]  # all that comes before the prompt
     count: int
     names: Mapping[str, str]  # what the client called Triton's inputs
     model: Model
@@ -57,7 +58,8 @@ class Fields:
         self._known = [*INPUTS]
         self._inputs: dict[str, Any] = {}
         self._names: dict[str, str] = {}
-        self.sources: list[bytes] = []
+        self.conversation: Iterable[Part] = ()  # it is read only as far as the limits allow
+        self.sources: list[ImagePart] = []
         self.ignored: list[str] = []
         self.model = find_model(self.take("model", "bagel"), settings)
         self.set("lora", self.model.lora, "model")
@@ -74,7 +76,7 @@ class Fields:
                     raise unsupported(name, advice)
 
     def ignore(self, *names: str) -> None:
-        """For hints that BAGEL has no use for. The answer lists those that were given."""
+        """Drop hints that BAGEL has no use for. The answer lists those that were given."""
         self.ignored += [name for name in names if self._given.pop(name, []) != []]
 
     def rename(self, field: str, name: str) -> None:
@@ -93,19 +95,16 @@ class Fields:
         self._inputs[name] = value
         self._names.setdefault(name, field)
 
-    def add_source(self, source: object, field: str) -> None:
-        if not isinstance(source, str | bytes):
-            raise invalid(field, f"{field} is {quote(source)}: must be a file, base64 or a data: URL")
-        self._names[f"images[{len(self.sources)}]"] = field
-        self.sources.append(source.encode() if isinstance(source, str) else source)
-
     def take_sources(self, name: str) -> None:
         given = self.take(name, [])
         for index, source in enumerate(given if isinstance(given, list) else [given]):
             field = f"{name}[{index}]" if isinstance(given, list) else name
             if isinstance(source, dict) and source.get("file_id"):
                 raise unsupported(f"{field}.file_id", "this server stores no files; send the picture itself")
-            self.add_source(source.get("image_url") if isinstance(source, dict) else source, field)
+            file = source.get("image_url") if isinstance(source, dict) else source
+            if not isinstance(file, str | bytes):
+                raise invalid(field, f"{field} is {quote(file)}: must be a file, base64 or a data: URL")
+            self.sources.append(ImagePart(field, file.encode() if isinstance(file, str) else file))
 
     def finish(self) -> Call:
         self.take_sources("images")
@@ -119,26 +118,25 @@ class Fields:
             if name not in Request.model_fields:
                 free = [known for known in self._known if self._names.get(known, known) == known]
                 raise unknown(name, free, "field", name[:100])
-            self.set(
-                name, as_json(value, name) if name == "messages" and isinstance(value, list) else value, name
-            )
+            self.set(name, value, name)
         self._names.setdefault("text_input", "prompt")
         try:
-            request = intake.check(self._inputs, self.sources, self._settings).request
+            if isinstance(self._inputs.get("messages"), list):
+                self.conversation = parts_of(parse_turns(self._inputs.pop("messages")))
+            checked = intake.check(self._inputs, chain(self.conversation, self.sources), self._settings)
         except RequestError as error:
             raise translate(error, self._names) from None
+        request = checked.request
         if request.previews and not streams:
             request = request.model_copy(update={"previews": 0})
 
         count = _count(count, self._names.get("n", "n"), request, self._settings)
-        seed = secrets.randbits(32) if request.seed is None else request.seed
-        if seed + count > 2**63:
-            raise invalid("seed", f"seed is {seed}: with n, the last seed must be below 2**63")
+        if (request.seed or 0) + count > 2**63:
+            raise invalid("seed", f"seed is {request.seed}: with n, the last seed must be below 2**63")
         return Call(
             secrets.token_hex(8),
             request,
-            self.sources,
-            seed,
+            checked.parts,
             count,
             self._names,
             self.model,
@@ -160,10 +158,10 @@ class Fields:
         self.set("seed", seed, "seed")
 
     def _take_cache_scope(self) -> None:
-        """Clients also name a user by a number or a whole record, and nobody by an empty one."""
+        """Some clients give a number or a whole record as the user. An empty one names nobody."""
         for name in CACHE_SCOPE:
             if value := self.take(name):
-                self.set(name, value if isinstance(value, str) else as_json(value, name), name)
+                self.set(name, value if isinstance(value, str) else _as_json(value, name), name)
 
     def _take_size(self) -> None:
         if (size := self.take("size", "auto")) == "auto":
@@ -174,7 +172,7 @@ class Fields:
         self.set("height", int(sides[2]), "size.height")
 
 
-def as_json(value: object, field: str) -> str:
+def _as_json(value: object, field: str) -> str:
     try:
         return msgspec.json.encode(value).decode()
     except RecursionError:
@@ -207,8 +205,8 @@ def flattened(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _count(given: object, field: str, request: Request, settings: Settings) -> int:
-    """They are admitted together, so more than the server admits at once could never succeed."""
-    limits = {"the limit": _MOST_RESULTS, "max_requests": settings.max_requests}
+    """Samples are admitted together, so more than the server admits at once could never succeed."""
+    limits = {"the limit": MOST_SAMPLES, "max_requests": settings.max_requests}
     if request.modality == "image":
         limits["max_image_requests"] = settings.max_image_requests
     name, most = min(limits.items(), key=lambda limit: limit[1])

@@ -21,7 +21,7 @@ class Model:
 
     @property
     def parent(self) -> str | None:
-        """As vLLM marks an adapter."""
+        """An adapter's base model, which is how vLLM marks an adapter in the list."""
         return _BAGEL if self.lora else None
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from triton_omni.api.conversation import Part
 from triton_omni.api.errors import (
     InvalidArgument,
     Overloaded,
@@ -48,12 +49,13 @@ def read_payload(request: Any, settings: Settings, metrics: Metrics) -> RequestP
     sources = arrays.pop("images", [])
     try:
         parameters = _parameters(request)
+        call, earlier = _read_call(parameters, arrays) if CALL_PARAMETER in parameters else (CallInfo(), [])
         inputs = {name: _input(name, values) for name, values in arrays.items()}
-        payload = intake.make_payload(inputs, sources, settings)
-        call, inputs = _call_info(parameters), payload.inputs
+        payload = intake.make_payload(inputs, sources, settings, earlier)
+        inputs = payload.inputs
         if timeout_ms := _timeout_ms(parameters.get("timeout", request.timeout())):
             inputs = {**inputs, "timeout_ms": min(timeout_ms, inputs.get("timeout_ms") or timeout_ms)}
-        return RequestPayload(inputs, payload.files, arrived - call.waited_s, call)
+        return RequestPayload(inputs, payload.parts, arrived - call.waited_s, call)
     except RequestError as error:
         modality = "text" if arrays.get("modality") == [b"text"] else "image"
         count_failure(metrics, request_id(request), modality, error)
@@ -81,10 +83,12 @@ def _timeout_ms(microseconds: object) -> int:
     return min(-(-microseconds // 1000), 2**31 - 1)
 
 
-def _call_info(parameters: dict[str, Any]) -> CallInfo:
+def _read_call(parameters: dict[str, Any], arrays: dict[str, Any]) -> tuple[CallInfo, list[Part]]:
+    """Read what an OpenAI route has sent, and take its parts out of `arrays`."""
     try:
-        return msgspec.json.decode(str(parameters.get(CALL_PARAMETER, "{}")), type=CallInfo)
-    except (ValueError, RecursionError):
+        call = msgspec.json.decode(str(parameters[CALL_PARAMETER]), type=CallInfo)
+        return call, msgspec.msgpack.decode(arrays.pop("messages")[0], type=list[Part])
+    except (KeyError, ValueError, RecursionError):
         raise InvalidArgument(f"{CALL_PARAMETER} is the server's own parameter") from None
 
 
@@ -136,18 +140,18 @@ def failure(error: RequestError) -> Any:
 
 
 def failure_reply(error: RequestError) -> Any:
-    """For `wire.read_reply`."""
+    """A failure in the form that `wire.read_reply` raises again."""
     return reply(wire.encode(Failure.of(error)))
 
 
 def sender_of(request: Any) -> Any:
-    """For a response that `finish` will send later."""
+    """The caller must later send the last response through `finish`."""
     calls.gate.note_request(owed=1)
     return request.get_response_sender()
 
 
 def finish(sender: Any, response: Any, fail: Callable[[RequestError], Any] = failure) -> None:
-    """Send a request's last response. Triton allows one try, so a large one's room is made first."""
+    """Send a request's last response. Triton allows only one try, so room for a large one is made first."""
     arrays = [tensor.as_numpy() for tensor in response.output_tensors()]
     size = sum(len(array[0]) if array.dtype == object else array.nbytes for array in arrays)
     if size < _LARGE_BYTES:
@@ -158,7 +162,7 @@ def finish(sender: Any, response: Any, fail: Callable[[RequestError], Any] = fai
 
 
 def _make_room(size: int) -> bool:
-    """A call is put in this process's region before it is refused, and a region never shrinks again."""
+    """Grow this process's shared-memory region, which never shrinks, with a call that Triton then refuses."""
     try:
         calls.call("bagel_no_such_model", pb_utils.Tensor("room", np.zeros(size + _LARGE_BYTES, np.uint8)))
     except RequestError as error:

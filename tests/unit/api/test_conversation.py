@@ -5,7 +5,7 @@ import json
 import pytest
 
 from triton_omni import InvalidArgument
-from triton_omni.api.history import TextPart, read_history
+from triton_omni.api.conversation import TextPart, parse_turns, parts_of, split_off_prompt
 
 ONE, TWO = (f"data:image/png;base64,{letter * 40}+/==" for letter in "AB")
 
@@ -15,8 +15,42 @@ def attached(url):
 
 
 def read(**turn):
-    parts = read_history(json.dumps([{"role": "assistant", **turn}]))
-    return [part.text if isinstance(part, TextPart) else part.data for _, part in parts]
+    return contents(parts_of(parse_turns(json.dumps([{"role": "assistant", **turn}]))))
+
+
+def contents(parts):
+    return [part.text if isinstance(part, TextPart) else part.data for part in parts]
+
+
+def given(*items):
+    """Bytes stand for a picture."""
+    return [
+        attached(each.decode()) if isinstance(each, bytes) else {"type": "text", "text": each}
+        for each in items
+    ]
+
+
+@pytest.mark.parametrize("role", ["system", "user"])
+@pytest.mark.parametrize(
+    ("sent", "before_prompt", "prompt"),
+    [
+        (["what?", b"1", b"2"], [b"1", b"2"], ["what?"]),
+        ([b"1", "what?", b"2"], [b"1", b"2"], ["what?"]),
+        (["first", b"1", "what color?"], ["first", b"1"], ["what color?"]),
+        (["is", b"1", "like", b"2"], ["is", b"1", "like", b"2"], []),
+        ([b"1", "look", "closely"], [b"1"], ["look", "closely"]),
+        ([b"1"], [b"1"], []),
+    ],
+)
+def test_history_and_the_last_turn_have_one_order(role, sent, before_prompt, prompt):
+    assert read(role=role, content=given(*sent)) == before_prompt + prompt
+    parts, text = split_off_prompt(parts_of(parse_turns([{"role": role, "content": given(*sent)}])))
+    assert (contents(parts), text) == (before_prompt, "\n".join(prompt))
+
+
+def test_a_part_that_has_moved_keeps_its_name():
+    parts = parts_of(parse_turns([{"role": "user", "content": given("what?", b"1")}]), 3)
+    assert [part.field for part in parts] == ["messages[3].content[1]", "messages[3].content[0]"]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +61,7 @@ def read(**turn):
         ({"content": [attached(ONE)], "images": [attached(ONE)]}, [ONE.encode()]),
         ({"content": "", "images": [attached(ONE)]}, [ONE.encode()]),
         ({"images": [attached(ONE)]}, [ONE.encode()]),
+        ({"content": "A plan", "images": [attached(ONE)]}, ["A plan", ONE.encode()]),
         ({"content": [{"type": "text", "text": f"\n![]({ONE})\n"}]}, [ONE.encode()]),
         (
             {"content": f"Here:\n![a]({ONE})\n\n![b]({TWO}) Done"},
