@@ -60,7 +60,7 @@ def test_a_prompt_has_one_pair_of_markers_on_every_route(small_server, small_che
     assert [branch["tokens"] for branch in call.info["branches"].values()] == [words + 2] * 2
 
 
-def test_shared_memory_does_not_grow_over_a_thousand_calls_of_which_half_fail(small_server):
+def test_memory_does_not_grow_over_a_thousand_calls_of_which_half_fail(small_server):
     """https://github.com/triton-inference-server/server/issues/7481"""
 
     def error_of(number):
@@ -70,8 +70,12 @@ def test_shared_memory_does_not_grow_over_a_thousand_calls_of_which_half_fail(sm
 
     baseline = footprint.shm_use(small_server)
     with ThreadPoolExecutor(8) as clients:
-        assert list(clients.map(error_of, range(1000))) == [type(None), InvalidArgument] * 500
+        errors = list(clients.map(error_of, range(200)))  # these start the threads and fill their arenas
+        resident = footprint.resident_bytes(small_server)
+        errors += clients.map(error_of, range(200, 1000))
+    assert errors == [type(None), InvalidArgument] * 500
     assert footprint.shm_use(small_server) == baseline
+    assert footprint.resident_bytes(small_server) - resident <= 8 << 20  # 10 kB a call
 
 
 def test_eight_think_streams_each_get_their_pieces_in_order_and_one_ending(small_server, small_pipeline):
