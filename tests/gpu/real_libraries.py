@@ -33,7 +33,7 @@ def main():
     if missing:
         sys.exit(
             f"gpu-test: nothing was run, as {sys.executable} lacks {', '.join(missing)}; "
-            "see docs/tensorrt-llm.md"
+            "see CONTRIBUTING.md"
         )
     environment = {**os.environ, "TRITON_OMNI_TEST_REAL_LIBRARIES": "1"}
     command = [sys.executable, "-m", "pytest", "-rPa", "--timeout=1800", *_TESTS, *sys.argv[1:]]
