@@ -32,8 +32,7 @@ def main():
         missing.append("a GPU")
     if missing:
         sys.exit(
-            f"gpu-test: nothing was run, as {sys.executable} lacks {', '.join(missing)}; "
-            "see CONTRIBUTING.md"
+            f"gpu-test: nothing was run, as {sys.executable} lacks {', '.join(missing)}; see CONTRIBUTING.md"
         )
     environment = {**os.environ, "TRITON_OMNI_TEST_REAL_LIBRARIES": "1"}
     command = [sys.executable, "-m", "pytest", "-rPa", "--timeout=1800", *_TESTS, *sys.argv[1:]]
