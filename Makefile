@@ -77,9 +77,9 @@ playground: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(TESTS) $(TWO_WORKERS)
 
-# These often wait for a time-out or an unload, so a third worker keeps two cores busy.
+# These often wait for a time-out or an unload, so four workers keep two cores busy.
 test-system: $(READY) $(PERF_ANALYZER) $(LITELLM) $(TENSORRT)
-	$(BIN)/python -m pytest tests/system --numprocesses 3 $(GROUPED)
+	$(BIN)/python -m pytest tests/system --numprocesses 4 $(GROUPED)
 
 # Each tier that waits runs beside one that only computes. With CI set, root is required.
 # gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. Its part `served` has run in test-system,
@@ -120,8 +120,8 @@ else
 endif
 
 gpu-budget: $(READY)
-	TRITON_INTERPRET=0 nice $(BIN)/python -m build_scripts.gpu_budget
-	TRITON_INTERPRET=0 nice $(BIN)/python -m build_scripts.gpu_budget.memory
+	TRITON_INTERPRET=0 nice -n 5 $(BIN)/python -m build_scripts.gpu_budget
+	TRITON_INTERPRET=0 nice -n 5 $(BIN)/python -m build_scripts.gpu_budget.memory
 
 # Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
 gpu-test:

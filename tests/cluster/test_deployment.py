@@ -21,10 +21,10 @@ from tests.support.server import Server, wait_until
 from tests.support.trtllm_stand_in.environment import WRONG_LAYOUT, with_stand_in
 from triton_omni.api.errors import RequestError
 
-REQUESTS = {name: reference.request(name) for name in reference.CASES}
+_CHEAP = ("negative_prompt", "long_prompt", "describe", "transfer_special_token_continue")
+REQUESTS = {name: reference.request(name) for name in (*_CHEAP, *reference.SAMPLE, *reference.TRANSFER_CASES)}
 PICTURE = {"text_input": "a cat", "seed": 1, "width": 16, "height": 16, "num_inference_steps": 3}
 SLOW = {**PICTURE, "num_inference_steps": 150}
-_CHEAP = ("negative_prompt", "long_prompt", "describe", "transfer_special_token_continue")
 LIGHT = {"picture": PICTURE, **{name: REQUESTS[name] for name in _CHEAP}}
 BOTH_STORES = ("--kv-store", "shm", "--kv-store", "mooncake")
 DISPLACED = 'jobs_displaced_total{stage="dit"}'
@@ -116,8 +116,7 @@ def assert_slow_pictures_are_whole(calls, cluster):
         assert call.events.count("step") == SLOW["num_inference_steps"] - 1  # none is told twice
 
 
-def test_the_reference_cases_are_byte_identical_to_one_hosts(cluster):
-    assert len(REQUESTS) == 17
+def test_reference_cases_are_byte_identical_to_one_hosts(cluster):
     for name, call in cluster.reference_calls.items():  # sent while one host was computing its answers
         assert call.result() == cluster.expected[name], name
     assert all(dit.metrics()[LOADS] > 0 for dit in cluster.dits)

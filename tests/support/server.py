@@ -18,7 +18,6 @@ import psutil
 from click.testing import CliRunner
 
 from triton_omni import Client
-from triton_omni.cli.server import repository
 from triton_omni.serving.launcher.installation import find_tritonserver
 
 COMMAND = [sys.executable, "-m", "triton_omni"]
@@ -110,6 +109,8 @@ def assert_one_line(done, text):
 
 def render(folder, *flags):
     """Run `triton-omni repository` in this process, and return click's result."""
+    from triton_omni.cli.server import repository  # here, as the cluster's many small processes never need it
+
     written = CliRunner().invoke(
         repository, list(map(str, ["--out", folder, *flags])), catch_exceptions=False
     )
