@@ -86,7 +86,7 @@ def test_idle_connections_cut_no_stream_and_hold_up_no_client_and_no_restart(ser
         server.child("tritonserver").suspend()
         with pytest.raises(openai.APIError, match=r"^tritonserver: it died or stopped answering"):
             list(stream)
-        server.wait_for_log("ready on", mark)
+        server.wait_for_log("triton-omni: ready on", mark)
         assert server.health() == 200
     assert re.findall(r"(\w+) has died", server.log[mark:]) == ["tritonserver"]
     assert server.log.count("the OpenAI port is at its limit") == 1
@@ -150,7 +150,7 @@ def test_a_restart_is_tried_until_it_works_and_keeps_the_engine(server):
         server.wait_for_log("Too many open files", mark)
     finally:
         launcher.rlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
-    server.wait_for_log("ready on", mark)
+    server.wait_for_log("triton-omni: ready on", mark)
     assert server.engine() == "trtllm"
     assert not any(path.exists() for path in folders)
 
