@@ -15,15 +15,15 @@ _one_capture = threading.Lock()  # torch allows one at a time in a process
 
 # Captured work must read only tensors at fixed addresses, and copy nothing to the host. The capturing thread
 # must have run it once before, as libraries initialise on first use, which a capture forbids.
-Work = Callable[[], Tensor]
-Capture = Callable[[Work], Work]
+Computation = Callable[[], Tensor]
+Capture = Callable[[Computation], Computation]
 
 
 class NotCaptured(SetupError):
     """A capture failed, but was ended cleanly. After any other failed capture the process is unusable."""
 
 
-def eagerly(work: Work) -> Work:
+def eagerly(work: Computation) -> Computation:
     return work
 
 
@@ -33,9 +33,9 @@ class CudaCapture:
     def __init__(self, stream: "torch.cuda.Stream | None" = None) -> None:
         """Capture on `stream`, or else on the caller's stream, which must not be the default stream."""
         self._stream, self._memory = stream, torch.cuda.graph_pool_handle()
-        self._graphs: list[tuple[weakref.ref[Work], torch.cuda.CUDAGraph]] = []
+        self._graphs: list[tuple[weakref.ref[Computation], torch.cuda.CUDAGraph]] = []
 
-    def __call__(self, work: Work) -> Work:
+    def __call__(self, work: Computation) -> Computation:
         with _one_capture, _without_collections(), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             result = self._capture(graph, work)
@@ -49,7 +49,7 @@ class CudaCapture:
             self._graphs = [*(each for each in self._graphs if each[0]()), (weakref.ref(replay), graph)]
         return replay
 
-    def _capture(self, graph: "torch.cuda.CUDAGraph", work: Work) -> Tensor:
+    def _capture(self, graph: "torch.cuda.CUDAGraph", work: Computation) -> Tensor:
         ended = False
         try:
             # `torch.cuda.graph` would synchronise the whole device. In the default error mode, an allocation

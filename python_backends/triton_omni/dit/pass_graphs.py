@@ -14,7 +14,7 @@ from torch import Tensor
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import Expert
-from triton_omni.device.graphs import Capture, CudaCapture, NotCaptured, Work
+from triton_omni.device.graphs import Capture, Computation, CudaCapture, NotCaptured
 from triton_omni.device.streams import ONE_STREAM, SecondStream, stream_for
 from triton_omni.dit.span_pass import BranchKv, SpanPass, make_branch_kvs
 from triton_omni.jobs.messages import Lora
@@ -76,7 +76,7 @@ class PassGraphs:
         elif not torch.equal(launched, replayed):
             self._turn_off("a replayed one differed from ordinary launches")
 
-    def _try_to_capture(self, work: Callable[[SecondStream], Tensor]) -> Work | None:
+    def _try_to_capture(self, work: Callable[[SecondStream], Tensor]) -> Computation | None:
         # During a capture torch frees none of its cache, so on a full device other threads would fail.
         if not self._capture or self._free_bytes() < _LEAST_FREE_BYTES:
             return None
@@ -101,12 +101,12 @@ class _GraphedPass(SpanPass):
         self,
         model: ImageModel,
         contexts: Sequence[BranchKv],
-        capture: Callable[[Callable[[SecondStream], Tensor]], Work | None],
+        capture: Callable[[Callable[[SecondStream], Tensor]], Computation | None],
     ) -> None:
         super().__init__(model, contexts)
         self._capture = capture
         self._first: tuple[Expert, Tensor, Lora | None] | None = None  # the graph reads this tensor
-        self._replay: Work | None = None
+        self._replay: Computation | None = None
 
     @property
     def is_captured(self) -> bool:

@@ -11,8 +11,8 @@ from triton_omni.api.errors import Overloaded, StageFailed
 from triton_omni.jobs.messages import Answer, Displaced, Failure, Finished, Stepped, TextJob, Tokens
 from triton_omni.kv.store import store_full
 from triton_omni.rpc import wire
-from triton_omni.rpc.endpoint import Endpoint
 from triton_omni.rpc.remote import RemoteWorker
+from triton_omni.rpc.server import WorkerServer
 
 
 def text_job(name):
@@ -23,7 +23,7 @@ class Link:
     """It plays the worker too. `carry` gets every reply to a poll, and may raise, wait or replace it."""
 
     def __init__(self):
-        self.endpoint, self.carry = Endpoint(self), lambda reply: None
+        self.endpoint, self.carry = WorkerServer(self), lambda reply: None
         self.submitted, self.aborted = {}, []
 
     def submit(self, job, emit):
@@ -117,7 +117,7 @@ def test_the_jobs_of_a_worker_that_was_loaded_again_fail(link):
     link.emit(Tokens("job", (1,)))
     wait_until(lambda: job.tokens)
     link.endpoint.close()
-    link.endpoint = Endpoint(link)
+    link.endpoint = WorkerServer(link)
     assert job.error_text() == "stage_failed: ar: it was restarted"
 
 
@@ -138,7 +138,7 @@ def test_two_callers_get_their_own_events_and_hear_of_each_others_load(link):
 
 def test_a_caller_that_stops_polling_is_forgotten_with_its_jobs(link):
     link.endpoint.close()
-    link.endpoint = Endpoint(link, silence_s=0.2)
+    link.endpoint = WorkerServer(link, silence_s=0.2)
     link.endpoint.command(wire.Submit("secret", text_job("orphan"), "gone"))
     link.emit(Tokens("orphan", (1,)))
     assert link.endpoint.busy

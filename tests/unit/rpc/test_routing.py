@@ -24,7 +24,7 @@ from triton_omni.rpc import wire
 from triton_omni.rpc.cluster import discovery, routing
 from triton_omni.rpc.cluster.replica_pool import ReplicaPool
 from triton_omni.rpc.cluster.routing import Router
-from triton_omni.rpc.endpoint import Endpoint
+from triton_omni.rpc.server import WorkerServer
 from triton_omni.runtime.metrics import Metrics
 
 
@@ -156,7 +156,7 @@ def test_only_a_failure_that_is_the_replicas_own_displaces_a_job(gather, error, 
 def test_a_job_that_a_draining_replica_refuses_is_displaced(gather):
     started = Started(gather(a=(replica := Played())), JOB)
     job, emit = replica.take()
-    with closing(Endpoint(replica)) as endpoint:
+    with closing(WorkerServer(replica)) as endpoint:
         endpoint.refuse_new(Failure.of(Overloaded("the server is shutting down")))
         session = endpoint.command(wire.Submit("secret", job))
         reply = wire.encode(endpoint.poll(wire.Poll("secret", session, 0)))

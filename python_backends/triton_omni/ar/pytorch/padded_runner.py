@@ -23,7 +23,7 @@ from triton_omni.bagel.linear import Linear
 from triton_omni.bagel.model.models import TextModel
 from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
 from triton_omni.device.copies import upload
-from triton_omni.device.graphs import Capture, Work
+from triton_omni.device.graphs import Capture, Computation
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class PaddedRunner(Runner):
         self._rows = rows
         most_blocks = min(pool.scratch_block, blocks_for(pool.config.context))
         self._table = upload(self._make_table([], most_blocks), self._device)
-        self._replay: Work | None = None
+        self._replay: Computation | None = None
         if not model.text_expert.kernels.is_plain("paged_attention"):  # the plain one pads to the longest row
             batch = partial(_run_table, model, pool, self._table)
             batch()

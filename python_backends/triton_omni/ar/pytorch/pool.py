@@ -9,7 +9,7 @@ from torch import Tensor
 from triton_omni.bagel.spec.config import BLOCK_TOKENS, TransformerConfig, blocks_for
 from triton_omni.device.copies import upload
 
-Rows = slice | Tensor
+RowIndex = slice | Tensor
 
 
 class Swapped(NamedTuple):
@@ -35,7 +35,7 @@ class KvPool:
         # A sampled token waits in the slot that it will fill, so it belongs to its job and not to a step.
         self.pending = torch.zeros(slots, device=device, dtype=torch.long)
 
-    def rows(self, blocks: tuple[int, ...], slots: range) -> Rows:
+    def rows(self, blocks: tuple[int, ...], slots: range) -> RowIndex:
         """Return the pool's rows for a job's `slots`. Adjacent rows come as a slice, which saves a copy."""
         used = blocks[slots.start // BLOCK_TOKENS : blocks_for(slots.stop)]
         skipped = slots.start % BLOCK_TOKENS
@@ -45,7 +45,7 @@ class KvPool:
         rows = torch.tensor(used)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
         return upload(rows.flatten()[skipped : skipped + len(slots)], self.kv.device)
 
-    def layer(self, layer: int, rows: Rows) -> Tensor:
+    def layer(self, layer: int, rows: RowIndex) -> Tensor:
         """Return one layer's KV at `rows`, as `[key or value, heads, rows, size]`."""
         kv = self.layers[layer]
         return kv[:, :, rows] if isinstance(rows, slice) else kv.index_select(2, rows)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from triton_omni.api.errors import InvalidArgument, RequestError
 from triton_omni.jobs.messages import Worker
 from triton_omni.rpc import wire
-from triton_omni.rpc.endpoint import Endpoint
+from triton_omni.rpc.server import WorkerServer
 from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.serving.triton.backend import tensors
 from triton_omni.serving.triton.backend.base import BackendModel
@@ -22,7 +22,7 @@ class Service:
     """Passes authorised calls to a worker's endpoint, and encodes the replies."""
 
     def __init__(self, worker: Worker[Any], metrics: Metrics) -> None:
-        self.endpoint, self._worker, self._metrics = Endpoint(worker), worker, metrics
+        self.endpoint, self._worker, self._metrics = WorkerServer(worker), worker, metrics
 
     def carry_out(self, call: wire.WorkerCall) -> bytes:
         if not isinstance(call, wire.Poll):

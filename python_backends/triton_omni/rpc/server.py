@@ -50,7 +50,7 @@ class _Session:
         return None
 
 
-class Endpoint:
+class WorkerServer:
     def __init__(self, worker: Worker[Any], silence_s: float = 15) -> None:
         """A caller that does not poll for `silence_s` is forgotten, and its jobs are aborted."""
         self.refusal: Failure | None = None  # once set, the error of every new job
