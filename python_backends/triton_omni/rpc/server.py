@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from triton_omni.api.errors import Reason
 from triton_omni.jobs.messages import Ending, Event, Failed, Failure, Progress, Sample, Stepped, Worker
 from triton_omni.kv.store import store_full
-from triton_omni.rpc.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, encode
+from triton_omni.rpc.wire import POLL_WAIT_S, Abort, Events, Poll, Submit, WorkerCall, encode
+from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.runtime.threads import spawn
 
 _TICKS = 30
@@ -51,10 +52,10 @@ class _Session:
 
 
 class WorkerServer:
-    def __init__(self, worker: Worker[Any], silence_s: float = 15) -> None:
+    def __init__(self, worker: Worker[Any], metrics: Metrics, silence_s: float = 15) -> None:
         """A caller that does not poll for `silence_s` is forgotten, and its jobs are aborted."""
         self.refusal: Failure | None = None  # once set, the error of every new job
-        self._worker = worker
+        self._worker, self._metrics = worker, metrics
         self._changed = threading.Condition()
         self._sessions: dict[str, _Session] = defaultdict(_Session)
         self._closed = threading.Event()
@@ -78,11 +79,23 @@ class WorkerServer:
         with self._changed:
             return self._sessions[caller].id
 
-    def command(self, call: Submit | Abort) -> str:
-        """Return the id of the session that has a submitted job."""
-        if isinstance(call, Abort):
-            self._worker.abort(call.job_id)
-            return ""
+    def carry_out(self, call: WorkerCall) -> bytes:
+        """Return the reply to a call, which must have been authorised."""
+        match call:
+            case Submit():
+                return self._submit(call).encode()
+            case Poll():
+                return encode(self._poll(call))
+            case Abort():
+                self._worker.abort(call.job_id)
+                return b""
+
+    def close(self) -> None:
+        self._worker.close()
+        self._closed.set()
+
+    def _submit(self, call: Submit) -> str:
+        """Return the id of the session that has the job."""
         with self._changed:
             session = self._sessions[call.caller]
             if call.session not in ("", session.id):
@@ -98,7 +111,7 @@ class WorkerServer:
             raise
         return session.id
 
-    def poll(self, call: Poll) -> Events:
+    def _poll(self, call: Poll) -> Events:
         """Wait a moment for events. An empty reply is the worker's heartbeat."""
         failed_job = None
         with self._changed:
@@ -118,13 +131,11 @@ class WorkerServer:
                 tuple(session.unconfirmed),
                 draining=session.knows_of_drain,
                 other_jobs=sum(len(other.jobs) for other in self._sessions.values() if other is not session),
+                counts=self._metrics.take() if isinstance(self._metrics, BufferedMetrics) else (),
             )
         if failed_job:  # its other samples may still be running
             self._worker.abort(failed_job)
         return events
-
-    def close(self) -> None:
-        self._closed.set()
 
     def _emit(self, session: _Session, event: Event) -> None:
         with self._changed:

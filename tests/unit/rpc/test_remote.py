@@ -13,6 +13,7 @@ from triton_omni.kv.store import store_full
 from triton_omni.rpc import wire
 from triton_omni.rpc.remote import RemoteWorker
 from triton_omni.rpc.server import WorkerServer
+from triton_omni.runtime.metrics import Metrics
 
 
 def text_job(name):
@@ -23,7 +24,7 @@ class Link:
     """It plays the worker too. `carry` gets every reply to a poll, and may raise, wait or replace it."""
 
     def __init__(self):
-        self.endpoint, self.carry = WorkerServer(self), lambda reply: None
+        self.server, self.carry = WorkerServer(self, Metrics()), lambda reply: None
         self.submitted, self.aborted = {}, []
 
     def submit(self, job, emit):
@@ -32,15 +33,16 @@ class Link:
     def abort(self, job_id):
         self.aborted.append(job_id)
 
+    def close(self):
+        pass
+
     def emit(self, event):
         self.submitted[event.job_id](event)
 
     def call(self, message):
         call = wire.decode(message, wire.WorkerCall)
-        if not isinstance(call, wire.Poll):
-            return self.endpoint.command(call).encode()
-        reply = wire.encode(self.endpoint.poll(call))
-        return self.carry(reply) or reply
+        reply = self.server.carry_out(call)
+        return (self.carry(reply) or reply) if isinstance(call, wire.Poll) else reply
 
     def start(self, name, remote=None):
         started = Started(remote or self.remote, text_job(name))
@@ -54,7 +56,7 @@ def link():
     link.remote = RemoteWorker("ar", link.call, "secret")
     yield link
     link.remote.close()
-    link.endpoint.close()
+    link.server.close()
 
 
 def test_a_lost_reply_loses_and_repeats_no_event(link):
@@ -71,7 +73,7 @@ def test_a_lost_reply_loses_and_repeats_no_event(link):
     link.emit(Finished("job", {}))
     assert isinstance(job.ending(), Finished)
     assert job.tokens == [0, 1, 2]
-    wait_until(lambda: not link.endpoint.busy)
+    wait_until(lambda: not link.server.busy)
 
 
 def test_an_answer_that_finds_no_room_holds_up_no_other(link):
@@ -83,7 +85,7 @@ def test_an_answer_that_finds_no_room_holds_up_no_other(link):
     link.emit(Answer("large", {}, ("x" * 2000,)))
     link.emit(Answer("small", {}, ("fits",)))
     assert large.error_text() == str(store_full())
-    assert small.ending().text == "fits"
+    assert small.ending().parts == ("fits",)
 
 
 def test_a_preview_that_finds_no_room_is_lost_before_any_answer(link):
@@ -91,7 +93,7 @@ def test_a_preview_that_finds_no_room_is_lost_before_any_answer(link):
     job = link.start("job")
     link.emit(Stepped("job", 1, 2, bytes(2000)))
     link.emit(Answer("job", {}, ("fits",)))
-    assert job.ending().text == "fits"
+    assert job.ending().parts == ("fits",)
 
 
 def test_a_worker_is_found_again_after_several_polls_that_never_return(link):
@@ -116,8 +118,8 @@ def test_the_jobs_of_a_worker_that_was_loaded_again_fail(link):
     job = link.start("job")
     link.emit(Tokens("job", (1,)))
     wait_until(lambda: job.tokens)
-    link.endpoint.close()
-    link.endpoint = WorkerServer(link)
+    link.server.close()
+    link.server = WorkerServer(link, Metrics())
     assert job.error_text() == "stage_failed: ar: it was restarted"
 
 
@@ -137,26 +139,26 @@ def test_two_callers_get_their_own_events_and_hear_of_each_others_load(link):
 
 
 def test_a_caller_that_stops_polling_is_forgotten_with_its_jobs(link):
-    link.endpoint.close()
-    link.endpoint = WorkerServer(link, silence_s=0.2)
-    link.endpoint.command(wire.Submit("secret", text_job("orphan"), "gone"))
+    link.server.close()
+    link.server = WorkerServer(link, Metrics(), silence_s=0.2)
+    link.server.carry_out(wire.Submit("secret", text_job("orphan"), "gone"))
     link.emit(Tokens("orphan", (1,)))
-    assert link.endpoint.busy
+    assert link.server.busy
     wait_until(lambda: link.aborted == ["orphan"])
     link.emit(Finished("orphan", {}))
-    assert not link.endpoint.busy
+    assert not link.server.busy
 
 
 def test_a_new_session_ends_the_last_ones_jobs_and_takes_no_late_one(link):
-    first = link.endpoint.begin_session("front")
-    link.endpoint.command(wire.Submit("secret", text_job("early"), "front", first))
-    link.endpoint.begin_session("front")
-    link.endpoint.command(wire.Submit("secret", text_job("late"), "front", first))
+    first = link.server.begin_session("front")
+    link.server.carry_out(wire.Submit("secret", text_job("early"), "front", first))
+    link.server.begin_session("front")
+    link.server.carry_out(wire.Submit("secret", text_job("late"), "front", first))
     assert (list(link.submitted), link.aborted) == (["early"], ["early"])
 
 
 def test_a_broken_connection_displaces_jobs_at_once_and_ends_a_session_for_good(link):
-    session = link.endpoint.begin_session("front")
+    session = link.server.begin_session("front")
     link.remote = RemoteWorker("dit", link.call, "secret", caller="front", session=session)
     job, breaks = link.start("job"), [ConnectionError("reset")]
 
@@ -174,15 +176,15 @@ def test_a_draining_worker_says_so_and_finishes_only_the_jobs_that_it_has(link):
     beats = []
     link.remote = RemoteWorker("dit", link.call, "secret", on_heartbeat=beats.append)
     admitted = link.start("admitted")
-    link.endpoint.refuse_new(Failure.of(Overloaded("going")))
+    link.server.refuse_new(Failure.of(Overloaded("going")))
     wait_until(lambda: beats and beats[-1].draining)
     assert link.start("new").error_text() == "overloaded: going"
     with pytest.raises(Overloaded):
-        link.endpoint.begin_session("another")
-    assert link.endpoint.busy
+        link.server.begin_session("another")
+    assert link.server.busy
     link.emit(Finished("admitted", {}))
     assert isinstance(admitted.ending(), Finished)
-    wait_until(lambda: not link.endpoint.busy)
+    wait_until(lambda: not link.server.busy)
 
 
 def test_aborts_that_are_repeated_while_the_link_is_slow_do_not_pile_up_before_a_new_job(link):

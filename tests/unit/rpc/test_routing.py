@@ -97,6 +97,9 @@ class Played:
     def suspend(self, reason):
         self.unavailable = reason
 
+    def close(self):
+        pass
+
     def take(self):
         return self._jobs.get(timeout=30)
 
@@ -156,10 +159,10 @@ def test_only_a_failure_that_is_the_replicas_own_displaces_a_job(gather, error, 
 def test_a_job_that_a_draining_replica_refuses_is_displaced(gather):
     started = Started(gather(a=(replica := Played())), JOB)
     job, emit = replica.take()
-    with closing(WorkerServer(replica)) as endpoint:
-        endpoint.refuse_new(Failure.of(Overloaded("the server is shutting down")))
-        session = endpoint.command(wire.Submit("secret", job))
-        reply = wire.encode(endpoint.poll(wire.Poll("secret", session, 0)))
+    with closing(WorkerServer(replica, Metrics())) as server:
+        server.refuse_new(Failure.of(Overloaded("the server is shutting down")))
+        session = server.carry_out(wire.Submit("secret", job)).decode()
+        reply = server.carry_out(wire.Poll("secret", session, 0))
     emit(*wire.read_reply(reply, wire.Events).events)
     assert type(started.ending()) is Displaced
 

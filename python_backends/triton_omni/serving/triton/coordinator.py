@@ -20,10 +20,11 @@ from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import StageCaller, identity, sample
 from triton_omni.rpc.control import ControlServer, Instruction, Status, instruct
 from triton_omni.rpc.remote import RemoteWorker
+from triton_omni.rpc.server import WorkerServer
 from triton_omni.runtime.metrics import Metric, record_counts
 from triton_omni.serving.common.loaded_models import require_loaded, servers_args
 from triton_omni.serving.triton.backend import calls, tensors
-from triton_omni.serving.triton.backend.worker import Service, WorkerModel, reply_later
+from triton_omni.serving.triton.backend.worker import WorkerModel, reply_later
 from triton_omni.settings.placement import ReplicaPlace, inner_stages, local_replicas, shares_a_process
 
 if TYPE_CHECKING:
@@ -65,8 +66,8 @@ class CoordinatorModel(WorkerModel):
         self._coordinator = Coordinator(self.checkpoint, stages, self.settings, store_bytes, self.metrics)
         self._requests = tracing.of_coordinator(self._coordinator) if tracing else self._coordinator
         self.accept_calls()
-        self._service = Service(self._requests, self.metrics)
-        self.cleanup.callback(self._service.close)
+        self._server = WorkerServer(self._requests, self.metrics)
+        self.cleanup.callback(self._server.close)
         self._coordinator.decoder.start()
         self._probes = self.cleanup.enter_context(ThreadPoolExecutor(2, "health"))
         self.cleanup.callback(ControlServer(self.folder.control_socket("coordinator"), self._control).close)
@@ -103,7 +104,7 @@ class CoordinatorModel(WorkerModel):
             return None
         call = wire.decode(message, RequestPayload | wire.WorkerCall)
         if not isinstance(call, RequestPayload):
-            return self.handle(request, call, self._service.carry_out)
+            return self.handle(request, call, self._server.carry_out)
 
         sender = tensors.sender_of(request)
 
@@ -149,7 +150,7 @@ class CoordinatorModel(WorkerModel):
         if instruction.fail_admitted:
             self._coordinator.fail_admitted(instruction.fail_admitted)
         return Status(
-            busy=self._coordinator.busy or self._service.endpoint.busy,
+            busy=self._coordinator.busy or self._server.busy,
             lost_stages=tuple(name for name, stage in self._stages.items() if stage.lost),
             engine_failure=self._remote.handshake.engine_failure if self._remote else None,
             engine_has_passed=self._remote is not None and None in self._remote.handshake.failures.values(),

@@ -12,13 +12,13 @@ from triton_omni.pipeline.self_check.check import SelfCheck
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.rpc import wire
 from triton_omni.rpc.cluster.handshake import identity, mismatch
+from triton_omni.rpc.server import WorkerServer
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.serving.triton.backend.worker import Service
 
 _log = logging.getLogger(__name__)
 
 
-class StageService(Service):
+class StageService(WorkerServer):
     def __init__(
         self, name: str, worker: Worker[Any], factory: StageFactory, self_check: SelfCheck, metrics: Metrics
     ) -> None:
@@ -40,7 +40,7 @@ class StageService(Service):
             match call:
                 case wire.Hello():
                     self._refuse_another(call.identity)
-                    return self.endpoint.begin_session(call.caller).encode()
+                    return self.begin_session(call.caller).encode()
                 case wire.Read():
                     self._check_ranks()
                     self._factory.spans.blobs.get(call.blob)
@@ -73,8 +73,8 @@ class StageService(Service):
         self._check_ranks()
         if self._factory.settings.runs("coordinator"):
             return b"ok"  # the coordinator checks the drain and the store itself
-        if self.endpoint.refusal:
-            raise self.endpoint.refusal.error
+        if self.refusal:
+            raise self.refusal.error
         try:
             self._factory.spans.blobs.get(Blob("nothing", 0, ""))
         except StageFailed as error:

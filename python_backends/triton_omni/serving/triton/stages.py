@@ -66,9 +66,9 @@ class _StageModel(WorkerModel):
         record_counts(self.metrics, instruction.counts)
         if instruction.refuse_new:
             for stage in self._stages.values():
-                stage.endpoint.refuse_new(instruction.refuse_new)
+                stage.refuse_new(instruction.refuse_new)
             self.draining.set()
-        return Status(busy=any(stage.endpoint.busy for stage in self._stages.values()), lost_stages=())
+        return Status(busy=any(stage.busy for stage in self._stages.values()), lost_stages=())
 
     def respond(self, request: Any) -> Any:
         message = tensors.read_message(request)

@@ -5,36 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from msgspec.structs import replace
-
 from triton_omni.api.errors import InvalidArgument, RequestError
-from triton_omni.jobs.messages import Worker
 from triton_omni.rpc import wire
-from triton_omni.rpc.server import WorkerServer
-from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.serving.triton.backend import tensors
 from triton_omni.serving.triton.backend.base import BackendModel
 
 _CALLERS = 256  # each front's poll holds a thread, and threads are made only as they are needed
-
-
-class Service:
-    """Passes authorised calls to a worker's endpoint, and encodes the replies."""
-
-    def __init__(self, worker: Worker[Any], metrics: Metrics) -> None:
-        self.endpoint, self._worker, self._metrics = WorkerServer(worker), worker, metrics
-
-    def carry_out(self, call: wire.WorkerCall) -> bytes:
-        if not isinstance(call, wire.Poll):
-            return self.endpoint.command(call).encode()
-        events = self.endpoint.poll(call)
-        if isinstance(self._metrics, BufferedMetrics):
-            events = replace(events, counts=self._metrics.take())
-        return wire.encode(events)
-
-    def close(self) -> None:
-        self._worker.close()
-        self.endpoint.close()
 
 
 class WorkerModel(BackendModel):
