@@ -98,8 +98,8 @@ def split_off_prompt(last_turn: Iterable[Part]) -> tuple[list[Part], str]:
 
 def _in_reading_order(parts: list[Part]) -> list[Part]:
     """BAGEL was trained on pictures followed by one text. Among several texts, the order has a meaning."""
-    texts = [part for part in parts if isinstance(part, TextPart)]
-    return [*(part for part in parts if isinstance(part, ImagePart)), *texts] if len(texts) == 1 else parts
+    texts = sum(isinstance(part, TextPart) and bool(part.text.strip()) for part in parts)
+    return parts if texts > 1 else sorted(parts, key=lambda part: isinstance(part, TextPart))
 
 
 def _read_content(turn: Turn, field: str) -> Iterator[Part]:

@@ -134,13 +134,13 @@ class Coordinator:
         modality = checked.request.modality
         try:
             sources, plans = self._plan(checked, samples)
-            self._enqueue(samples, plans)
             for context, plan in zip(samples, plans, strict=True):
                 generate = partial(self._generate, context, plan, sources, checked.request.seed is not None)
                 try:
                     running[in_thread(f"request-{context.id}", generate)] = context
                 except RuntimeError as error:
                     raise _no_thread(error) from None
+            self._enqueue(samples, plans)  # the threads wait for the leases that this asks for
             for done in as_completed(running):
                 context, sample = running.pop(done), done.result()
                 self._leave([context])  # first, so that a client who has its answer finds the place free

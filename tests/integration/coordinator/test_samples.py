@@ -80,6 +80,8 @@ def test_a_sample_without_a_thread_ends_those_that_have_one(rig, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", scarce)
+        request = rig.start(PICTURE, samples=3)
         with pytest.raises(Overloaded, match="no thread to spare"):
-            rig.start({**PICTURE, "num_inference_steps": 1_000_000}, samples=3).result()
+            request.result()
+    assert len(request.events) == 1  # a stream that had begun could not have a status of 503
     rig.assert_idle()

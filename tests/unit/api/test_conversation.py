@@ -40,6 +40,7 @@ def given(*items):
         (["is", b"1", "like", b"2"], ["is", b"1", "like", b"2"], []),
         ([b"1", "look", "closely"], [b"1"], ["look", "closely"]),
         ([b"1"], [b"1"], []),
+        (["what?", b"1", ""], [b"1"], ["what?", ""]),
     ],
 )
 def test_history_and_the_last_turn_have_one_order(role, sent, before_prompt, prompt):

@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,26 @@ _CANCELLATION_CHECK_S = 0.05
 _NO_LATENT = np.zeros((0, 0), np.float32)
 
 
-@dataclass
-class _Client:
-    sender: Any
-    samples: list[Future[None]] = field(default_factory=list)  # that are being encoded and sent
+class _Responses:
+    """One request's sender. The last response frees it in the server, so any later use would crash."""
+
+    def __init__(self, sender: Any) -> None:
+        self._sender, self._lock = sender, threading.Lock()
+        self.samples: list[Future[None]] = []  # that have been given to the encoders
+
+    def send(self, response: Any) -> None:
+        with self._lock:
+            if self._sender:
+                self._sender.send(response)
+
+    def is_cancelled(self) -> bool:
+        with self._lock:
+            return bool(self._sender and self._sender.is_cancelled())
+
+    def finish(self, response: Any) -> None:
+        with self._lock:
+            sender, self._sender = self._sender, None
+        tensors.finish(sender, response)
 
 
 class Stream(BackendModel):
@@ -31,9 +46,7 @@ class Stream(BackendModel):
 
     def start(self) -> None:
         require_loaded(self.settings.name, ["coordinator"], self.loaded)
-        # The last response frees a sender in the server, so asking it anything afterwards would crash.
-        self._lock = threading.Lock()
-        self._clients: dict[str, _Client] = {}
+        self._open: dict[str, _Responses] = {}
         self._encoders = self.cleanup.enter_context(ThreadPoolExecutor(2, "encode"))
         self._coordinator = RemoteWorker(
             "coordinator", tensors.caller(self.model_name("coordinator")), self.folder.secret()
@@ -54,28 +67,36 @@ class Stream(BackendModel):
                 tensors.finish(sender, tensors.failure(error))
                 continue
             job = tensors.request_job(request, payload)
-            with self._lock:
-                self._clients[job.id] = _Client(sender)
+            self._open[job.id] = _Responses(sender)
             self._coordinator.submit(job, self._relay)
 
     def _control(self, instruction: Instruction) -> Status:
         if instruction.dead_stage == self._coordinator.name:
             self._coordinator.lose("its process died or froze")
-        return Status(busy=bool(self._clients), lost_stages=())
+        return Status(busy=bool(self._open), lost_stages=())
 
     def _relay(self, event: Event) -> None:
-        if (client := self._clients.get(event.job_id)) is None:
+        if (responses := self._open.get(event.job_id)) is None:
             return  # it ended when a piece could not be sent
         match event:
-            case Progress() if event.preview or event.info["event"] != "preview":  # unless it found no room
-                response = tensors.outputs(event.info, event.text, event.preview, _NO_LATENT)
-                self._send(event.job_id, response, is_needed=not event.preview)
+            case Progress():
+                self._send_progress(responses, event)
             case Sample():  # encoding stays off this thread, which relays every stream
-                client.samples.append(self._encoders.submit(self._send_sample, event, [*client.samples]))
+                earlier = [*responses.samples]
+                responses.samples.append(self._encoders.submit(self._send_sample, responses, event, earlier))
             case Failed():
                 self._end(event.job_id, tensors.failure(event.failure.error))
 
-    def _send_sample(self, sample: Sample, earlier: list[Future[None]]) -> None:
+    def _send_progress(self, responses: _Responses, progress: Progress) -> None:
+        if progress.info["event"] == "preview" and not progress.preview:
+            return  # it found no room on its way here
+        try:
+            responses.send(tensors.outputs(progress.info, progress.text, progress.preview, _NO_LATENT))
+        except Exception as error:
+            if not progress.preview:  # with any other piece missing, the answer would be wrong
+                self._give_up(progress.job_id, calls.named(error))
+
+    def _send_sample(self, responses: _Responses, sample: Sample, earlier: list[Future[None]]) -> None:
         try:
             result = sample.to_result()
             response = tensors.outputs(
@@ -87,31 +108,22 @@ class Stream(BackendModel):
         if isinstance(sample, Answer):
             wait(earlier)
             self._end(sample.job_id, response)
-        else:
-            self._send(sample.job_id, response)
-
-    def _send(self, job_id: str, response: Any, is_needed: bool = True) -> None:
+            return
         try:
-            with self._lock:
-                if client := self._clients.get(job_id):
-                    client.sender.send(response)
+            responses.send(response)
         except Exception as error:
-            if is_needed:
-                self._give_up(job_id, calls.named(error))
+            self._give_up(sample.job_id, calls.named(error))
 
     def _give_up(self, job_id: str, error: RequestError) -> None:
         self._coordinator.abort(job_id)
         self._end(job_id, tensors.failure(error))
 
     def _end(self, job_id: str, response: Any) -> None:
-        with self._lock:
-            client = self._clients.pop(job_id, None)
-        if client:
-            tensors.finish(client.sender, response)
+        if responses := self._open.pop(job_id, None):
+            responses.finish(response)
 
     def _forward_cancellations(self) -> None:
         while not self._closed.wait(_CANCELLATION_CHECK_S):
-            with self._lock:
-                cancelled = [job_id for job_id, each in self._clients.items() if each.sender.is_cancelled()]
-            for job_id in cancelled:
-                self._coordinator.abort(job_id)
+            for job_id, responses in self._open.copy().items():
+                if responses.is_cancelled():
+                    self._coordinator.abort(job_id)

@@ -4,6 +4,7 @@ Triton cannot see them: one long poll carries every request's events. So the coo
 begin and end, exports spans of its own under the context that Triton gave the request.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from triton_omni.api.errors import Cancelled
 from triton_omni.api.version import __version__
 from triton_omni.jobs.messages import (
-    Answer,
     DenoiseJob,
     Emit,
     Ending,
@@ -28,6 +28,7 @@ from triton_omni.jobs.messages import (
     Finished,
     ImageSpanJob,
     RequestJob,
+    Sample,
     TextJob,
     Tokens,
     Worker,
@@ -71,10 +72,12 @@ class Tracing:
         parent = TraceContextTextMapPropagator().extract(job.trace)
         span = self._requests[job.id] = self._tracer.start_span("request", parent)
         _set(span, request_id=job.request_id)
+        tokens = Counter[str]()  # of all samples, while the timings are those of the last
 
         def observe(event: Event) -> None:
-            if isinstance(event, Answer):
-                _set(span, **event.info["usage"], cached_tokens=event.info["cached_tokens"])
+            if isinstance(event, Sample):
+                tokens.update(event.info["usage"], cached_tokens=event.info["cached_tokens"])
+                _set(span, **tokens)
                 _set(span, **{f"{phase}_ms": value for phase, value in event.info["timings_ms"].items()})
             if isinstance(event, Ending):
                 _end(self._requests.pop(job.id), event)
