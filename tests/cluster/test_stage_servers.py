@@ -7,9 +7,8 @@ import pytest
 from tests.cluster.hosts import ENVIRONMENT
 from tests.support.calls import Call
 from tests.support.namespaces import Master, Network
-from tests.support.server import COMMAND, Server, run_command, wait_until
+from tests.support.server import COMMAND, PlainTriton, Ports, Server, run_command, wait_until
 from tests.unit.test_format_1 import STAGE_REPOSITORY, contents
-from triton_omni.serving.launcher.installation import find_tritonserver
 from triton_omni.serving.launcher.repository import triton_flags
 from triton_omni.settings import Settings
 
@@ -17,22 +16,11 @@ STORE = "--dtype=float32", "--mooncake-master=127.0.0.1:50051", "--kv-store-byte
 PICTURE = {"text_input": "a red circle", "seed": 1, "num_inference_steps": 3}
 
 
-class PlainStageServer(Server):
-    """`tritonserver` itself, with the flags that `repository` prints."""
-
-    def __init__(self, host, scratch, models):
-        self._triton, self._models = find_tritonserver(scratch), models
-        super().__init__(wrapper=host.wrapper, env=ENVIRONMENT | self._triton.environment)
-
-    def command(self):
-        return self._triton.command
-
-    def port_flags(self):
-        ports = Settings(http_port=self.http_port, grpc_port=self.grpc_port, metrics_port=self.metrics_port)
-        return triton_flags(ports, self._models)
-
-    def has_started(self):
-        return "Started Metrics Service" in self.log
+def plain_stage_server(host, scratch, models):
+    """Start `tritonserver` itself, with the flags that `repository` prints."""
+    ports = Ports.free()
+    flags = triton_flags(Settings(**ports.as_settings()), models)
+    return PlainTriton(scratch, ports, *flags, wrapper=host.wrapper, env=ENVIRONMENT)
 
 
 @pytest.fixture
@@ -59,7 +47,7 @@ def draw(host, front):
 def test_a_migrated_repository_serves_a_front_under_a_plain_tritonserver(host, tmp_path):
     models = shutil.copytree(STAGE_REPOSITORY, tmp_path / "models")
     assert run_command("migrate", models).returncode == 0
-    with PlainStageServer(host, tmp_path, models) as stage, serve(host, f"--dit-url={stage.grpc}") as front:
+    with plain_stage_server(host, tmp_path, models) as stage, serve(host, f"--dit-url={stage.grpc}") as front:
         assert_healthy(host, stage)
         assert draw(host, front).file
 

@@ -204,9 +204,10 @@ class Server:
 class PlainTriton(Server):
     """`tritonserver` itself, with nothing of our launcher."""
 
-    def __init__(self, scratch, ports, *flags):
+    def __init__(self, scratch, ports, *flags, wrapper=(), env=None):
         triton = find_tritonserver(scratch)
-        super().__init__(*flags, command=triton.command, ports=ports, env=triton.environment)
+        env = {**(env or {}), **triton.environment}
+        super().__init__(*flags, command=triton.command, wrapper=wrapper, ports=ports, env=env)
 
     @classmethod
     def rendered(cls, scratch, *settings, triton_flags=()):
