@@ -18,6 +18,6 @@ serve)
     # With an API key, this opens the OpenAI port only.
     exec triton-omni serve --host 0.0.0.0 "$@"
     ;;
-batch | bench | doctor | export | generate | health | repository) exec triton-omni "$@" ;;
+batch | bench | doctor | export | generate | health | migrate | repository) exec triton-omni "$@" ;;
 *) exec "$@" ;;
 esac

@@ -25,6 +25,7 @@ from triton_omni.api.request import parse_request
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.coordinator.generation import output_sizes
 from triton_omni.coordinator.plan import Planner, Thought
 from triton_omni.coordinator.span_tree import ImageSpan, SpanTree, TextSpan
 from triton_omni.dit.guidance import branches_at, schedule
@@ -120,7 +121,7 @@ def jobs_of(inputs, sources):
     for moment in schedule(plan.request.num_inference_steps, plan.request.timestep_shift)[:-1]:
         distinct = {tuple(tree.branches[name]) for name in branches_at(moment, drawing.guidance)}
         gpu_s += sum(pass_s(patches, patches + length(path)) for path in distinct)
-    picture = "picture", 3 * math.prod(drawing.size) + 4 * drawing.noise.count
+    picture = "picture", sum(output_sizes(plan, drawing).values())
     yield Job("dit", texts(range(len(tree.spans))), picture, gpu_s)
     yield Job("coordinator", ("picture",), None)
 
