@@ -5,8 +5,10 @@ import socket
 from contextlib import ExitStack, closing
 
 import pytest
+from msgspec.structs import replace
 
-from tests.support.rig import Started
+from tests.support.rig import Readings, Started
+from tests.support.server import wait_until
 from triton_omni.api.errors import Overloaded, Reason, StageFailed, too_late
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.jobs.messages import (
@@ -28,59 +30,23 @@ from triton_omni.rpc.server import WorkerServer
 from triton_omni.runtime.metrics import Metrics
 
 
-def place(router, jobs, **usable):
-    for job in jobs:
-        router.add(job, give_up_at=10)
-    return "".join(replica for _, replica in router.place(usable))
-
-
-def test_a_job_goes_to_the_least_loaded_replica():
-    router = Router()
-    assert place(router, "123", a=0) == "aaa"
-    assert place(router, "456", a=0, b=0) == "bbb"
-    router.remove("4")
-    assert place(router, "7", a=0, b=0) == "b"
-    assert place(router, "89", a=0, b=5, c=2) == "ca"  # other fronts' jobs count
-
-
 def test_idle_replicas_take_turns():
-    router, chosen = Router(), ""
-    for job in "1234":
-        chosen += place(router, job, a=0, b=0)
-        router.remove(job)
-    assert chosen == "abab"
+    router = Router()
+    assert [router.choose({"a": 0, "b": 0}) for _ in range(4)] == list("abab")
 
 
 def test_of_equally_loaded_replicas_a_job_goes_to_the_one_that_computed_its_spans():
     router = Router()
-    assert place(router, "1", a=0, b=0) == "a"
-    router.keep("1", "span")
-    router.remove("1")
-    for job in "23":
-        router.add(job, give_up_at=10, reads=["text", "span"])
-    assert place(router, "", a=0, b=0) == "ab"
+    router.keep("a", "span")
+    assert [router.choose({"a": jobs, "b": 0}, ["text", "span"]) for jobs in (0, 0, 1)] == list("aab")
 
 
 def test_the_router_forgets_old_spans(monkeypatch):
     monkeypatch.setattr(routing, "_REMEMBERED_SPANS", 1)
     router = Router()
-    place(router, "1", a=0, b=0)
-    router.keep("1", "old")
-    router.keep("1", "new")
-    router.remove("1")
-    router.add("2", give_up_at=10, reads=["old"])
-    assert place(router, "", a=0, b=0) == "b"
-
-
-def test_the_backlog_is_all_but_one_job_on_each_replica():
-    router = Router()
-    place(router, "12345")
-    assert (router.backlog, router.overdue(9), router.overdue(10)) == (5, [], list("12345"))
-    place(router, "", a=0, b=0)
-    assert (router.backlog, router.overdue(10)) == (3, [])
-    for job in "123":
-        router.remove(job)
-    assert router.backlog == 0
+    router.keep("b", "old")
+    router.keep("b", "new")
+    assert router.choose({"a": 0, "b": 0}, ["old"]) == "a"
 
 
 class Played:
@@ -108,14 +74,53 @@ class Played:
 def gather():
     with ExitStack() as cleanup:
 
-        def make(wait_s=30, **members):
-            cleanup.callback((replicas := ReplicaPool("dit", lambda: members, Metrics(), wait_s)).close)
+        def make(wait_s=30, metrics=None, **members):
+            for name, replica in members.items():
+                replica.name = name
+            replicas = ReplicaPool("dit", lambda: members, metrics or Metrics(), wait_s)
+            cleanup.callback(replicas.close)
             return replicas
 
         yield make
 
 
 JOB = TextJob(id="job", request_id="request", timeout_s=60, prefix=(), ids=(1,))
+
+
+def test_a_job_goes_to_the_least_loaded_replica(gather):
+    members = {"a": Played(), "b": Played("away"), "c": Played("away")}
+    replicas, emitters = gather(**members), {}
+
+    def assert_placed(job_ids, names):
+        for job_id, name in zip(job_ids, names, strict=True):
+            replicas.submit(replace(JOB, id=job_id), lambda _: None)
+            job, emitters[job_id] = members[name].take()
+            assert job.id == job_id
+
+    assert_placed("123", "aaa")
+    members["b"].unavailable = None
+    assert_placed("456", "bbb")
+    emitters["4"](Finished("4", {}))
+    assert_placed("7", "b")
+    members["b"].other_jobs, members["c"].other_jobs, members["c"].unavailable = 5, 2, None
+    assert_placed("89", "ca")  # other fronts' jobs count
+
+
+def test_the_backlog_is_all_but_one_job_on_each_replica(gather):
+    metrics, a, b = Readings(), Played("away"), Played("away")
+    replicas = gather(metrics=metrics, a=a, b=b)
+    for job_id in "12345":
+        Started(replicas, replace(JOB, id=job_id))
+    wait_until(lambda: metrics.values["requests_waiting:dit"] == 5)
+    a.unavailable = None
+    wait_until(lambda: metrics.values["requests_waiting:dit"] == 4)
+    b.unavailable = None
+    Started(replicas, JOB)
+    b.take()
+    for _ in range(4):
+        job, emit = a.take()
+        emit(Finished(job.id, {}))
+    wait_until(lambda: metrics.values["requests_waiting:dit"] == 0)
 
 
 def test_a_job_waits_for_a_replica_to_return_and_has_that_much_less_time(gather):

@@ -28,9 +28,9 @@ class ReplicaConnection:
         self, stage: str, name: str, address: str, secret: str, handshake: Handshake, metrics: Metrics
     ) -> None:
         self.caller: StageCaller | None = None  # set from the replica's self-check until it is lost
-        self.other_jobs = 0
+        self.other_jobs = 0  # that the replica runs for other fronts
         self.listed = True  # an unlisted replica gets no new job, and is dropped after its last one
-        self._stage, self._name, self._secret = stage, name, secret
+        self._stage, self.name, self._secret = stage, name, secret
         self._transport = GrpcTransport(Endpoint(address))
         self._handshake, self._metrics = handshake, metrics
         self._caller_id = secrets.token_hex(8)
@@ -43,6 +43,7 @@ class ReplicaConnection:
 
     @property
     def unavailable(self) -> str | None:
+        """The reason why the replica takes no work, or None if it does."""
         if self._draining:
             return "it is shutting down"
         if not self.listed:
@@ -57,13 +58,14 @@ class ReplicaConnection:
         if worker := self._worker:
             worker.submit(job, emit)
         else:
-            emit(Displaced.of(job.id, StageFailed(f"{self._stage}: {self._name}: {self.unavailable}")))
+            emit(Displaced.of(job.id, StageFailed(f"{self._stage}: {self.name}: {self.unavailable}")))
 
     def abort(self, job_id: str) -> None:
         if worker := self._worker:
             worker.abort(job_id)
 
     def suspend(self, reason: str) -> None:
+        """Take no work until the replica has all of its ranks and has read from the store again."""
         self._suspended = reason
 
     def close(self) -> None:
@@ -89,10 +91,10 @@ class ReplicaConnection:
 
     def _hold_session(self, caller: StageCaller) -> None:
         session = self._handshake.greet(self._stage, caller, self._caller_id)
-        self._handshake.self_check(self._stage, caller, self._name)
+        self._handshake.self_check(self._stage, caller, self.name)
         self.caller = caller
         worker = RemoteWorker(
-            f"{self._stage}: {self._name}",
+            f"{self._stage}: {self.name}",
             caller.call,
             caller.secret,
             caller=self._caller_id,
@@ -128,7 +130,7 @@ class ReplicaConnection:
         unavailable = self.unavailable
         if unavailable != self._reported and not self._closed.is_set():
             if unavailable:
-                _log.warning("the %s replica %s is left out: %s", self._stage, self._name, unavailable)
+                _log.warning("the %s replica %s is left out: %s", self._stage, self.name, unavailable)
             else:
-                _log.info("the %s replica %s takes work", self._stage, self._name)
+                _log.info("the %s replica %s takes work", self._stage, self.name)
         self._reported = unavailable

@@ -1,10 +1,10 @@
 """Presents any number of a stage's replicas as one worker."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -18,9 +18,9 @@ from triton_omni.jobs.messages import (
     Failed,
     Finished,
     ImageSpanJob,
-    StageJob,
-    Worker,
+    TextJob,
 )
+from triton_omni.rpc.cluster.connection import ReplicaConnection
 from triton_omni.rpc.cluster.routing import Router
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import Inbox, spawn
@@ -28,26 +28,15 @@ from triton_omni.runtime.threads import Inbox, spawn
 _TICK_S = 0.1
 _REASONS_SHOWN = 3
 
-
-class Replica(Worker[Any], Protocol):
-    @property
-    def unavailable(self) -> str | None:
-        """The reason why the replica takes no work, or None if it does."""
-
-    @property
-    def other_jobs(self) -> int:
-        """The number of jobs that the replica runs for other fronts."""
-
-    def suspend(self, reason: str) -> None:
-        """Take no work until the replica has all of its ranks and has read from the store again."""
+_Job = TextJob | ImageSpanJob | DenoiseJob
 
 
 @dataclass
 class _Task:
-    job: StageJob
+    job: _Job
     emit: Emit
     arrived: float
-    replica: Replica | None = None
+    replica: ReplicaConnection | None = None
     aborted: bool = False
 
 
@@ -57,20 +46,20 @@ class ReplicaPool:
     def __init__(
         self,
         stage: str,
-        members: Callable[[], Mapping[str, Replica]],
+        members: Callable[[], Mapping[str, ReplicaConnection]],
         metrics: Metrics,
         wait_s: float = 4,
     ) -> None:
         """`members` returns the current replicas. If none takes work, a job waits for up to `wait_s`."""
         self._stage, self._members, self._metrics, self._wait_s = stage, members, metrics, wait_s
         self._router = Router()
-        self._tasks: dict[str, _Task] = {}
+        self._tasks: dict[str, _Task] = {}  # in order of arrival
         self._inbox: Inbox[_Task | Ending | str | None] = Inbox()
         metrics.record(Metric.JOBS_DISPLACED_TOTAL, 0, stage=stage)
         self._route()
         self._thread = spawn(f"{stage}-replicas", self._loop)
 
-    def submit(self, job: StageJob, emit: Emit) -> None:
+    def submit(self, job: _Job, emit: Emit) -> None:
         self._inbox.put(_Task(job, emit, time.monotonic()))
 
     def abort(self, job_id: str) -> None:
@@ -98,7 +87,6 @@ class ReplicaPool:
             for item in items:
                 if isinstance(item, _Task):
                     self._tasks[item.job.id] = item
-                    self._router.add(item.job.id, item.arrived + self._wait_s, _dit_reads(item.job))
                 elif isinstance(item, str):
                     self._abort(item)
                 elif item:
@@ -108,16 +96,21 @@ class ReplicaPool:
     def _route(self) -> None:
         members, now = self._members(), time.monotonic()
         usable = {name: replica.other_jobs for name, replica in members.items() if not replica.unavailable}
-        for job_id, name in self._router.place(usable):
-            task = self._tasks[job_id]
-            task.replica = members[name]
-            job = replace(task.job, timeout_s=task.job.timeout_s - (now - task.arrived))
-            task.replica.submit(job, partial(self._hear, task))
-        for job_id in self._router.overdue(now):
-            self._fail(job_id, self._no_replica())
+        placed = Counter(task.replica.name for task in self._tasks.values() if task.replica)
+        for task in [each for each in self._tasks.values() if not each.replica]:
+            if usable:
+                jobs = {name: placed[name] + other_jobs for name, other_jobs in usable.items()}
+                name = self._router.choose(jobs, _dit_reads(task.job))
+                placed[name] += 1
+                task.replica = members[name]
+                job = replace(task.job, timeout_s=task.job.timeout_s - (now - task.arrived))
+                task.replica.submit(job, partial(self._hear, task))
+            elif now >= task.arrived + self._wait_s:
+                self._fail(task.job.id, self._no_replica())
         self._metrics.record(Metric.REPLICAS, len(usable), stage=self._stage)
         if self._stage == "dit":  # an AR stage runs its jobs in one batch, and counts its own queue
-            self._metrics.record(Metric.REQUESTS_WAITING, self._router.backlog, stage=self._stage)
+            # More replicas would start all jobs sooner, except for one on each replica.
+            self._metrics.record(Metric.REQUESTS_WAITING, len(self._tasks) - len(placed), stage=self._stage)
 
     def _hear(self, task: _Task, event: Event) -> None:
         if isinstance(event, Ending):
@@ -152,12 +145,12 @@ class ReplicaPool:
     def _end(self, ending: Ending) -> None:
         task = self._tasks.pop(ending.job_id)
         if isinstance(task.job, ImageSpanJob) and isinstance(ending, Finished) and ending.ticket:
-            self._router.keep(ending.job_id, ending.ticket.blob.key)
-        self._router.remove(ending.job_id)
+            assert task.replica
+            self._router.keep(task.replica.name, ending.ticket.blob.key)
         task.emit(ending)
 
 
-def _dit_reads(job: StageJob) -> list[str]:
+def _dit_reads(job: _Job) -> list[str]:
     """Return the keys of the spans that a DiT job reads. An AR stage keeps no spans."""
     if isinstance(job, DenoiseJob):
         return [ticket.blob.key for prefix in job.branches.values() for ticket in prefix]
