@@ -65,7 +65,7 @@ class Denoiser:
         patches = model.embed_patches(
             self.stepper.latent, self._times_on_device[step : step + 1], self._places
         )
-        result = self._passes[distinct].run(model.image_expert, patches, kv_only=False, lora=self._lora)
+        result = self._passes[distinct].run(model.image_expert, patches, self._lora)
         assert result is not None
         velocities = result.float()
         return {name: velocities[distinct.index(context)] for name, context in contexts.items()}

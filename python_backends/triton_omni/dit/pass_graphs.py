@@ -41,9 +41,11 @@ class PassGraphs:
         capture, second = CudaCapture(stream_for("captures", device)), stream_for("markers", device)
         return cls(most_tokens, capture, SecondStream(second), lambda: torch.cuda.mem_get_info(device)[0])
 
-    def make_pass(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> SpanPass:
-        if once or not self._capture or len(contexts) * contexts[0].patches > self._most_tokens:
-            return SpanPass(model, contexts, once=once)
+    def make_pass(
+        self, model: ImageModel, contexts: Sequence[BranchKv], *, kv_only: bool = False
+    ) -> SpanPass:
+        if kv_only or not self._capture or len(contexts) * contexts[0].patches > self._most_tokens:
+            return SpanPass(model, contexts, kv_only=kv_only)
         return _GraphedPass(model, contexts, self._try_to_capture)
 
     @torch.no_grad()
@@ -67,9 +69,7 @@ class PassGraphs:
         contexts = make_branch_kvs(model, [([kv], position) for position, kv in enumerate(zeros)], patches)
         graphed = _GraphedPass(model, contexts, self._try_to_capture)
         # Another input runs in between, so a kernel that starts too early reads the wrong KV.
-        launched, _, replayed = (
-            graphed.run(model.image_expert, each, kv_only=False, lora=lora) for each in (one, other, one)
-        )
+        launched, _, replayed = (graphed.run(model.image_expert, each, lora) for each in (one, other, one))
         assert launched is not None and replayed is not None
         if not graphed.is_captured:
             self._turn_off("the device has too little free memory")
@@ -112,20 +112,18 @@ class _GraphedPass(SpanPass):
     def is_captured(self) -> bool:
         return self._replay is not None
 
-    def run(
-        self, expert: Expert, patches: Tensor, *, kv_only: bool, lora: Lora | None = None
-    ) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor, lora: Lora | None = None) -> Tensor | None:
         if self._first is None:
             self._first = expert, patches.clone(), lora
             return self._velocities(ONE_STREAM)
         first_expert, inputs, first_lora = self._first
-        assert (expert, lora, kv_only) == (first_expert, first_lora, False)
+        assert (expert, lora) == (first_expert, first_lora)
         inputs.copy_(patches)
         self._replay = self._replay or self._capture(self._velocities)
         return self._replay() if self._replay else self._velocities(ONE_STREAM)
 
     def _velocities(self, for_markers: SecondStream) -> Tensor:
         assert self._first is not None
-        velocities = self._run(*self._first, False, for_markers)
+        velocities = self._run(*self._first, for_markers)
         assert velocities is not None
         return velocities

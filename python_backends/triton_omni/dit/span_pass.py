@@ -87,9 +87,9 @@ def require_adapter(expert: Expert, lora: Lora | None) -> None:
 class SpanPass:
     """Runs one image span through the transformer in several contexts. It can run any number of times."""
 
-    def __init__(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> None:
-        """A pass that runs only `once` uses plain attention, as compiling for its shape would cost more."""
-        self._model, self.contexts = model, contexts
+    def __init__(self, model: ImageModel, contexts: Sequence[BranchKv], *, kv_only: bool = False) -> None:
+        """A `kv_only` pass runs only once, so it uses plain attention instead of compiling for its shape."""
+        self._model, self.contexts, self._kv_only = model, contexts, kv_only
         positions = upload(torch.tensor([[context.position] for context in contexts]), model.markers.device)
 
         def rotation(tokens: int) -> RotaryEmbedding:
@@ -98,26 +98,24 @@ class SpanPass:
         markers = model.markers.repeat(len(contexts), 1)
         ends = _marker_attention(contexts, model.text_expert.kernels)
         self._markers = TokenGroup(model.text_expert, markers, rotation(2), ends, kv_only=True)
-        self._middle = self._patch_attention(PLAIN if once else model.image_expert.kernels)
+        self._middle = self._patch_attention(PLAIN if kv_only else model.image_expert.kernels)
         self._rotation = rotation(len(self._middle.written) // len(contexts))
 
     def _patch_attention(self, kernels: Kernels) -> PatchAttention:
         return PatchAttention(self.contexts, kernels)
 
-    def run(
-        self, expert: Expert, patches: Tensor, *, kv_only: bool, lora: Lora | None = None
-    ) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor, lora: Lora | None = None) -> Tensor | None:
         """Run `[1, patches, width]` through `expert`, between the markers, and fill each `span_kv`.
 
-        Return the patches' velocities, `[contexts, patches, latent size]`, unless `kv_only`.
+        Return the patches' velocities, `[contexts, patches, latent size]`, unless the pass is `kv_only`.
         """
-        return self._run(expert, patches, lora, kv_only, ONE_STREAM)
+        return self._run(expert, patches, lora, ONE_STREAM)
 
     def _run(
-        self, expert: Expert, patches: Tensor, lora: Lora | None, kv_only: bool, for_markers: SecondStream
+        self, expert: Expert, patches: Tensor, lora: Lora | None, for_markers: SecondStream
     ) -> Tensor | None:
         alike = patches.expand(len(self.contexts), -1, -1)
-        group = TokenGroup(expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=kv_only)
+        group = TokenGroup(expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=self._kv_only)
         if lora:
             require_adapter(expert, lora)
             group = replace(group, adapter=expert.adapters[lora.digest], adapter_scale=lora.scale)
@@ -129,5 +127,5 @@ class MakePass(Protocol):
     """Makes a `SpanPass`, which may be plain, split over ranks or replayed as a graph."""
 
     def __call__(
-        self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False
+        self, model: ImageModel, contexts: Sequence[BranchKv], *, kv_only: bool = False
     ) -> SpanPass: ...

@@ -76,7 +76,7 @@ class DitStage:
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
             trial = SpanPass(model, make_branch_kvs(model, [([], 0)], 2))
             for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
-                trial.run(model.image_expert, model.markers[None], kv_only=False, lora=lora)
+                trial.run(model.image_expert, model.markers[None], lora)
         (warm := DeviceEvent(self._device)).wait()
         self._last_lap = _Lap(False, warm, warm)
         self._scheduler = DitScheduler(held_tokens)

@@ -73,7 +73,7 @@ class ImageSpanWork(_Work[ImageSpanJob]):
             else:
                 clean = torch.zeros(1, device=device)
                 expert, patches = model.image_expert, model.embed_latent(latent, clean, size.height // stride)
-            self.make_pass(model, [context], once=True).run(expert, patches, kv_only=True, lora=job.lora)
+            self.make_pass(model, [context], kv_only=True).run(expert, patches, job.lora)
         with watch.timing("transfer"):
             kv = context.span_kv.clone(memory_format=torch.contiguous_format)  # a view would keep the prefix
         computed = DeviceEvent(device)

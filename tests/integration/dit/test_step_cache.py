@@ -26,9 +26,9 @@ def passes(monkeypatch):
     """How many branches each denoising step has sent through the transformer."""
     counts, run = [], SpanPass.run
 
-    def counting(self, expert, patches, *, kv_only, lora):
-        counts.extend([] if kv_only else [len(self.contexts)])
-        return run(self, expert, patches, kv_only=kv_only, lora=lora)
+    def counting(self, expert, patches, lora):
+        counts.extend([] if self._kv_only else [len(self.contexts)])
+        return run(self, expert, patches, lora)
 
     monkeypatch.setattr(SpanPass, "run", counting)
     return counts

@@ -63,9 +63,12 @@ def run(model, patches, prefixes, collectives=None, *, kv_only=False):
     contexts = make_branch_kvs(model, [([kv], kv.shape[3]) for kv in kvs], patches)
     for context in contexts:
         context.span_kv.fill_(torch.nan)  # so that a slot that no rank fills shows
-    way = SharePass(model, contexts, collectives, once=False) if collectives else SpanPass(model, contexts)
+    if collectives:
+        way = SharePass(model, contexts, collectives, kv_only=kv_only)
+    else:
+        way = SpanPass(model, contexts, kv_only=kv_only)
     own = None if collectives and collectives.rank else embeddings
-    velocities = way.run(model.image_expert, own, kv_only=kv_only)
+    velocities = way.run(model.image_expert, own)
     kv = torch.cat([context.span_kv for context in contexts], 3).float()
     return [kv] if kv_only else [kv, velocities.float()]
 

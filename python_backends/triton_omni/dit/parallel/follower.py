@@ -45,8 +45,8 @@ class Follower:
             case messages.Run():
                 contexts = [BranchKv(self._caches[instruction.cache], *each) for each in instruction.contexts]
                 expert = self._model.text_expert if instruction.text_expert else self._model.image_expert
-                share = SharePass(self._model, contexts, self._collectives, once=instruction.once)
-                share.run(expert, None, kv_only=instruction.kv_only, lora=instruction.lora)
+                share = SharePass(self._model, contexts, self._collectives, kv_only=instruction.kv_only)
+                share.run(expert, None, instruction.lora)
 
 
 def main(rank: int) -> None:

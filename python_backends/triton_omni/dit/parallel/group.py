@@ -52,19 +52,17 @@ class _LeadingPass(SharePass):
         model: ImageModel,
         contexts: Sequence[BranchKv],
         *,
-        once: bool = False,
+        kv_only: bool = False,
     ) -> None:
-        super().__init__(model, contexts, ranks.collectives, once=once)
-        self._ranks, self._turn, self._once = ranks, turn, once
+        super().__init__(model, contexts, ranks.collectives, kv_only=kv_only)
+        self._ranks, self._turn = ranks, turn
 
-    def run(
-        self, expert: Expert, patches: Tensor | None, *, kv_only: bool, lora: Lora | None = None
-    ) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor | None, lora: Lora | None = None) -> Tensor | None:
         require_adapter(expert, lora)  # checked first, as a failure inside the pass restarts all ranks
         cache, places = self.contexts[0].cache, [(c.slots, c.span, c.position) for c in self.contexts]
-        run = messages.Run(id(cache), places, self._once, expert is self._model.text_expert, kv_only, lora)
+        run = messages.Run(id(cache), places, expert is self._model.text_expert, self._kv_only, lora)
         with self._turn, self._ranks.following(run, cache):
-            return super().run(expert, patches, kv_only=kv_only, lora=lora)
+            return super().run(expert, patches, lora)
 
 
 class RankGroup:
@@ -85,9 +83,11 @@ class RankGroup:
         self._self_check = self_check
         self._started.result()
 
-    def make_pass(self, model: ImageModel, contexts: Sequence[BranchKv], *, once: bool = False) -> SpanPass:
+    def make_pass(
+        self, model: ImageModel, contexts: Sequence[BranchKv], *, kv_only: bool = False
+    ) -> SpanPass:
         self.check()
-        return _LeadingPass(self._ranks, self._turn, model, contexts, once=once)
+        return _LeadingPass(self._ranks, self._turn, model, contexts, kv_only=kv_only)
 
     def check(self) -> None:
         if outage := self.outage:

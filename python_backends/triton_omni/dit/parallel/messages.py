@@ -39,7 +39,6 @@ class Free(NamedTuple):
 class Run(NamedTuple):
     cache: int
     contexts: list[tuple[range, range, int]]  # the slots, span and position of each `BranchKv`
-    once: bool
     text_expert: bool
     kv_only: bool
     lora: Lora | None

@@ -56,22 +56,20 @@ def _joined(shares: Tensor, patches: int) -> Tensor:
 
 class SharePass(SpanPass):
     def __init__(
-        self, model: ImageModel, contexts: Sequence[BranchKv], collectives: Collectives, *, once: bool
+        self, model: ImageModel, contexts: Sequence[BranchKv], collectives: Collectives, *, kv_only: bool
     ) -> None:
         self._collectives = collectives
-        super().__init__(model, contexts, once=once)
+        super().__init__(model, contexts, kv_only=kv_only)
 
     def _patch_attention(self, kernels: Kernels) -> _ShareAttention:
         return _ShareAttention(self.contexts, kernels, self._collectives)
 
-    def run(
-        self, expert: Expert, patches: Tensor | None, *, kv_only: bool, lora: Lora | None = None
-    ) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor | None, lora: Lora | None = None) -> Tensor | None:
         """Only the leader has the `patches`. Every rank gets the whole result."""
         markers, count, ranks = self._model.markers, self.contexts[0].patches, self._collectives.size
         own, shares = markers.new_empty(1, share_length(count, ranks), markers.shape[1]), []
         if patches is not None:
             padded = torch.nn.functional.pad(patches, (0, 0, 0, ranks * own.shape[1] - count))
             shares = list(padded.contiguous().chunk(ranks, 1))
-        velocities = super().run(expert, self._collectives.scatter(own, shares), kv_only=kv_only, lora=lora)
+        velocities = super().run(expert, self._collectives.scatter(own, shares), lora)
         return None if velocities is None else _joined(self._collectives.all_gather(velocities), count)

@@ -27,7 +27,7 @@ def check_split(model: ImageModel, settings: Settings, split: MakePass) -> None:
         make_pass: MakePass, lora: Lora | None, *prefixes: tuple[list[Tensor], int]
     ) -> tuple[Tensor, Tensor]:
         contexts = make_branch_kvs(model, prefixes, count)
-        velocities = make_pass(model, contexts).run(model.image_expert, patches, kv_only=False, lora=lora)
+        velocities = make_pass(model, contexts).run(model.image_expert, patches, lora)
         assert velocities is not None
         return torch.cat([context.span_kv for context in contexts], 3).cpu(), velocities.float().cpu()
 
