@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from triton_omni.api.errors import Cancelled, RequestError, StageFailed, Timeout, blame
 from triton_omni.ar.contract import why_unrunnable
-from triton_omni.ar.trtllm.admission import BlockAdmission
 from triton_omni.ar.trtllm.job_runner import EngineParts, ExecutorHung, JobRunner
 from triton_omni.ar.trtllm.limits import TOKENS_PER_BLOCK, Limits
 from triton_omni.bagel.spec.config import blocks_for
@@ -25,6 +24,7 @@ _CLOSE_S = 10
 @dataclass
 class _OpenJob:
     runner: JobRunner
+    blocks: int
     task: asyncio.Task[Finished]
     deadline: asyncio.TimerHandle
     cut_short: RequestError | None = None
@@ -33,8 +33,7 @@ class _OpenJob:
 class TrtllmEngine:
     def __init__(self, parts: EngineParts, limits: Limits, vocabulary: int) -> None:
         self._parts, self._limits, self._vocabulary = parts, limits, vocabulary
-        self._admission = BlockAdmission(limits)
-        self._open: dict[str, _OpenJob] = {}
+        self._open: dict[str, _OpenJob] = {}  # in order of arrival
         self._admit()
         parts.metrics.record(Metric.STALE_COMPLETIONS_TOTAL, 0)
         self._lock, self._closed = threading.RLock(), False
@@ -100,8 +99,7 @@ class TrtllmEngine:
         # A callback ends the job, as a task that is cancelled before it starts runs none of its own code.
         task.add_done_callback(lambda _: self._end(job.id))
         deadline = self._loop.call_later(job.timeout_s, self._cut_short, job.id, late)
-        self._open[job.id] = _OpenJob(runner, task, deadline)
-        self._admission.join(job.id, blocks_for(_tokens(job), TOKENS_PER_BLOCK))
+        self._open[job.id] = _OpenJob(runner, blocks_for(_tokens(job), TOKENS_PER_BLOCK), task, deadline)
         self._admit()
 
     def _cut_short(self, job_id: str, error: RequestError) -> None:
@@ -112,7 +110,6 @@ class TrtllmEngine:
     def _end(self, job_id: str) -> None:
         entry = self._open.pop(job_id)
         entry.deadline.cancel()
-        self._admission.leave(job_id)
         self._admit()  # before the ending is sent, so that its receiver finds the blocks free
         try:
             ending: Finished | Failed = entry.task.result()
@@ -127,10 +124,18 @@ class TrtllmEngine:
         entry.runner.emit(ending)
 
     def _admit(self) -> None:
-        for job_id in self._admission.admit():
-            self._open[job_id].runner.admitted.set()
-        self._parts.metrics.record(Metric.KV_BLOCKS_IN_USE, self._admission.blocks_in_use)
-        self._parts.metrics.record(Metric.REQUESTS_WAITING, self._admission.waiting, stage="ar")
+        """Admit the oldest jobs that fit the limits together. Each reserves all of its blocks at once.
+
+        The library would queue jobs too, but each would wait there with its whole prefix in memory.
+        """
+        jobs = blocks = 0
+        for entry in self._open.values():
+            if jobs == self._limits.jobs or blocks + entry.blocks > self._limits.blocks:
+                break
+            entry.runner.admitted.set()
+            jobs, blocks = jobs + 1, blocks + entry.blocks
+        self._parts.metrics.record(Metric.KV_BLOCKS_IN_USE, blocks)
+        self._parts.metrics.record(Metric.REQUESTS_WAITING, len(self._open) - jobs, stage="ar")
 
 
 def _tokens(job: TextJob) -> int:
