@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from triton_omni.jobs.messages import SamplingParams, TextJob
 
+TRANSFER_TIMEOUT_S = 30  # for one load or save of KV
+
 
 def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
     """Say why a job cannot run, if so. Call this first, as a bad job in a step would fail the others."""

@@ -1,10 +1,9 @@
 """Two stores at once. Each copy goes to both, and the first that is complete and checked wins."""
 
 import logging
-import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import as_completed
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -14,8 +13,7 @@ from numpy.typing import NDArray
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.jobs.ticket import Blob
-from triton_omni.kv.store import SharedMemoryStore, Store
-from triton_omni.kv.transfers import Direction
+from triton_omni.kv.store import Direction, SharedMemoryStore, Store
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import in_thread
 
@@ -52,10 +50,10 @@ class RacingStore:
     def put(self, key: str, *parts: bytes | memoryview, label: bytes = b"") -> Blob:
         # The reader may be on another host, where a near copy is of no use.
         near_can_win = not self._spans_hosts
-        return self._race(Direction.SAVE, lambda store: store.put(key, *parts, label=label), near_can_win)
+        return self._race("save", lambda store: store.put(key, *parts, label=label), near_can_win)
 
     def get(self, blob: Blob, label: bytes = b"") -> NDArray[np.uint8]:
-        return self._race(Direction.LOAD, lambda store: store.get(blob, label), near_can_win=True)
+        return self._race("load", lambda store: store.get(blob, label), near_can_win=True)
 
     def close(self) -> None:
         self._near.close()
@@ -63,12 +61,9 @@ class RacingStore:
 
     def _race(self, direction: Direction, copy: Callable[[Store], _Result], near_can_win: bool) -> _Result:
         near, far = (in_thread("kv-race", partial(copy, store)) for store in (self._near, self._far))
-        ended: queue.SimpleQueue[Future[_Result]] = queue.SimpleQueue()  # each store bounds its own calls
-        near.add_done_callback(ended.put)
-        far.add_done_callback(ended.put)
         running = {near, far}
-        while running:
-            running.remove(done := ended.get())
+        for done in as_completed([near, far]):  # each store bounds its own calls
+            running.remove(done)
             if not done.exception() and (near_can_win or done is far):
                 for loser in running:
                     loser.add_done_callback(lambda _: self._ignore(direction))
@@ -83,5 +78,5 @@ class RacingStore:
             _log.warning(
                 "ignored a late completion of a %s, which lost to the other KV store; "
                 "that is normal with two stores, and later ones are only counted",
-                direction.value,
+                direction,
             )

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import xxhash
@@ -23,6 +23,8 @@ from numpy.typing import NDArray
 
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.jobs.ticket import Blob
+
+Direction = Literal["load", "save"]
 
 ALREADY_FILLED = "the KV store's key is already filled"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.device.copies import Download, in_chunks, upload_aside
 from triton_omni.jobs.ticket import Blob, Layout, Prefix, Ticket, check_prefix, layout_after
-from triton_omni.kv.store import ABANDONED, Store, is_abandoned
+from triton_omni.kv.store import ABANDONED, Direction, Store, is_abandoned
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.settings import Settings
 
@@ -74,14 +74,14 @@ class SpanStore:
         return kv[:, :, :, : ticket.tokens]
 
     @contextmanager
-    def _counted(self, direction: str, size: int) -> Iterator[None]:
+    def _counted(self, direction: Direction, size: int) -> Iterator[None]:
         with self._counting_failures(direction):
             yield
         self._metrics.record(Metric.KV_TRANSFERS_TOTAL, direction=direction)
         self._metrics.record(Metric.KV_TRANSFER_BYTES_TOTAL, size, direction=direction)
 
     @contextmanager
-    def _counting_failures(self, direction: str) -> Iterator[None]:
+    def _counting_failures(self, direction: Direction) -> Iterator[None]:
         try:
             yield
         except Exception:

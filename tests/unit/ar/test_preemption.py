@@ -12,7 +12,6 @@ from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import TURN_STEPS
 from triton_omni.bagel.spec.config import blocks_for
 from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
-from triton_omni.kv.transfers import TransferTracker
 
 CONTEXT = 512
 pytestmark = pytest.mark.parametrize("in_flight", [1, 2])
@@ -21,9 +20,7 @@ pytestmark = pytest.mark.parametrize("in_flight", [1, 2])
 class Simulation:
     def __init__(self, in_flight, pool_tokens=2 * CONTEXT):
         self.pool = BlockPool(blocks_for(pool_tokens))
-        self.scheduler = Scheduler(
-            self.pool, TransferTracker(30), max_batch_tokens=2048, steps_in_flight=in_flight
-        )
+        self.scheduler = Scheduler(self.pool, max_batch_tokens=2048, steps_in_flight=in_flight)
         self.now, self.jobs, self.ended, self.tokens = 0, {}, set(), defaultdict(list)
         self.device, self.queue, self.steps = LabelledDevice(self.jobs), deque(), []
         self.turn, self.preemptions = Counter(), Counter()

@@ -24,7 +24,6 @@ from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.span_tree import SpanTree, TextSpan
 from triton_omni.jobs.messages import Failed, Finished, SamplingParams, TextJob, Tokens
 from triton_omni.jobs.ticket import Blob, Ticket, check_prefix, layout_after
-from triton_omni.kv.transfers import TransferTracker
 
 POOL_BLOCKS, STORE_BYTES, MAX_REQUESTS = 24, 10, 4
 TRANSFER_S, DEADLINE_S = 10, 100
@@ -55,9 +54,12 @@ class Handoff(RuleBasedStateMachine):
 
     @initialize(steps_in_flight=st.sampled_from([2, 1]), max_batch_tokens=st.sampled_from([1, 2, 20, 2048]))
     def start(self, steps_in_flight, max_batch_tokens):
-        self.pool, self.transfers = BlockPool(self.pool_blocks), TransferTracker(TRANSFER_S)
+        self.pool = BlockPool(self.pool_blocks)
         self.scheduler = Scheduler(
-            self.pool, self.transfers, max_batch_tokens=max_batch_tokens, steps_in_flight=steps_in_flight
+            self.pool,
+            max_batch_tokens=max_batch_tokens,
+            steps_in_flight=steps_in_flight,
+            transfer_timeout_s=TRANSFER_S,
         )
         self.admission = Admission(MAX_REQUESTS, MAX_REQUESTS, STORE_BYTES)
         self.now, self.admitted, self.requests, self.jobs = 0.0, [], {}, {}
@@ -179,7 +181,7 @@ class Handoff(RuleBasedStateMachine):
         self.arrive(TREES[-1], 1, SamplingParams(3, (5,)), STORE_BYTES)
         self.finish_all_work()
         assert self.endings == dict.fromkeys([*self.admitted, *self.jobs], 1)
-        assert (self.pool.in_use, len(self.transfers), self.scheduler.waiting) == (0, 0, 0)
+        assert (self.pool.in_use, len(self.scheduler._transfers), self.scheduler.waiting) == (0, 0, 0)
         assert (self.admission.in_flight, self.admission.waiting, self.admission.leased_bytes) == (0, 0, 0)
         assert len(self.pool.allocate(self.pool_blocks)) == self.pool_blocks
         assert not self.labels.swapped

@@ -43,7 +43,6 @@ from triton_omni.jobs.messages import Emit, Failed, Finished, SamplingParams, Te
 from triton_omni.jobs.ticket import Ticket
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.transfers import TRANSFER_TIMEOUT_S, TransferTracker
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import Inbox, spawn, spawn_copy
 from triton_omni.settings import Settings
@@ -68,7 +67,6 @@ class PyTorchEngine:
         self._runner = self._device.submit(self._start_runner, model, settings).result()
         self._scheduler = Scheduler(
             self._blocks,
-            TransferTracker(TRANSFER_TIMEOUT_S),
             max_batch_tokens=settings.max_batch_tokens,
             steps_in_flight=2 if settings.async_scheduling else 1,
             # A GPU runs a short chunk faster than the host queues it. The other half is for decoding rows.
@@ -151,7 +149,7 @@ class PyTorchEngine:
             case Failed():
                 self._end(decision)
             case TimedOut():
-                self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=decision.direction.value)
+                self._metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=decision.direction)
             case Stale():
                 self._metrics.record(Metric.STALE_COMPLETIONS_TOTAL)
                 if not self._warned_of_stale:

@@ -1,13 +1,13 @@
 """The scheduler's inputs, and the decisions that it returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from triton_omni.api.errors import RequestError
 from triton_omni.ar.contract import Draw
 from triton_omni.jobs.messages import Failed, Finished, TextJob, Tokens
 from triton_omni.jobs.ticket import Prefix
-from triton_omni.kv.transfers import Direction
+from triton_omni.kv.store import Direction
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Load:
     transfer_id: int
     job_id: str
     prefix: Prefix
+    attempt: int
+    direction: ClassVar[Direction] = "load"
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class Save:
     prefix: Prefix
     blocks: tuple[int, ...]
     slots: range
+    attempt: ClassVar[int] = 1  # a key can be filled only once
+    direction: ClassVar[Direction] = "save"
 
 
 @dataclass(frozen=True)

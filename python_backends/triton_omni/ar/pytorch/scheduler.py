@@ -4,11 +4,13 @@ The engine must run steps, installs and swaps in the order given. So a step that
 end, or a swap that reads a preempted job's blocks, finishes before the next owner of those blocks writes.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from triton_omni.api.errors import RequestError, StageFailed, Timeout
+from triton_omni.ar.contract import TRANSFER_TIMEOUT_S
 from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import (
     Abort,
@@ -31,7 +33,6 @@ from triton_omni.ar.pytorch.preemption import Overcommit, choose_victims, pause_
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS, Phase, Sequence
 from triton_omni.jobs.messages import Failed, Finished, TextJob, Tokens
 from triton_omni.jobs.ticket import Ticket
-from triton_omni.kv.transfers import Direction, Transfer, TransferTracker
 
 _LOAD_ATTEMPTS = 3
 
@@ -47,18 +48,20 @@ class Scheduler:
     def __init__(
         self,
         pool: BlockPool,
-        transfers: TransferTracker,
         *,
         max_batch_tokens: int,
         steps_in_flight: int,
         chunk_tokens: int = CHUNK_TOKENS,
+        transfer_timeout_s: float = TRANSFER_TIMEOUT_S,
     ) -> None:
         """Synchronous scheduling is one step in flight."""
-        self._pool, self._transfers = pool, transfers
+        self._pool, self._transfer_timeout_s = pool, transfer_timeout_s
         self._max_batch_tokens, self._steps_in_flight = max_batch_tokens, steps_in_flight
         self._chunk_tokens = chunk_tokens
         self._sequences: dict[str, Sequence] = {}  # in order of arrival
         self._launched: deque[_Launched] = deque()
+        self._transfers: dict[int, tuple[Load | Save, float]] = {}  # the open ones, and when each expires
+        self._transfer_ids = itertools.count()  # never reused, so a late completion cannot pass for a retry's
         self._next_step = 0
         self._decisions: list[Decision] = []
         self._now = 0.0
@@ -157,11 +160,8 @@ class Scheduler:
 
     def _launch(self, victims: list[Sequence]) -> bool:
         """Launch a step of whole chunks. The job that has waited longest goes first, and always fits."""
-        ready = [
-            s
-            for s in self._in(Phase.RUNNING)
-            if s.launched < s.most_tokens and not s.lacks_blocks and s not in victims
-        ]
+        running = (s for s in self._sequences.values() if s.phase is Phase.RUNNING)
+        ready = [s for s in running if s.launched < s.most_tokens and not s.lacks_blocks and s not in victims]
         if not ready:
             return False
         step_id, room = self._next_step, self._max_batch_tokens
@@ -177,7 +177,7 @@ class Scheduler:
                 sequence.last_step = sequence.due = step_id
         step = Step(step_id, tuple(chunks))
         # A step expires well after its jobs, or every ordinary timeout would cause a stale completion.
-        expires_at = max(self._sequences[p.job_id].deadline for p in chunks) + self._transfers.timeout_s
+        expires_at = max(self._sequences[p.job_id].deadline for p in chunks) + self._transfer_timeout_s
         self._launched.append(_Launched(step, expires_at))
         self._decisions.append(step)
         return True
@@ -223,37 +223,38 @@ class Scheduler:
 
     def _load(self, sequence: Sequence, attempt: int) -> None:
         sequence.phase = Phase.LOADING
-        sequence.timer.begin("transfer", self._now)
-        transfer = self._transfers.begin(sequence.job.id, Direction.LOAD, self._now, attempt=attempt)
-        self._decisions.append(Load(transfer.id, sequence.job.id, sequence.job.prefix))
+        self._open(sequence, Load(next(self._transfer_ids), sequence.job.id, sequence.job.prefix, attempt))
 
     def _save(self, sequence: Sequence, key: str) -> None:
         sequence.phase = Phase.SAVING
+        self._pool.retain(sequence.blocks)  # until the transfer is closed, even if the job ends first
+        job, slots = sequence.job, range(sequence.first_slot, sequence.confirmed_slots)
+        self._open(sequence, Save(next(self._transfer_ids), job.id, key, job.prefix, sequence.blocks, slots))
+
+    def _open(self, sequence: Sequence, transfer: Load | Save) -> None:
         sequence.timer.begin("transfer", self._now)
-        self._pool.retain(sequence.blocks)
-        transfer = self._transfers.begin(sequence.job.id, Direction.SAVE, self._now, pinned=sequence.blocks)
-        slots = range(sequence.first_slot, sequence.confirmed_slots)
-        self._decisions.append(
-            Save(transfer.id, sequence.job.id, key, sequence.job.prefix, sequence.blocks, slots)
-        )
+        self._transfers[transfer.transfer_id] = transfer, self._now + self._transfer_timeout_s
+        self._decisions.append(transfer)
 
     def _transfer_done(self, done: TransferDone) -> None:
-        transfer = self._transfers.complete(done.transfer_id)
+        transfer, _ = self._transfers.get(done.transfer_id, (None, None))
         if transfer is None:
             self._decisions.append(Stale(f"transfer {done.transfer_id}"))
-        elif (sequence := self._unpin(transfer)) is None:
+        elif (sequence := self._close(transfer)) is None:
             return
         elif isinstance(done.result, RequestError):
             self._fail(transfer.job_id, done.result)
-        elif transfer.direction is Direction.SAVE:
+        elif isinstance(transfer, Save):
             self._finish(sequence, done.result)
         else:
             self._decisions.append(Install(transfer.job_id, sequence.blocks, done.result))
             self._run(sequence)
 
-    def _unpin(self, transfer: Transfer) -> Sequence | None:
-        """Release what a closed transfer held, and return its job unless that has ended."""
-        self._pool.release(transfer.pinned)
+    def _close(self, transfer: Load | Save) -> Sequence | None:
+        """Release what a transfer held, and return its job unless that has ended."""
+        del self._transfers[transfer.transfer_id]
+        if isinstance(transfer, Save):
+            self._pool.release(transfer.blocks)
         return self._sequences.get(transfer.job_id)
 
     # Ending
@@ -263,14 +264,14 @@ class Scheduler:
             self._fail(
                 sequence.job.id, Timeout(f"ar: the deadline passed while {sequence.phase.name.lower()}")
             )
-        for transfer in self._transfers.expire(self._now):
+        for transfer in [each for each, expires_at in self._transfers.values() if expires_at <= self._now]:
             self._decisions.append(TimedOut(transfer.direction))
-            if (owner := self._unpin(transfer)) is None:
+            if (owner := self._close(transfer)) is None:
                 continue
-            if transfer.direction is Direction.LOAD and transfer.attempt < _LOAD_ATTEMPTS:
+            if isinstance(transfer, Load) and transfer.attempt < _LOAD_ATTEMPTS:
                 self._load(owner, transfer.attempt + 1)
             else:
-                late = f"a KV {transfer.direction.value} took over {self._transfers.timeout_s:g} s"
+                late = f"a KV {transfer.direction} took over {self._transfer_timeout_s:g} s"
                 self._fail(transfer.job_id, StageFailed(f"ar: {late} (attempt {transfer.attempt})"))
 
     def _finish(self, sequence: Sequence, ticket: Ticket | None) -> None:
@@ -286,6 +287,3 @@ class Scheduler:
         if sequence.phase is Phase.SWAPPED:
             self._decisions.append(DropSwapped(ending.job_id))
         self._decisions.append(ending)
-
-    def _in(self, phase: Phase) -> list[Sequence]:
-        return [sequence for sequence in self._sequences.values() if sequence.phase is phase]

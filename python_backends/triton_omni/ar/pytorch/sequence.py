@@ -1,7 +1,6 @@
 """The scheduler's state for one job."""
 
 from enum import Enum, auto
-from functools import cached_property
 
 from triton_omni.ar.contract import PhaseTimer, Sampler
 from triton_omni.ar.pytorch.messages import ScheduledChunk
@@ -42,20 +41,10 @@ class Sequence:
         self.first_slot = slot_count(job.prefix)
         self.timer = PhaseTimer(now)
         self.sampler = Sampler(job.decoding) if job.decoding else None
-
-    @cached_property
-    def most_tokens(self) -> int:
-        """The most tokens that the job can run. The last sampled token is never run."""
-        return len(self.job.ids) + (self.job.decoding.max_tokens - 1 if self.job.decoding else 0)
-
-    @cached_property
-    def slots_needed(self) -> int:
-        """The last token sampled has no KV, but it is put in a slot like the others."""
-        return self.first_slot + self.most_tokens + (self.job.decoding is not None)
-
-    @cached_property
-    def most_blocks(self) -> int:
-        return blocks_for(self.slots_needed)
+        # The last token that is sampled is never run. It has no KV, but is put in a slot like the others.
+        self.most_tokens = len(job.ids) + (job.decoding.max_tokens - 1 if job.decoding else 0)
+        self.slots_needed = self.first_slot + self.most_tokens + (job.decoding is not None)
+        self.most_blocks = blocks_for(self.slots_needed)
 
     @property
     def blocks_wanted(self) -> int:

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, TypeVar
 from torch import Tensor
 
 from triton_omni.api.errors import StageFailed
-from triton_omni.ar.contract import PhaseTimer
+from triton_omni.ar.contract import TRANSFER_TIMEOUT_S, PhaseTimer
 from triton_omni.ar.trtllm.handoff import Handoff
 from triton_omni.ar.trtllm.kv_pool import Uploader
 from triton_omni.jobs.messages import Emit, Finished, TextJob, Tokens
-from triton_omni.kv.store import ABANDONED
+from triton_omni.kv.store import ABANDONED, Direction
 from triton_omni.kv.tensors import SpanStore
-from triton_omni.kv.transfers import TRANSFER_TIMEOUT_S, Direction
 from triton_omni.runtime.metrics import Metric, Metrics
 from triton_omni.runtime.threads import in_thread
 
@@ -56,7 +55,7 @@ class JobRunner:
             with suppress(RuntimeError):  # the engine has closed
                 loop.call_soon_threadsafe(self._settled.set)
 
-        prefix = await self._copy(Direction.LOAD, self._load_prefix) if job.prefix else []
+        prefix = await self._copy("load", self._load_prefix) if job.prefix else []
         handoff = Handoff(job, prefix, notify)
         del prefix  # the hand-off frees it once it is in the pool
         self._clock("prefill")
@@ -70,10 +69,10 @@ class JobRunner:
                 try:
                     kv = handoff.confirmed_kv(decoded)
                 except Exception:
-                    self._count_failure(Direction.SAVE)
+                    self._count_failure("save")
                     raise
                 ticket = await self._copy(
-                    Direction.SAVE, lambda: spans.publish(key, job.prefix, kv, positions=kv.shape[3])
+                    "save", lambda: spans.publish(key, job.prefix, kv, positions=kv.shape[3])
                 )
         self._clock("ended")
         return Finished(job.id, dict(self._timer.seconds), ticket)
@@ -112,11 +111,11 @@ class JobRunner:
             abandoned.set()
         if done is None:
             self._count_failure(direction)
-            raise StageFailed(f"a KV {direction.value} took over {self._parts.transfer_timeout_s:g} s")
+            raise StageFailed(f"a KV {direction} took over {self._parts.transfer_timeout_s:g} s")
         return done.result()
 
     def _count_failure(self, direction: Direction) -> None:
-        self._parts.metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction.value)
+        self._parts.metrics.record(Metric.KV_TRANSFER_FAILURES_TOTAL, direction=direction)
 
     def _clock(self, activity: str) -> None:
         self._timer.begin(activity, time.monotonic())
