@@ -22,13 +22,10 @@ from triton_omni.api.errors import SetupError
 from triton_omni.api.names import DEFAULT_NAME, checked_name
 from triton_omni.api.validation import explain, without_unset
 from triton_omni.settings import spellings
-from triton_omni.settings.spellings import OFF
+from triton_omni.settings.spellings import OFF, aliases
 
 _Item = TypeVar("_Item")
-
-
-def _also(meanings: dict[object, str]) -> BeforeValidator:
-    return BeforeValidator(spellings.aliases(meanings))
+_Self = TypeVar("_Self", bound="Settings")
 
 
 def _absolute(path: str) -> str:
@@ -77,12 +74,12 @@ def _fits_a_header(key: object, field: ValidationInfo) -> object:
 
 _WHOLE, _SIZE = BeforeValidator(spellings.whole_number), BeforeValidator(spellings.byte_size)
 _SECONDS, _TEXT = BeforeValidator(spellings.seconds), BeforeValidator(spellings.text)
-_AUTO = _also({None: "auto default"})
-_DTYPES = _also({"bfloat16": "bf16 auto", "float32": "fp32 f32 float"})
-_QUANTIZATIONS = _also({None: OFF, "int8": "i8 qint8", "fp8": "f8 float8 e4m3 fp8_e4m3 float8_e4m3fn"})
-_KERNELS = _also({"auto": "", "fused": "", "plain": "eager"})
-_ENGINES = _also({"auto": "", "pytorch": "torch", "trtllm": "trt_llm tensorrt_llm tensorrtllm"})
-_Store = Annotated[Literal["shm", "mooncake"], _also({"shm": "shared_memory", "mooncake": ""})]
+_AUTO = aliases({None: "auto default"})
+_DTYPES = aliases({"bfloat16": "bf16 auto", "float32": "fp32 f32 float"})
+_QUANTIZATIONS = aliases({None: OFF, "int8": "i8 qint8", "fp8": "f8 float8 e4m3 fp8_e4m3 float8_e4m3fn"})
+_KERNELS = aliases({"auto": "", "fused": "", "plain": "eager"})
+_ENGINES = aliases({"auto": "", "pytorch": "torch", "trtllm": "trt_llm tensorrt_llm tensorrtllm"})
+_Store = Annotated[Literal["shm", "mooncake"], aliases({"shm": "shared_memory", "mooncake": ""})]
 _Text = Annotated[str, _TEXT]
 _Path = Annotated[str, Field(min_length=1), AfterValidator(_absolute), _TEXT]
 _Device = Annotated[str, BeforeValidator(spellings.device)]
@@ -94,14 +91,14 @@ _Port = Annotated[int, Field(ge=1, le=65535), _WHOLE]
 _Host = Annotated[str, Field(min_length=1), AfterValidator(spellings.host)]
 _Address = Annotated[str, AfterValidator(_host_and_port)]
 _Key = Annotated[SecretStr | None, BeforeValidator(_fits_a_header)]
-_LIST, _DISTINCT = BeforeValidator(_split_at_commas), AfterValidator(_once_each)
+LIST, _DISTINCT = BeforeValidator(_split_at_commas), AfterValidator(_once_each)
 
 # A setting may carry one of these marks. Commands that start a private server take the COMPUTE settings as
 # flags. LAUNCHER and OPENAI settings are not passed to Triton's models.
 COMPUTE, LAUNCHER, OPENAI = "compute", "launcher", "openai"
 
 Stage = Literal["coordinator", "ar", "dit"]
-_Stage = Annotated[Stage, _also({"coordinator": "", "ar": "", "dit": ""})]
+_Stage = Annotated[Stage, aliases({"coordinator": "", "ar": "", "dit": ""})]
 
 API_KEY_VARIABLE = "TRITON_OMNI_API_KEY"
 AR_ENGINE_VARIABLE = "TRITON_OMNI_AR_ENGINE"
@@ -120,10 +117,10 @@ class Settings(BaseModel):
     base_model: Annotated[_Text | None, COMPUTE] = Field(
         None, description="A folder or a Hugging Face id that supplies whatever --model lacks."
     )
-    merge_lora: Annotated[tuple[_Text, ...], _LIST, COMPUTE] = Field(
+    merge_lora: Annotated[tuple[_Text, ...], LIST, COMPUTE] = Field(
         (), description="An adapter to merge into the weights as they load. Repeats."
     )
-    lora: Annotated[tuple[_Text, ...], _LIST, BeforeValidator(_as_pairs)] = Field(
+    lora: Annotated[tuple[_Text, ...], LIST, BeforeValidator(_as_pairs)] = Field(
         (), description="NAME=PATH of an adapter that requests may pick. Repeats."
     )
     name: Annotated[_Text, AfterValidator(checked_name), COMPUTE] = Field(
@@ -138,7 +135,7 @@ class Settings(BaseModel):
     http_port: Annotated[_Port, LAUNCHER] = Field(8000, description="Triton's HTTP port.")
     grpc_port: Annotated[_Port, LAUNCHER] = Field(8001, description="Triton's gRPC port.")
     metrics_port: Annotated[_Port, LAUNCHER] = Field(8002, description="The Prometheus port.")
-    openai_port: Annotated[_Port | None, _also({None: OFF}), OPENAI] = Field(
+    openai_port: Annotated[_Port | None, aliases({None: OFF}), OPENAI] = Field(
         None, description="The port of the OpenAI routes and the playground. Default: off."
     )
     api_key: Annotated[_Key, OPENAI] = Field(
@@ -157,10 +154,10 @@ class Settings(BaseModel):
     read_timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False), _SECONDS, OPENAI] = Field(
         30, description="How long a request to --openai-port may stall while it is being sent."
     )
-    served_model_name: Annotated[tuple[_Text, ...], _LIST, _DISTINCT, OPENAI] = Field(
+    served_model_name: Annotated[tuple[_Text, ...], LIST, _DISTINCT, OPENAI] = Field(
         (), description="Another id for the model on --openai-port. Repeats."
     )
-    allowed_origin: Annotated[tuple[_Text, ...], _LIST, _DISTINCT, OPENAI] = Field(
+    allowed_origin: Annotated[tuple[_Text, ...], LIST, _DISTINCT, OPENAI] = Field(
         (), description="A web page's origin that may call --openai-port. Repeats."
     )
     device: Annotated[_Device | None, _AUTO, COMPUTE] = Field(
@@ -169,7 +166,7 @@ class Settings(BaseModel):
     ar_device: Annotated[_Device | None, _AUTO] = Field(
         None, description="The AR stage's device, if not --device."
     )
-    dit_device: Annotated[tuple[_Device, ...], _LIST] = Field(
+    dit_device: Annotated[tuple[_Device, ...], LIST] = Field(
         (), description="The DiT stage's device, if not --device. Repeats, for one replica each."
     )
     dit_parallel: _Count = Field(
@@ -210,7 +207,7 @@ class Settings(BaseModel):
     kv_cache_tokens: Annotated[_Count | None, _AUTO] = Field(
         None, description="The size of the AR stage's KV cache. Default: twice the context."
     )
-    kv_store: Annotated[tuple[_Store, ...], _LIST, _DISTINCT] = Field(
+    kv_store: Annotated[tuple[_Store, ...], LIST, _DISTINCT] = Field(
         (),
         description="What carries KV between stages. Repeats. Default: mooncake if it has a master, or shm.",
     )
@@ -218,7 +215,7 @@ class Settings(BaseModel):
         None, description="The KV store's size, such as 8GiB. Default: half of /dev/shm's free space."
     )
     span_cache_bytes: Annotated[
-        Annotated[ByteSize, Field(ge=0), _SIZE] | None, _also({0: OFF, None: "auto default"})
+        Annotated[ByteSize, Field(ge=0), _SIZE] | None, aliases({0: OFF, None: "auto default"})
     ] = Field(
         None, description="How much of the KV store caches spans for later requests; 0 is off. Default: half."
     )
@@ -233,11 +230,11 @@ class Settings(BaseModel):
     max_image_pixels: _Count = Field(210_000_000, description="The most pixels in one source image.")
     max_text_bytes: _Bytes = Field(ByteSize(1 << 20), description="The largest text input.")
     max_steps: _Count = Field(1000, description="The largest num_inference_steps.")
-    stages: Annotated[tuple[_Stage, ...], _LIST, _DISTINCT] = Field(
+    stages: Annotated[tuple[_Stage, ...], LIST, _DISTINCT] = Field(
         (), description="The stages that this host runs. Repeats. Default: all that no URL points to."
     )
     ar_url: _Address | None = Field(None, description="HOST:PORT, the gRPC port of a `--stages ar` server.")
-    dit_url: Annotated[tuple[_Address, ...], _LIST, _DISTINCT] = Field(
+    dit_url: Annotated[tuple[_Address, ...], LIST, _DISTINCT] = Field(
         (), description="HOST:PORT of `--stages dit` servers. Each address of HOST is a replica. Repeats."
     )
     cluster_key: _Key = Field(
@@ -248,10 +245,17 @@ class Settings(BaseModel):
         None,
         description="This host's address for Mooncake's peers. Default: the one that reaches the master.",
     )
-    mooncake_protocol: Annotated[Literal["tcp", "rdma"], _also({"tcp": "", "rdma": ""})] = Field(
+    mooncake_protocol: Annotated[Literal["tcp", "rdma"], aliases({"tcp": "", "rdma": ""})] = Field(
         "tcp", description="Mooncake's transport."
     )
     mooncake_devices: str = Field("", description="RDMA devices, as in mlx5_0,mlx5_1. Default: all.")
+
+    @classmethod
+    def parse(cls: type[_Self], values: Mapping[str, object]) -> _Self:
+        try:
+            return cls.model_validate(without_unset(values, cls))
+        except ValidationError as error:
+            raise SetupError(explain(error, cls, "setting")) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -356,8 +360,4 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def parse_settings(values: Mapping[str, object]) -> Settings:
-    try:
-        return Settings.model_validate(without_unset(values, Settings))
-    except ValidationError as error:
-        raise SetupError(explain(error, Settings, "setting")) from None
+parse_settings = Settings.parse

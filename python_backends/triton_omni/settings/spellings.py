@@ -3,10 +3,10 @@
 import ipaddress
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 
-from pydantic import ByteSize
+from pydantic import BeforeValidator, ByteSize
 
 from triton_omni.api.errors import quote
 
@@ -82,11 +82,11 @@ def device(value: object) -> str:
     return match[1] or (f"cuda:{int(match[2])}" if match[2] else "cuda")
 
 
-def aliases(meanings: dict[object, str]) -> Callable[[object], object]:
+def aliases(meanings: dict[object, str]) -> BeforeValidator:
     """Make a reader that ignores letter case. `meanings` gives each value's aliases, separated by spaces."""
     table = {name: meaning for meaning, names in meanings.items() for name in names.split()}
     table |= {meaning: meaning for meaning in meanings if isinstance(meaning, str)}
-    return lambda value: None if value is None else table.get(_word(value), value)
+    return BeforeValidator(lambda value: None if value is None else table.get(_word(value), value))
 
 
 def _word(value: object) -> str:

@@ -54,5 +54,5 @@ def test_segments_do_not_grow_where_addresses_are_limited(calls, monkeypatch):
 
 
 def test_a_cap_that_was_edited_wrongly_is_named():
-    with pytest.raises(SetupError, match="memory_caps has 'dit@cuda:0=30GB': must be like"):
+    with pytest.raises(SetupError, match=r"memory_caps\[0\] is 'dit@cuda:0=30GB': .*pattern"):
         PlannedSettings.parse({"memory_caps": "dit@cuda:0=30GB"})

@@ -262,7 +262,7 @@ def test_whether_tensorrt_llm_fits():
 
 def test_the_budgets_reach_a_model_as_parameters():
     assert PlannedSettings.parse({"held_tokens": "512", "offload": "true"}).held_tokens == 512
-    with pytest.raises(SetupError, match="held_tokens is '-1': must be a whole number"):
+    with pytest.raises(SetupError, match="held_tokens is '-1': must be greater than or equal to 0"):
         PlannedSettings.parse({"held_tokens": "-1"})
 
 
