@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 from triton_omni.runtime.address_space import with_limit
 from triton_omni.runtime.run_folder import RunFolder
@@ -35,29 +36,22 @@ class Backoff:
 @contextmanager
 def keep_replicas(settings: Settings, folder: RunFolder) -> Iterator[Callable[[], None]]:
     """Run the replicas during the block. Yield a check that raises if a replica's first start has failed."""
-    stop, failures = threading.Event(), list[Exception]()
+    stop, indices = threading.Event(), local_replicas(settings)
 
     def check() -> None:
-        if failures:
-            raise failures.pop(0)
+        for keeper in keepers:
+            if keeper.done():
+                keeper.result()
 
-    with ExitStack() as keepers:
-        for index in local_replicas(settings):
-            arguments = settings, folder, index, stop, failures.append
-            keeper = threading.Thread(target=_keep, args=arguments, name=f"dit-{index}")
-            keeper.start()
-            keepers.callback(keeper.join)
-            keepers.callback(stop.set)
-        yield check
+    with ThreadPoolExecutor(len(indices) or 1, "dit") as threads:
+        try:
+            keepers = [threads.submit(_keep, settings, folder, index, stop) for index in indices]
+            yield check
+        finally:
+            stop.set()
 
 
-def _keep(
-    settings: Settings,
-    folder: RunFolder,
-    index: int,
-    stop: threading.Event,
-    fail: Callable[[Exception], None],
-) -> None:
+def _keep(settings: Settings, folder: RunFolder, index: int, stop: threading.Event) -> None:
     backoff = None  # until the first start has succeeded
     while not stop.is_set():
         try:
@@ -70,6 +64,5 @@ def _keep(
                         _log.error(with_limit(f"replica dit-{index}: {news}; starting it again"))
         except Exception as error:
             if backoff is None:
-                fail(error)
-                return
+                raise
             backoff.wait_after(error)

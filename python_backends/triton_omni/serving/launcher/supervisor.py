@@ -46,40 +46,34 @@ _EXIT_S = 15
 
 def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> None:
     """Serve until `stop` is set. `settings` come from `prepare`."""
-    ready, metrics = threading.Event(), BufferedMetrics()
-    channel = None
     raise_descriptor_limit()
-    count_dropped_lines(metrics)
+    supervisor = _Supervisor(settings, flags, stop)
     with ExitStack() as routes:
         if settings.openai_port:
-            # Read as gRPC loads. A restart forks only to exec, and gRPC's fork handlers can hang on a call.
-            os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-            from triton_omni.serving.openai.server import local_address, serve_routes  # slow to import
-
-            listener = routes.enter_context(listen(settings.host, settings.openai_port, "openai_port"))
-            channel = routes.enter_context(serve_routes(settings, listener, ready, stop, metrics, flags))
-            scheme = "https" if settings.ssl_certfile else "http"
-            url = f"{scheme}://{local_address(listener, settings.openai_port)}"
-            _log.info("the playground is at %s/ and OpenAI's routes are at %s/v1", url, url)
-
+            supervisor.open_routes(routes, settings.openai_port)
         _wait_for_master(settings, stop, _MASTER_S)
-        _Supervisor(settings, flags, channel, metrics, ready, stop).run()
+        supervisor.run()
 
 
 class _Supervisor:
-    def __init__(
-        self,
-        settings: Settings,
-        flags: Sequence[str],
-        channel: "TritonChannel | None",
-        metrics: BufferedMetrics,
-        ready: threading.Event,
-        stop: threading.Event,
-    ) -> None:
-        self._settings, self._flags, self._channel, self._metrics = settings, flags, channel, metrics
-        self._ready, self._stop = ready, stop
+    def __init__(self, settings: Settings, flags: Sequence[str], stop: threading.Event) -> None:
+        self._settings, self._flags, self._stop = settings, flags, stop
+        self._ready, self._metrics = threading.Event(), BufferedMetrics()
+        self._channel: TritonChannel | None = None
         self._backoff: Backoff | None = None  # until the first start has succeeded
         self._needs_plan = False
+        count_dropped_lines(self._metrics)
+
+    def open_routes(self, routes: ExitStack, port: int) -> None:
+        # Read as gRPC loads. A restart forks only to exec, and gRPC's fork handlers can hang on a call.
+        os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+        from triton_omni.serving.openai.server import local_address, serve_routes  # slow to import
+
+        listener = routes.enter_context(listen(self._settings.host, port, "openai_port"))
+        serving = serve_routes(self._settings, listener, self._ready, self._stop, self._metrics, self._flags)
+        self._channel = routes.enter_context(serving)
+        url = f"{'https' if self._settings.ssl_certfile else 'http'}://{local_address(listener, port)}"
+        _log.info("the playground is at %s/ and OpenAI's routes are at %s/v1", url, url)
 
     def run(self) -> None:
         """Raise if the first start fails. After that, retry every failed restart until one succeeds."""
