@@ -16,9 +16,8 @@ from triton_omni.bagel.linear.packed import OneDnnLinear, PlainLinear
 from triton_omni.cli.bench import bench
 from triton_omni.device import copies
 from triton_omni.settings import parse_settings
-from triton_omni.tools.bench import limits, measures, overload
+from triton_omni.tools.bench import limits, measures, memory, overload
 from triton_omni.tools.bench.measures import MEASURES
-from triton_omni.tools.bench.memory import MemoryWatch
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.report import Delivery, Measurement
 from triton_omni.tools.bench.target import BenchTarget
@@ -92,14 +91,13 @@ def test_one_expert_has_its_published_size():
 
 def test_memory_that_is_taken_for_a_moment_is_seen(monkeypatch):
     readings = iter([100, 100, 900])
-    monkeypatch.setattr(MemoryWatch, "_taken", lambda self: next(readings, 200))
-    watch = MemoryWatch(torch.device("cpu"))
+    monkeypatch.setattr(memory, "_taken", lambda *_: next(readings, 200))
 
     def until_the_peak_is_over():
         while readings.__length_hint__():
             pass
 
-    assert watch.peak_during(until_the_peak_is_over) == 800
+    assert memory.peak_during(until_the_peak_is_over, torch.device("cpu")) == 800
 
 
 @pytest.mark.parametrize(
@@ -146,11 +144,10 @@ class PricedServer:
     [("overhead", 4), ("sharing", 0.5), ("span-cache", 8), ("step-cache", 4), ("memory", 10)],
 )
 def test_each_measure_finds_a_known_ratio(name, ratio, monkeypatch):
-    watch = SimpleNamespace(peak_during=lambda work: (work(), PricedServer.held)[1])
     clock = SimpleNamespace(perf_counter=lambda: PricedServer.now)
     monkeypatch.setattr("triton_omni.tools.bench.target.time", clock)
     monkeypatch.setattr(measures, "Pipeline", PricedServer)
-    monkeypatch.setattr(measures, "MemoryWatch", lambda device: watch)
+    monkeypatch.setattr(measures, "peak_during", lambda work, device: (work(), PricedServer.held)[1])
     settings = parse_settings({"device": "cpu"})
     target = BenchTarget(small.CONFIG, settings, lambda own: nullcontext(PricedServer(own)), 2, tokens=4)
     (figure,) = MEASURES[name](target)

@@ -17,7 +17,7 @@ from triton_omni.pipeline import Pipeline
 from triton_omni.pipeline.memory.needs import ar_need, dit_need
 from triton_omni.settings.planned import PlannedSettings
 from triton_omni.tools.bench.limits import Projections, linear_rate, projection_flops
-from triton_omni.tools.bench.memory import MemoryWatch, servers_host_bytes
+from triton_omni.tools.bench.memory import peak_during, servers_host_bytes
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.overload import overload
 from triton_omni.tools.bench.parallel import parallel
@@ -159,8 +159,7 @@ def memory(target: BenchTarget) -> Iterator[Measurement]:
         with target.serve(target.settings) as client:  # a fresh one, with little freed memory to reuse
             prompt = " a" * (tokens - 2)  # a token each, between two markers
             draw(client, target.config.latent_stride, 2)  # so that one-time allocations are not counted
-            watch = MemoryWatch(target.device("dit"))
-            return watch.peak_during(partial(draw, client, _half(target), 2, prompt)) / 1e6
+            return peak_during(partial(draw, client, _half(target), 2, prompt), target.device("dit")) / 1e6
 
     name = f"Peak memory beyond the weights, {10 * short} tokens over {short}"
     yield Measurement(name, peak(10 * short), peak(short), "MB")

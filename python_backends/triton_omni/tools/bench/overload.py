@@ -131,15 +131,11 @@ class _Stop(Exception):
 @contextmanager
 def _repeating(request: Callable[..., object], clients: int) -> Iterator[None]:
     """Keep `clients` repeating `request` during the block, which begins once all of them are running."""
-    started, done = threading.Semaphore(0), threading.Event()
+    started, done = [threading.Event() for _ in range(clients)], threading.Event()
 
-    def repeat() -> None:
-        heard = threading.Event()
-
+    def repeat(heard: threading.Event) -> None:
         def listen(_: Update) -> None:
-            if not heard.is_set():
-                heard.set()
-                started.release()
+            heard.set()
             if done.is_set():
                 raise _Stop
 
@@ -148,13 +144,13 @@ def _repeating(request: Callable[..., object], clients: int) -> Iterator[None]:
                 while True:
                     request(on_update=listen)
         finally:
-            started.release()
+            heard.set()
 
     with ThreadPoolExecutor(clients) as threads:
-        running = [threads.submit(repeat) for _ in range(clients)]
+        running = [threads.submit(repeat, heard) for heard in started]
         try:
-            for _ in running:
-                started.acquire()
+            for heard in started:
+                heard.wait()
             yield
         finally:
             done.set()
