@@ -22,7 +22,7 @@ from triton_omni.dit.step_cache import computed_steps
 from triton_omni.jobs.messages import Guidance
 from triton_omni.tools.demo.scoring import Trial, make_trials
 from triton_omni.tools.demo.shapes import Figure, draw
-from triton_omni.tools.demo.sheet import Panel, contact_grid
+from triton_omni.tools.demo.sheet import Panel, contact_sheet
 
 _SHEET = Path(__file__).resolve().parents[1] / "docs" / "images" / "step-cache.png"
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -89,7 +89,7 @@ def _spread(results: Sequence[Result], exact: Sequence[Result]) -> str:
 def main(out: Path, trials: int) -> None:
     logging.disable(logging.INFO)  # Each of hundreds of requests would log a line.
     with Pipeline(dtype="float32") as plain, Pipeline(dtype="float32", quantize="int8") as int8:
-        contact_grid([_panels(plain, int8, trial) for trial in _SHOWN]).save(out, optimize=True)
+        contact_sheet([_panels(plain, int8, trial) for trial in _SHOWN]).save(out, optimize=True)
         if trials:
             click.echo(
                 "| Request | `step_cache` | Passes | Median error (worst) | With fewer steps instead |"

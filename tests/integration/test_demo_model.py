@@ -8,7 +8,7 @@ from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.dit.stage import DitStage
 from triton_omni.jobs.messages import DenoiseJob
-from triton_omni.tools.demo.scoring import SKILLS, score
+from triton_omni.tools.demo.scoring import SKILLS, find_faults
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def test_the_checkpoint_is_small_and_suits_tensorrt_llm():
 
 @pytest.mark.parametrize("skill", SKILLS)
 def test_each_skill_is_right_in_all_of_twenty_trials(pipeline, skill):
-    assert score(pipeline.generate, 20, seed=0, skills=[skill])[skill].faults == []
+    assert find_faults(pipeline.generate, skill, 20) == []
 
 
 def test_the_scores_collapse_when_two_tickets_are_swapped(pipeline, monkeypatch):
@@ -37,5 +37,5 @@ def test_the_scores_collapse_when_two_tickets_are_swapped(pipeline, monkeypatch)
         submit(stage, job, emit)
 
     monkeypatch.setattr(DitStage, "submit", swapping)
-    scores = score(pipeline.generate, 6, skills=["draw", "edit", "think"])
-    assert all(result.right <= 1 for result in scores.values()), scores
+    for skill in "draw", "edit", "think":
+        assert len(find_faults(pipeline.generate, skill, 6)) >= 5, skill

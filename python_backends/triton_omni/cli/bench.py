@@ -13,11 +13,11 @@ import click
 from triton_omni.api.errors import SetupError
 from triton_omni.api.version import __version__
 from triton_omni.bagel.files.hub import open_checkpoint
-from triton_omni.cli.connection import Remote, connect, connection_flags
+from triton_omni.cli.connection import Remote, choose_server, connect, connection_flags
 from triton_omni.cli.options import read_settings
 from triton_omni.client import Client
 from triton_omni.pipeline.memory.fitting import precheck
-from triton_omni.settings import Settings
+from triton_omni.settings import Settings, parse_settings
 from triton_omni.tools.demo import scoring
 
 # These repeat the keys of `MEASURES`, whose module imports torch. "overload" is slow, so it is not a default.
@@ -85,7 +85,7 @@ def bench(
         _refuse(_NOT_FOR_ENGINES, "bench engines")
     elif quality:
         _refuse(_FOR_SPEED, "--quality")
-        with connect(url, config, values) as client:
+        with connect(choose_server(url, config, values)) as client:
             _print_quality(client, trials, seed, step_cache)
         return
     else:
@@ -121,9 +121,10 @@ def _refuse(names: Sequence[str], other: str) -> None:
 def _print_quality(client: Client, trials: int, seed: int, step_cache: float) -> None:
     click.echo(f"{trials} trials of each skill, from --seed {seed}")
     for skill in scoring.SKILLS:
-        score = scoring.score(partial(client.generate, step_cache=step_cache), trials, seed, [skill])[skill]
-        click.echo(f"{skill:<6}{score.right:>5} of {score.trials}{score.share:>8.1%}")
-        for fault in score.faults[:3]:
+        faults = scoring.find_faults(partial(client.generate, step_cache=step_cache), skill, trials, seed)
+        right = trials - len(faults)
+        click.echo(f"{skill:<6}{right:>5} of {trials}{right / trials:>8.1%}")
+        for fault in faults[:3]:
             click.echo(f"  wrong: {fault}")
 
 
@@ -143,7 +144,9 @@ def _print_speed(
             write_wide_model(Path(folder), layers)
             settings = settings.model_copy(update={"model": folder})
         config = open_checkpoint(settings, precheck(settings)).config
-        target = BenchTarget(config, settings, lambda own: connect(None, None, dict(own)), repeats, tokens)
+        target = BenchTarget(
+            config, settings, lambda own: connect(parse_settings(dict(own))), repeats, tokens
+        )
         device = target.device("dit")
         setup = {
             "version": __version__,

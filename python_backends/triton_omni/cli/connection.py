@@ -4,33 +4,21 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import click
 
 from triton_omni.api.errors import SetupError
-from triton_omni.api.names import DEFAULT_NAME
 from triton_omni.cli.options import Callback, given, read_settings, settings_flags
 from triton_omni.client import Client
 from triton_omni.runtime.sigterm import unwind_on_sigterm
 from triton_omni.serving.launcher.supervisor import private_server
-from triton_omni.settings import COMPUTE, marked
+from triton_omni.settings import COMPUTE, Settings, marked
 
 _HEADERS_VARIABLE = "TRITON_OMNI_HEADERS"
 
-
-@dataclass(frozen=True)
-class Remote:
-    """A running server, as `--url`, `--ca-file` and `--header` describe it."""
-
-    url: str
-    ca_file: Path | None
-    headers: dict[str, str] = field(repr=False)
-
-    def client(self, **options: Any) -> Client:
-        return Client(self.url, ca_file=self.ca_file, headers=self.headers, **options)
+Remote = Callable[..., Client]  # makes a client of the running server that `--url` names
 
 
 def url_flags(default: str | None = None) -> Callable[[Callback], Callback]:
@@ -50,7 +38,7 @@ def url_flags(default: str | None = None) -> Callable[[Callback], Callback]:
                 return command(url=None, **values)
             lines = filter(str.strip, os.environ.get(_HEADERS_VARIABLE, "").splitlines())
             headers = _headers(lines, f"each line of {_HEADERS_VARIABLE}") | _headers(header, "--header")
-            return command(url=Remote(url, ca_file, headers), **values)
+            return command(url=functools.partial(Client, url, ca_file=ca_file, headers=headers), **values)
 
         return cast(Callback, call)
 
@@ -80,18 +68,21 @@ def take_settings(values: dict[str, object]) -> dict[str, object]:
     return settings
 
 
+def choose_server(url: Remote | None, config: Path | None, values: Mapping[str, object]) -> Remote | Settings:
+    """Return the running server, or else the settings of a private one."""
+    if url is None:
+        return read_settings(config, values)
+    if unused := given({"config": config, **values, "name": None}):
+        flag = next(iter(unused)).replace("_", "-") + (" NAME=PATH" if set(unused) == {"lora"} else "")
+        raise click.UsageError(f"--{flag} is for a private server, and cannot go with --url")
+    return functools.partial(url, **given(values))
+
+
 @contextmanager
-def connect(
-    url: Remote | None, config: Path | None, values: Mapping[str, object], retry_s: float = 0
-) -> Iterator[Client]:
-    if url is not None:
-        if unused := given({"config": config, **values, "name": None}):
-            flag = next(iter(unused)).replace("_", "-") + (" NAME=PATH" if set(unused) == {"lora"} else "")
-            raise click.UsageError(f"--{flag} is for a private server, and cannot go with --url")
-        name = values.get("name")
-        yield url.client(name=DEFAULT_NAME if name is None else str(name), retry_s=retry_s)
-        return
-    unwind_on_sigterm()
-    settings = read_settings(config, values)
-    with private_server(settings) as address:
-        yield Client(address, name=settings.name, retry_s=retry_s)
+def connect(server: Remote | Settings, retry_s: float = 0) -> Iterator[Client]:
+    if isinstance(server, Settings):
+        unwind_on_sigterm()
+        with private_server(server) as address:
+            yield Client(address, name=server.name, retry_s=retry_s)
+    else:
+        yield server(retry_s=retry_s)

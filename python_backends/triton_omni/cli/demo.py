@@ -9,6 +9,7 @@ from triton_omni.api.result import Result
 from triton_omni.cli import run
 from triton_omni.cli.connection import connect
 from triton_omni.client import Client
+from triton_omni.settings import parse_settings
 from triton_omni.tools.demo.sheet import Panel, contact_sheet
 
 
@@ -35,10 +36,10 @@ def _panels(client: Client) -> list[Panel]:
 @click.command()
 @click.argument("sheet", type=Path)
 def demo(sheet: Path) -> None:
-    with connect(None, None, {"device": "cpu"}) as client:  # so it works whatever state a GPU is in
+    with connect(parse_settings({"device": "cpu"})) as client:  # so it works whatever state a GPU is in
         panels = _panels(client)
     sheet.parent.mkdir(parents=True, exist_ok=True)
-    contact_sheet(panels).save(sheet)
+    contact_sheet([panels]).save(sheet)
     click.echo(sheet.resolve())
 
 

@@ -19,7 +19,7 @@ from triton_omni.api.images.sources import read_sources
 from triton_omni.api.request import Request, parse_request
 from triton_omni.api.result import Result, Update
 from triton_omni.cli import metadata
-from triton_omni.cli.connection import Remote, connect, connection_flags, take_settings
+from triton_omni.cli.connection import Remote, choose_server, connect, connection_flags, take_settings
 from triton_omni.cli.options import Callback, flags, given
 from triton_omni.runtime.files import write_in_place
 
@@ -73,8 +73,9 @@ def generate(
         raise SetupError(f"cannot write {output}: end it in {', '.join(_FORMATS)}, or give --output-format")
     if request.modality == "image" or output:
         _check_writable(output or Path("bagel.png"))
+    server = choose_server(url, config, settings)
 
-    with connect(url, config, settings) as client, closing(_Display(shows_text=not as_json)) as display:
+    with connect(server) as client, closing(_Display(shows_text=not as_json)) as display:
         result = client.generate(images=files, on_update=display.show, **inputs)
     picture = metadata.embed(result, request, len(files)) if with_metadata else result.image_bytes
     _save(picture, result, request, output)

@@ -119,5 +119,5 @@ def migrate(folder: Path) -> None:
 @click.option("--name", default=DEFAULT_NAME, metavar="NAME", help="The server's --name.")
 def health(url: Remote, name: str) -> None:
     """Exit 0 only if every stage answers."""
-    url.client(name=name).check_health()
+    url(name=name).check_health()
     click.echo("ok")

@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from triton_omni.tools.demo.scoring import SKILLS, make_trials, picture_fault, read_picture, score, text_fault
+from triton_omni.tools.demo.scoring import (
+    SKILLS,
+    find_faults,
+    make_trials,
+    picture_fault,
+    read_picture,
+    text_fault,
+)
 from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES, WHITE, Figure, draw, random_figure
 
 CIRCLE = Figure("red", "circle", 32, 32, 30)
@@ -138,15 +145,14 @@ def perfect_model(text, images, seed, modality="image", think=False):
     return SimpleNamespace(image=draw(replace(figure, color=colors[0], shape=shape)), text=colors[0] * think)
 
 
-def test_a_perfect_model_gets_full_marks():
-    assert {skill: result.share for skill, result in score(perfect_model, 30).items()} == dict.fromkeys(
-        SKILLS, 1
-    )
+@pytest.mark.parametrize("skill", SKILLS)
+def test_a_perfect_model_gets_full_marks(skill):
+    assert find_faults(perfect_model, skill, 30) == []
 
 
-def test_a_model_that_ignores_the_request_scores_low():
-    scores = score(lambda *_, **__: SimpleNamespace(image=draw(CIRCLE), text="red"), 30)
-    assert all(result.share < 0.3 for result in scores.values())
+@pytest.mark.parametrize("skill", SKILLS)
+def test_a_model_that_ignores_the_request_scores_low(skill):
+    assert len(find_faults(lambda *_, **__: SimpleNamespace(image=draw(CIRCLE), text="red"), skill, 30)) > 21
 
 
 @pytest.mark.parametrize("spoilt", [{"text": ""}, {"image": None}])
@@ -154,4 +160,4 @@ def test_thinking_needs_both_the_thought_and_the_picture(spoilt):
     def model(*args, **inputs):
         return SimpleNamespace(**vars(perfect_model(*args, **inputs)) | spoilt)
 
-    assert score(model, 5, skills=["think"])["think"].right == 0
+    assert len(find_faults(model, "think", 5)) == 5

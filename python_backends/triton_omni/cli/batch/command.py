@@ -17,10 +17,10 @@ from triton_omni.cli.batch.folder import Folder, open_folder
 from triton_omni.cli.batch.identity import ModelIdentity, ask_for_model, read_model
 from triton_omni.cli.batch.lines import Line, read_lines
 from triton_omni.cli.batch.runner import run_lines
-from triton_omni.cli.connection import Remote, connect, connection_flags, take_settings
+from triton_omni.cli.connection import Remote, choose_server, connect, connection_flags, take_settings
 from triton_omni.cli.generate import input_flags, printable, read_image_flags
-from triton_omni.cli.options import given, read_settings
-from triton_omni.settings.config_file import read_config_file
+from triton_omni.cli.options import given
+from triton_omni.settings import Settings
 
 _PATIENCE_S = 3600  # how long to wait for a full server that answers none of the lines
 _MODEL_CHANGED = "the server's model changed during the run"
@@ -61,18 +61,16 @@ def batch(
     settings = take_settings(values)
     parse_request({**given(values), "text_input": ""})  # a wrong flag is one error, not one on each line
     read_image_flags(sources)
-    if config and not url:  # the file may be a pipe, so it is read only once
-        settings, config = read_config_file(config) | given(settings), None
-    private = None if url else read_settings(config, settings)
+    server = choose_server(url, config, settings)
     lines, errors = read_lines(file, given(values), sources, with_metadata)
     total = len(lines) + len(errors)
 
-    with open_folder(out) as folder, ExitStack() as server:
-        client = cache(lambda: server.enter_context(connect(url, config, settings, _PATIENCE_S)))
+    with open_folder(out) as folder, ExitStack() as running:
+        client = cache(lambda: running.enter_context(connect(server, _PATIENCE_S)))
         left = []
         if lines:  # a private server starts only if it has work
             requests = (line.request for line in lines)
-            model = read_model(private) if private else ask_for_model(client(), requests)
+            model = read_model(server) if isinstance(server, Settings) else ask_for_model(client(), requests)
             left = folder.resume(lines, model)
         for number, error in errors.items():
             _report(folder if lines else None, number, error)

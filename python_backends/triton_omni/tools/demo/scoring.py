@@ -1,7 +1,7 @@
 """Seeded trials of the demo model's four skills. They are judged only from the pixels and the text."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
@@ -189,30 +189,10 @@ def _make_trial(skill: str, random: Random) -> Trial:
     return Trial(text, {**inputs, "modality": "text"}, source, says=answer)
 
 
-@dataclass(frozen=True)
-class Score:
-    trials: int
-    faults: Sequence[str]  # one for each wrong result
-
-    @property
-    def right(self) -> int:
-        return self.trials - len(self.faults)
-
-    @property
-    def share(self) -> float:
-        return self.right / self.trials
-
-
-def score(
-    generate: Callable[..., Result], count: int, seed: int = 0, skills: Iterable[str] = SKILLS
-) -> dict[str, Score]:
-    """Run `count` trials of each skill through `generate(text, images=[png_bytes], **inputs)`."""
-    scores = {}
-    for skill in skills:
-        faults = [
-            f"{trial.text!r} with seed {trial.inputs['seed']}: {fault}"
-            for trial in make_trials(skill, count, seed)
-            if (fault := trial.fault(trial.run(generate)))
-        ]
-        scores[skill] = Score(count, faults)
-    return scores
+def find_faults(generate: Callable[..., Result], skill: str, count: int, seed: int = 0) -> list[str]:
+    """Run `count` trials through `generate(text, images=[png_bytes], **inputs)`. Describe each wrong one."""
+    return [
+        f"{trial.text!r} with seed {trial.inputs['seed']}: {fault}"
+        for trial in make_trials(skill, count, seed)
+        if (fault := trial.fault(trial.run(generate)))
+    ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from PIL import Image, ImageDraw, ImageFont
 
 _PICTURE, _MARGIN, _LINE = 192, 20, 20
-_COLUMN = _PICTURE + _MARGIN
+_COLUMN, _HEADER = _PICTURE + _MARGIN, _MARGIN + 28 + 2 * _LINE
 _INK, _FAINT, _PAPER, _FRAME = "#1f2328", "#59636e", "#f6f8fa", "#d1d9e0"
 
 
@@ -20,11 +20,10 @@ class Panel:
     source: Image.Image | None = None  # shown small, in the picture's corner
 
 
-def contact_sheet(panels: Sequence[Panel]) -> Image.Image:
-    top = _MARGIN + 28 + 2 * _LINE
-    answers = [textwrap.wrap(" ".join(panel.answer.split()), 26, max_lines=4) for panel in panels]
-    height = top + _PICTURE + 8 + _LINE * max(map(len, answers)) + _MARGIN
-    sheet = Image.new("RGB", (_MARGIN + _COLUMN * len(panels), height), _PAPER)
+def contact_sheet(rows: Sequence[Sequence[Panel]]) -> Image.Image:
+    answer_lines = max(len(_answer(panel)) for row in rows for panel in row)
+    height = _HEADER + _PICTURE + 8 + _LINE * answer_lines + _MARGIN
+    sheet = Image.new("RGB", (_MARGIN + _COLUMN * max(map(len, rows)), height * len(rows)), _PAPER)
     pen, heading, body = ImageDraw.Draw(sheet), ImageFont.load_default(19), ImageFont.load_default(15)
 
     def write(lines: Sequence[str], x: int, y: int, color: str) -> None:
@@ -35,22 +34,17 @@ def contact_sheet(panels: Sequence[Panel]) -> Image.Image:
         sheet.paste(picture.resize((side, side), Image.Resampling.LANCZOS), (x, y))
         pen.rectangle((x, y, x + side - 1, y + side - 1), outline=_FRAME)
 
-    for column, (panel, answer) in enumerate(zip(panels, answers, strict=True)):
-        left = _MARGIN + column * _COLUMN
-        pen.text((left, _MARGIN - 4), panel.title, _INK, heading)
-        write(textwrap.wrap(f'"{panel.prompt}"', 28, max_lines=2), left, _MARGIN + 24, _FAINT)
-        show(panel.picture, left, top, _PICTURE)
-        if panel.source:
-            show(panel.source, left, top, _PICTURE // 4)
-        write(answer, left, top + _PICTURE + 8, _INK)
+    for row, panels in enumerate(rows):
+        for column, panel in enumerate(panels):
+            left, top = _MARGIN + column * _COLUMN, row * height
+            pen.text((left, top + _MARGIN - 4), panel.title, _INK, heading)
+            write(textwrap.wrap(f'"{panel.prompt}"', 28, max_lines=2), left, top + _MARGIN + 24, _FAINT)
+            show(panel.picture, left, top + _HEADER, _PICTURE)
+            if panel.source:
+                show(panel.source, left, top + _HEADER, _PICTURE // 4)
+            write(_answer(panel), left, top + _HEADER + _PICTURE + 8, _INK)
     return sheet
 
 
-def contact_grid(rows: Sequence[Sequence[Panel]]) -> Image.Image:
-    sheets = [contact_sheet(row) for row in rows]
-    size = max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets)
-    grid, top = Image.new("RGB", size, _PAPER), 0
-    for sheet in sheets:
-        grid.paste(sheet, (0, top))
-        top += sheet.height
-    return grid
+def _answer(panel: Panel) -> list[str]:
+    return textwrap.wrap(" ".join(panel.answer.split()), 26, max_lines=4)
