@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from tests.support.footprint import entries
-from tests.support.server import Ports
+from tests.support.server import Ports, wait_until
 from triton_omni.api.errors import SetupError
-from triton_omni.serving.launcher import supervisor
+from triton_omni.serving.launcher import restarts, supervisor
 from triton_omni.settings import Settings
 from triton_omni.settings.planned import PlannedSettings
 
@@ -74,3 +74,21 @@ def test_an_engine_that_a_replica_has_agreed_with_cannot_fall_back_after_a_resta
 def test_a_first_start_that_fails_is_final(serve, fault):
     with pytest.raises(SetupError, match=str(fault.args[-1])):
         serve([fault], Stop(waits=1))
+
+
+def test_a_replica_whose_first_start_fails_is_reported_and_the_others_are_stopped(monkeypatch):
+    sound = mock.Mock(**{"watchdog.watch.side_effect": lambda stop: stop.wait() and None})
+    has_started = threading.Event()
+
+    def start(settings, folder, replica):
+        if replica == 0:
+            has_started.set()
+            return sound
+        has_started.wait()
+        raise FAULTS[0]
+
+    monkeypatch.setattr(restarts, "TritonProcess", start)
+    replicas = restarts.keep_replicas(Settings(dit_device=("cpu", "cpu")), folder=None)
+    with pytest.raises(SetupError, match="is full"), replicas as check:
+        wait_until(check)
+    sound.close.assert_called_once()
