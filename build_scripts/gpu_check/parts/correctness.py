@@ -30,7 +30,8 @@ def kernels(workload: Workload) -> Iterator[Row]:
             continue
         checker = kernel_check(workload.config.transformer, workload.device, dtype, quantize)
         for name in checker.names:
-            found, title = checker.compare(FUSED, name), f"{name} in {quantize or dtype}, from its plain twin"
+            found = checker.compare(FUSED, name)
+            title = f"{name} in {quantize or dtype}, from its plain version"
             yield check(title, found.error, found.passed, f"limit {found.tolerance:g}")
 
 

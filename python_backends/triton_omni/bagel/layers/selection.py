@@ -124,10 +124,8 @@ class _Calls:
         pages = PageTable(blocks.to(device), torch.tensor(_LENGTHS, device=device))
         cache = self._normal(*config.kv_shape(count * BLOCK_TOKENS)[1:])
         queries = self._normal(_ROWS, config.heads, config.head_size)
-        for row in kernels.paged_attention(
-            queries, cache, pages
-        ):  # a large row would hide a small one's error
-            yield row, None
+        for row in kernels.paged_attention(queries, cache, pages):
+            yield row, None  # one by one, as a large row would hide a small one's error
 
     def span_attention(self, kernels: Kernels) -> Results:
         config = self._config
@@ -186,7 +184,7 @@ def choose_kernels(
     kernels, check = FUSED, kernel_check(config, device, dtype, quantize)
     for name in check.names:
         if fault := _fault(check, FUSED, name):
-            give_up(f"the fused kernel {name} {fault} on {device}", "its plain twin replaces it")
+            give_up(f"the fused kernel {name} {fault} on {device}", "its plain version replaces it")
             kernels = replace(kernels, **{name: getattr(PLAIN, name)})
     return PLAIN if all(map(kernels.is_plain, check.names)) else kernels
 
@@ -214,4 +212,4 @@ def _fault(check: KernelCheck, kernels: Kernels, name: str) -> str | None:
         return f"failed with {type(error).__name__} ({last_line})"
     if comparison.passed:
         return None
-    return f"is {comparison.error:.3g} from its plain twin, where {comparison.tolerance:g} is allowed,"
+    return f"is {comparison.error:.3g} from its plain version, where {comparison.tolerance:g} is allowed,"
