@@ -30,6 +30,7 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: BagelConfig, device: torch.device) -> None:
         """`folder` holds the tokenizer."""
         self.folder, self.config, self._device = folder, config, device
+        self.base, self.merged, self.adapters = None, [], {}
         self.tensors = {
             name: StoredTensor(folder, Stamp(0, 0, 0), "BF16", shape, range(0))
             for name, shape in stored_shapes(config).items()

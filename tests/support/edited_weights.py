@@ -2,14 +2,14 @@
 
 import os
 
-from triton_omni.bagel.files.weight_files import read_header
+from triton_omni.bagel.files.weight_files import LOCAL_FILES
 from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
 
 
 def negate_unsampled(folder, most=None, name=EMBEDDINGS, file="ema.safetensors"):
     """Negate `most` numbers of a bfloat16 tensor, in place and keeping the file's time. Twice undoes it."""
     path = folder / file
-    offsets, status = read_header(path)[name].offsets, path.stat()
+    offsets, status = LOCAL_FILES.header(path)[name].offsets, path.stat()
     signs = [at for at in range(1, len(offsets), 2) if at % max(4096, len(offsets) // 16) >= 4096][:most]
     assert signs, f"{name} is so small that it is sampled whole"
     with path.open("r+b") as weights:

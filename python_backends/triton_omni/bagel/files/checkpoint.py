@@ -49,10 +49,6 @@ _SIZES = (
 class Checkpoint:
     """A model's files. `hub.open_checkpoint` makes one from the settings."""
 
-    base: Path | None = None
-    merged: Sequence[StoredAdapter] = ()
-    adapters: Mapping[str, StoredAdapter] = MappingProxyType({})  # those that a request can name
-
     def __init__(
         self,
         path: Path,
@@ -75,6 +71,7 @@ class Checkpoint:
         text_config, vit_config = map(self.file, CONFIG_FILES)
         self.config = read_config(text_config, vit_config, shapes)
         self.merged = [StoredAdapter(each, self.tensors, files) for each in merged]
+        # A request can name one of these.
         self.adapters = {name: self._switchable(each, files) for name, each in adapters.items()}
 
     def file(self, name: str) -> Path:

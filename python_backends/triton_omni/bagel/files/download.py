@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import huggingface_hub  # which loads its parts only when they are used
 import psutil
 
 from triton_omni.api.errors import SetupError
@@ -39,8 +40,6 @@ class HubFiles(Files):
 
     def add(self, setting: str, text: str, revision: str | None) -> Path:
         """Fetch the JSON files of `owner/name`, or of a path inside it, and return its place in the cache."""
-        import huggingface_hub  # it is slow to import, and most starts use a local folder
-
         owner, name, *parts = text.split("/")
         repository, inside = f"{owner}/{name}", Path(*parts)
         is_file = inside.suffix in (".safetensors", ".gguf")
@@ -57,7 +56,10 @@ class HubFiles(Files):
                     local_files_only=why_unlisted is not None,
                 )
             )
-            names = _recall(root) if why_unlisted else _remember(root, names)
+            if why_unlisted:
+                names = _recall(root)
+            else:  # an offline start would otherwise assume that the cached files are all
+                _update_cache(_listing_of(root), json.dumps(names).encode())
             listed = {root / part for each in map(Path, names) for part in (each, *each.parents)}
             if (path := root / inside) not in listed and not path.exists():
                 raise FileNotFoundError(f"{repository} has no {inside}")
@@ -71,34 +73,32 @@ class HubFiles(Files):
         matching = {path for path in listed if path.parents[depth] == folder and path.match(pattern)}
         return super().glob(folder, pattern) | matching
 
-    def header(self, file: Path) -> dict[str, StoredTensor]:
-        snapshot = next((each for each in self.snapshots if file in each.listed), None)
-        if snapshot is None or file.exists():
-            return super().header(file)
-        import huggingface_hub
-
-        name = str(file.relative_to(snapshot.folder))
+    def header(self, path: Path) -> dict[str, StoredTensor]:
+        snapshot = next((each for each in self.snapshots if path in each.listed), None)
+        if snapshot is None or path.exists():
+            return super().header(path)
+        name = str(path.relative_to(snapshot.folder))
         with _calling_the_hub(f"{snapshot.repository}/{name} cannot be had", snapshot.why_unlisted):
             found = huggingface_hub.HfApi().parse_safetensors_file_metadata(
                 snapshot.repository, name, revision=snapshot.folder.name
             )
         snapshot.wanted.add(name)
         return {
-            key: StoredTensor(file, NOT_DOWNLOADED, tensor.dtype, tuple(tensor.shape), range(0))
+            key: StoredTensor(path, NOT_DOWNLOADED, tensor.dtype, tuple(tensor.shape), range(0))
             for key, tensor in found.tensors.items()
         }
 
     def download(self) -> None:
         for snapshot in (each for each in self.snapshots if each.wanted):
-            import huggingface_hub
-
             patterns = [glob.escape(name) for name in sorted(snapshot.wanted)]
             with _calling_the_hub(f"the weights of {snapshot.repository} cannot be had"):
                 huggingface_hub.snapshot_download(
                     snapshot.repository, revision=snapshot.folder.name, allow_patterns=patterns
                 )
+        # Offline starts follow the cache's ref, so it is moved only after the weights have come.
         for snapshot in self.snapshots:
-            _move_ref(snapshot)
+            if snapshot.revision != (commit := snapshot.folder.name):
+                _update_cache(snapshot.folder.parents[1] / "refs" / snapshot.revision, commit.encode())
 
     def with_ids(self, message: str) -> str:
         """Replace cache paths in `message` by repository ids, as those files may not be downloaded yet."""
@@ -120,26 +120,15 @@ def _list(repository: str, revision: str | None) -> tuple[list[str], str | None,
     return [file.rfilename for file in info.siblings or ()], info.sha, None
 
 
-def _move_ref(snapshot: _Snapshot) -> None:
-    """Point the cache's ref at the commit. Offline starts follow the ref, so the weights must come first."""
-    ref, commit = snapshot.folder.parents[1] / "refs" / snapshot.revision, snapshot.folder.name
-    if snapshot.revision != commit and not (ref.is_file() and ref.read_text() == commit):
-        with suppress(OSError, SetupError):  # a complete cache may be read-only
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(ref, commit.encode())
+def _update_cache(file: Path, content: bytes) -> None:
+    with suppress(OSError, SetupError):  # a complete cache may be read-only
+        if not (file.is_file() and file.read_bytes() == content):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, content)
 
 
 def _listing_of(folder: Path) -> Path:
     return folder.parents[1] / "triton-omni-listings" / folder.name
-
-
-def _remember(folder: Path, names: list[str]) -> list[str]:
-    """Save the list of files. An offline start would otherwise assume that the cached ones are all."""
-    if names != _recall(folder):
-        with suppress(OSError):  # a complete cache may be read-only
-            _listing_of(folder).parent.mkdir(parents=True, exist_ok=True)
-            _listing_of(folder).write_text(json.dumps(names))
-    return names
 
 
 def _recall(folder: Path) -> list[str]:

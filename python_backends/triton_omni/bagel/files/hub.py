@@ -1,10 +1,8 @@
 """Turns the settings for the model, its base and its adapters into files on this machine."""
 
-import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +10,9 @@ from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.download import HubFiles
-from triton_omni.bagel.files.provenance import files_passed_over, notes
+from triton_omni.bagel.files.provenance import log_provenance, warn_of_unread_files
 from triton_omni.bagel.files.weight_files import LOCAL_FILES, downloaded
 from triton_omni.settings import Settings
-
-_log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^/.][^/]*)*", re.ASCII)  # perhaps with a path inside
 _ADAPTER_NAME = re.compile(r"\w[\w./:-]{0,127}", re.ASCII)
@@ -37,8 +33,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Pass `quiet` if the launcher has already logged where the weights come from."""
     checkpoint = Checkpoint(*_fetch_all(settings, precheck))
-    for note in () if quiet else notes(checkpoint):
-        _log_once(*note)
+    if not quiet:
+        log_provenance(checkpoint)
     return checkpoint
 
 
@@ -57,31 +53,21 @@ def with_local_paths(settings: Settings, precheck: Precheck | None = None) -> Se
     return settings.model_copy(update=paths)
 
 
-@cache
-def _log_once(level: int, line: str) -> None:
-    _log.log(level, "%s", line)
-
-
 def _fetch_all(settings: Settings, precheck: Precheck | None) -> _Paths:
     """Check all headers before anything is downloaded, and then fetch only the files that will be read."""
     files = HubFiles()
     paths = _locate_all(settings, files)
     if files.snapshots:
-        outline = _outline(paths, files)
+        try:
+            outline = Checkpoint(*paths, files)
+        except SetupError as refusal:
+            raise SetupError(files.with_ids(str(refusal))) from None
         if precheck and any(snapshot.wanted for snapshot in files.snapshots):
             precheck(outline)
         files.download()
         left = files.safetensors_in(paths.model) - LOCAL_FILES.safetensors_in(paths.model)
-        for line in files_passed_over(paths.model, left):
-            _log_once(logging.WARNING, files.with_ids(line))
+        warn_of_unread_files(paths.model, left, files.with_ids(str(paths.model)))
     return paths
-
-
-def _outline(paths: _Paths, files: HubFiles) -> Checkpoint:
-    try:
-        return Checkpoint(*paths, files)
-    except SetupError as refusal:
-        raise SetupError(files.with_ids(str(refusal))) from None
 
 
 def _locate_all(settings: Settings, files: HubFiles) -> _Paths:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from triton_omni.api.errors import quote
@@ -10,21 +10,28 @@ from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint, lacking
 from triton_omni.bagel.files.components import COMPONENTS, component_of
 from triton_omni.bagel.files.weight_files import EMA_FILE, LOCAL_FILES, VAE_FILE
 
-Note = tuple[int, str]  # a level and a line
+_log = logging.getLogger(__name__)
+# A process may open its checkpoint several times, but logs each line once.
+_inform, _warn = cache(_log.info), cache(_log.warning)
 
 
-def notes(checkpoint: Checkpoint) -> Iterator[Note]:
-    if checkpoint.base or checkpoint.path != checkpoint.folder:
-        yield logging.INFO, _origins(checkpoint)
-    for part in lacking_components(checkpoint.tensors):
-        yield logging.WARNING, f"{checkpoint.path} has no {part}, so it cannot draw; give --base-model"
-    yield from ((logging.WARNING, line) for line in _passed_over(checkpoint))
+def log_provenance(checkpoint: Checkpoint) -> None:
+    path, tensors = checkpoint.path, checkpoint.tensors
+    if checkpoint.base or path != checkpoint.folder:
+        _inform(_origins(checkpoint))
+    for part in lacking_components(tensors):
+        _warn(f"{path} has no {part}, so it cannot draw; give --base-model")
+    if unused := sorted(name for name in tensors if not _is_used(name, checkpoint)):
+        _warn(f"nothing uses {len(unused)} of the tensors of {path}, such as {quote(unused[0], 160)}")
+    if path.is_dir():
+        read = {tensor.file.name for tensor in tensors.values() if tensor.file.parent == path}
+        warn_of_unread_files(path, LOCAL_FILES.safetensors_in(path) - read, str(path))
     uses = [("merging an adapter", adapter) for adapter in checkpoint.merged]
     for use, adapter in uses + [(f"adapter {name}", each) for name, each in checkpoint.adapters.items()]:
-        yield logging.INFO, f"{use} from {adapter.file}, which changes {len(adapter.factors)} weights"
+        _inform(f"{use} from {adapter.file}, which changes {len(adapter.factors)} weights")
         if count := len(adapter.base_tensors):
             unread = f"{adapter.file} also holds {count} tensors of the model that it was trained on"
-            yield logging.WARNING, f"{unread}; they are not read, and those of {checkpoint.path} are"
+            _warn(f"{unread}; they are not read, and those of {path} are")
 
 
 def _origins(checkpoint: Checkpoint) -> str:
@@ -47,20 +54,12 @@ def _is_used(tensor: str, checkpoint: Checkpoint) -> bool:
     )
 
 
-def _passed_over(checkpoint: Checkpoint) -> Iterator[str]:
-    path, tensors = checkpoint.path, checkpoint.tensors
-    if unused := sorted(name for name in tensors if not _is_used(name, checkpoint)):
-        yield f"nothing uses {len(unused)} of the tensors of {path}, such as {quote(unused[0], 160)}"
-    if path.is_dir():
-        read = {tensor.file.name for tensor in tensors.values() if tensor.file.parent == path}
-        yield from files_passed_over(path, LOCAL_FILES.safetensors_in(path) - read)
-
-
-def files_passed_over(path: Path, unread: set[str]) -> Iterator[str]:
+def warn_of_unread_files(path: Path, unread: set[str], shown_as: str) -> None:
+    """`shown_as` is how the user would give `path`, which may be a Hugging Face id."""
     others = unread - {VAE_FILE}
     served = EMA_FILE if (path / EMA_FILE).exists() else "the indexed weights"
     if shards := {name for name in others if "-of-" in name}:
-        yield f"serving {served}, not shards such as {min(shards)}; to choose those, give them a folder"
+        _warn(f"serving {served}, not shards such as {min(shards)}; to choose those, give them a folder")
     for name in sorted(others - shards):
         flag = "--merge-lora" if "adapter" in name or "lora" in name.lower() else "--model"
-        yield f"serving {served}, not {name}; to choose that, give {flag} {path / name}"
+        _warn(f"serving {served}, not {name}; to choose that, give {flag} {shown_as}/{name}")

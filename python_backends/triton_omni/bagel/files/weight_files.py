@@ -74,8 +74,28 @@ class Files:
     def glob(self, folder: Path, pattern: str) -> set[Path]:
         return set(folder.glob(pattern))
 
-    def header(self, file: Path) -> dict[str, StoredTensor]:
-        return read_header(file)
+    def header(self, path: Path) -> dict[str, StoredTensor]:
+        try:
+            # The library checks the header against the file's length, but does not tell the offsets.
+            with downloaded(path).open("rb") as file, safe_open(path, framework="numpy"):
+                stamp = Stamp.of(os.fstat(file.fileno()))
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start = file.tell()
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror or error}") from None
+        except SafetensorError as error:
+            raise SetupError(f"cannot read {path} ({error}); is it only partly downloaded?") from None
+        header.pop("__metadata__", None)
+        return {
+            name: StoredTensor(
+                path,
+                stamp,
+                entry["dtype"],
+                tuple(entry["shape"]),
+                range(*(start + at for at in entry["data_offsets"])),
+            )
+            for name, entry in header.items()
+        }
 
     def safetensors_in(self, folder: Path) -> set[str]:
         return {file.name for file in self.glob(folder, "[!.]*.safetensors")}
@@ -127,30 +147,6 @@ def downloaded(path: Path) -> Path:
     if start == _LFS_POINTER:
         raise SetupError(f"{path} is a Git LFS pointer, not the file; run git lfs install and git lfs pull")
     return path
-
-
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        # The library checks the header against the file's length, but does not tell the offsets.
-        with downloaded(path).open("rb") as file, safe_open(path, framework="numpy"):
-            stamp = Stamp.of(os.fstat(file.fileno()))
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror or error}") from None
-    except SafetensorError as error:
-        raise SetupError(f"cannot read {path} ({error}); is it only partly downloaded?") from None
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(
-            path,
-            stamp,
-            entry["dtype"],
-            tuple(entry["shape"]),
-            range(*(start + at for at in entry["data_offsets"])),
-        )
-        for name, entry in header.items()
-    }
 
 
 def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:
