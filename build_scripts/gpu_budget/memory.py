@@ -166,7 +166,7 @@ def _adapter_stand_in(config: BagelConfig, device: torch.device) -> Adapter:
     """Make an adapter for every projection of the image expert, as the trainers do."""
     with torch.device("meta"):
         model = ImageModel(config)
-    stored, adapter = sources(model), {}
+    stored, adapter = sources(ImageModel, config), {}
     empty = partial(torch.empty, dtype=torch.bfloat16, device=device)
     for name, linear in model.image_expert.layers.named_modules():
         if isinstance(linear, Linear):

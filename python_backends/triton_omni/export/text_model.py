@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
-from triton_omni.bagel.loading.loader import load
+from triton_omni.bagel.loading.loader import check_tensors
 from triton_omni.bagel.loading.tensor_names import EMBEDDINGS, sources
 from triton_omni.bagel.model.models import TextModel
 
@@ -38,8 +38,8 @@ def describe(checkpoint: Checkpoint, dtype: str) -> dict[str, object]:
 def write_text_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
     """Write a new `folder`, holding one shard in memory at a time. `staging` makes that atomic."""
     precision: torch.dtype = getattr(torch, dtype)
-    model = load(TextModel, checkpoint, torch.device("meta"), precision)  # this checks every tensor's shape
-    sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(model).items()}
+    check_tensors(checkpoint, sources(TextModel, checkpoint.config))
+    sizes = {name: math.prod(shape) * precision.itemsize for name, shape in _shapes(checkpoint).items()}
     shards = _pack(sizes)
 
     folder.mkdir()
@@ -62,9 +62,9 @@ def write_text_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
 
 
-def _shapes(model: TextModel) -> dict[str, tuple[int, ...]]:
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     shapes = {}
-    for parts in sources(model).values():
+    for parts in sources(TextModel, checkpoint.config).values():
         for stored, shape in parts.items():
             shapes[name := stored.removeprefix(_SOURCE_PREFIX)] = shape
             if name.endswith("o_proj.weight"):

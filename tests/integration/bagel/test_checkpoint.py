@@ -241,9 +241,13 @@ def test_the_real_models_sizes_load_on_the_meta_device(folder, monkeypatch):
     sizes = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
     edit_json(folder / "vit_config.json", num_hidden_layers=27, **sizes)
 
-    read, real_read = set(), loader._read
-    monkeypatch.setattr(loader, "_read", lambda c, name, device: read.add(name) or real_read(c, name, device))
-    checkpoint = Checkpoint(folder)
+    checkpoint, read = Checkpoint(folder), set()
+
+    def read_only_the_shape(name):
+        read.add(name)
+        return torch.empty(checkpoint.tensors[name].shape, device="meta")
+
+    monkeypatch.setattr(checkpoint, "read", read_only_the_shape)
     models = [
         loader.load(kind, checkpoint, torch.device("meta"), torch.bfloat16)
         for kind in (TextModel, ImageModel)

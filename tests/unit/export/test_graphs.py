@@ -60,8 +60,8 @@ def test_a_graph_is_well_typed_and_marked(graphs, part, dtype):
 
 
 def test_the_transformer_is_not_read(tmp_path, monkeypatch):
-    names, read = [], loader._read
-    monkeypatch.setattr(loader, "_read", lambda *arguments: names.append(arguments[1]) or read(*arguments))
+    names, read = [], CHECKPOINT.read
+    monkeypatch.setattr(CHECKPOINT, "read", lambda name: names.append(name) or read(name))
     write_graphs(CHECKPOINT, tmp_path, "float32")
     groups = {name.partition(".")[0] for name in names}
     assert groups == {"encoder", "decoder", "vit_model", "connector", "vit_pos_embed"}

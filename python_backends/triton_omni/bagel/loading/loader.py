@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from triton_omni.bagel.loading.tensor_names import sources
 from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.model.offload import OffloadedExpert, offload_between_calls
 from triton_omni.bagel.model.transformer import Expert, Layer
+from triton_omni.bagel.spec.config import Shapes
 from triton_omni.device.driver import refuse_unusable_gpu
 from triton_omni.settings import Settings
 
@@ -59,8 +60,8 @@ def load(
         offloaded = OffloadedExpert(checkpoint.config.transformer, device) if offload else None
     if offloaded:
         model.image_expert = offloaded
-    wanted = sources(model)
-    _check(checkpoint, wanted)
+    wanted = sources(kind, checkpoint.config)
+    check_tensors(checkpoint, wanted)
 
     # A CPU's bfloat16 convolutions and group norms are slower than its float32 ones.
     vae_dtype = torch.float32 if device.type == "cpu" else dtype
@@ -71,7 +72,7 @@ def load(
             module.kernels = kernels
         for attribute, _ in list(module.named_parameters(recurse=False)):
             name = f"{prefix}.{attribute}".lstrip(".")
-            parts = [_read(checkpoint, stored, device) for stored in wanted[name]]
+            parts = [checkpoint.read(stored) for stored in wanted[name]]
             if name == "markers":
                 markers = Tokenizer(checkpoint).markers
                 parts = [parts[0][[markers.image_start, markers.image_end]]]
@@ -99,34 +100,25 @@ def _children_first(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
 def load_part(checkpoint: Checkpoint, path: str, dtype: torch.dtype) -> nn.Module:
     """Read one module of `ImageModel`, such as `vae.decoder`, to the CPU. It is not tuned."""
     with torch.device("meta"):
-        model = ImageModel(checkpoint.config)
-    part, everything = model.get_submodule(path), sources(model)
+        part = ImageModel(checkpoint.config).get_submodule(path)
+    everything = sources(ImageModel, checkpoint.config)
     wanted = {name: everything[f"{path}.{name}"] for name, _ in part.named_parameters()}
-    _check(checkpoint, wanted)
-    weights = {
-        name: torch.cat([_read(checkpoint, stored, torch.device("cpu")) for stored in parts]).to(dtype)
-        for name, parts in wanted.items()
-    }
+    check_tensors(checkpoint, wanted)
+    weights = {name: torch.cat(list(map(checkpoint.read, parts))).to(dtype) for name, parts in wanted.items()}
     part.load_state_dict(weights, assign=True)
     return part.requires_grad_(False).eval()
 
 
-def _read(checkpoint: Checkpoint, name: str, device: torch.device) -> Tensor:
-    if device.type == "meta":
-        return torch.empty(checkpoint.tensors[name].shape, device=device)
-    return checkpoint.read(name)
-
-
 def check_weights(checkpoint: Checkpoint, settings: Settings) -> None:
     """Check the tensors of all stages on this host now, as the first stage may take minutes to load."""
-    with torch.device("meta"):
-        if settings.runs("ar"):
-            _check(checkpoint, sources(TextModel(checkpoint.config)))
-        if settings.runs("dit"):
-            _check(checkpoint, sources(ImageModel(checkpoint.config)))
+    if settings.runs("ar"):
+        check_tensors(checkpoint, sources(TextModel, checkpoint.config))
+    if settings.runs("dit"):
+        check_tensors(checkpoint, sources(ImageModel, checkpoint.config))
 
 
-def _check(checkpoint: Checkpoint, wanted: Mapping[str, Mapping[str, tuple[int, ...]]]) -> None:
+def check_tensors(checkpoint: Checkpoint, wanted: Mapping[str, Shapes]) -> None:
+    """Raise unless the checkpoint has all tensors in `wanted`, which is a result of `sources`."""
     faults = {}
     for name, shape in (each for parts in wanted.values() for each in parts.items()):
         stored = checkpoint.tensors.get(name)

@@ -11,9 +11,8 @@ from triton_omni.bagel.linear.low_rank import LowRank, UpFactor
 from triton_omni.bagel.linear.quantised import rotated_weight
 from triton_omni.bagel.loading.tensor_names import sources
 from triton_omni.bagel.model.models import ImageModel
+from triton_omni.bagel.spec.config import Shapes
 from triton_omni.settings import Settings
-
-_Weights = dict[str, tuple[int, ...]]  # the shapes of the stored tensors that a projection stacks
 
 
 def attach_adapters(model: ImageModel, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -26,16 +25,15 @@ def attach_adapters(model: ImageModel, checkpoint: Checkpoint, settings: Setting
         }
 
 
-def _projections(checkpoint: Checkpoint) -> Iterator[tuple[tuple[int, str], _Weights]]:
-    with torch.device("meta"):  # a loaded model's projections no longer have a `weight`
-        model = ImageModel(checkpoint.config)
-    for name, weights in sources(model).items():
+def _projections(checkpoint: Checkpoint) -> Iterator[tuple[tuple[int, str], Shapes]]:
+    """Yield each projection's layer and name, and the stored tensors that it stacks."""
+    for name, weights in sources(ImageModel, checkpoint.config).items():
         match name.split("."):
             case ["image_expert", "layers", index, projection, "weight"]:
                 yield (int(index), projection), weights
 
 
-def _load(adapter: StoredAdapter, weights: _Weights, like: Tensor, *, rotate: bool) -> LowRank:
+def _load(adapter: StoredAdapter, weights: Shapes, like: Tensor, *, rotate: bool) -> LowRank:
     downs: list[Tensor] = []
     ranks: dict[str, slice] = {}  # by the name of an A, which the parts of a fused projection share
     ups, start = [], 0

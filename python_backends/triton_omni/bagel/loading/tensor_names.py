@@ -1,12 +1,13 @@
 """Maps the model's parameters to the checkpoint's tensors."""
 
 import re
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 
 from triton_omni.bagel.model.models import ImageModel, TextModel
-from triton_omni.bagel.spec.config import BagelConfig
+from triton_omni.bagel.spec.config import BagelConfig, Shapes, TransformerConfig
 
 EMBEDDINGS = "language_model.model.embed_tokens.weight"
 
@@ -34,16 +35,18 @@ _RENAMES = {
 }
 
 
-def sources(model: TextModel | ImageModel) -> dict[str, dict[str, tuple[int, ...]]]:
+def sources(kind: type[TextModel | ImageModel], config: BagelConfig) -> Mapping[str, Shapes]:
     """Return the names and shapes of the stored tensors that are stacked to make each parameter.
 
     `markers` is the exception: it is two rows of its source.
     """
-    return {name: _sources(model, name, parameter) for name, parameter in model.named_parameters()}
+    with torch.device("meta"):
+        parameters = kind(config).named_parameters()
+    return {name: _sources(config.transformer, name, parameter) for name, parameter in parameters}
 
 
-def _sources(model: TextModel | ImageModel, name: str, parameter: nn.Parameter) -> dict[str, tuple[int, ...]]:
-    config, stored = model.config.transformer, _stored_name(name)
+def _sources(config: TransformerConfig, name: str, parameter: nn.Parameter) -> Shapes:
+    stored = _stored_name(name)
     if name == "markers":
         return {stored: (config.vocabulary, config.width)}
     if "qkv_proj" in name:
@@ -67,6 +70,5 @@ def _stored_name(name: str) -> str:
 
 def stored_shapes(config: BagelConfig) -> dict[str, tuple[int, ...]]:
     """Return the name and shape of every tensor that a checkpoint of these sizes must hold."""
-    with torch.device("meta"):
-        stored = [*sources(TextModel(config)).values(), *sources(ImageModel(config)).values()]
+    stored = [*sources(TextModel, config).values(), *sources(ImageModel, config).values()]
     return {name: shape for parts in stored for name, shape in parts.items()}

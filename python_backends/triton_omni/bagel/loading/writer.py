@@ -17,7 +17,7 @@ def write_checkpoint(folder: Path, text: TextModel, image: ImageModel, dtype: to
     """Write all but `tokenizer.json`. The text expert and the markers are taken from `text`."""
     files: dict[str, dict[str, Tensor]] = {"ema": {}, "ae": {}}
     for model in (image, text):
-        for name, parts in sources(model).items():
+        for name, parts in sources(type(model), model.config).items():
             if name == "markers":
                 continue
             values = model.get_parameter(name).detach().split([shape[0] for shape in parts.values()])
