@@ -10,7 +10,7 @@ from triton_omni.ar.pytorch.runner import Runner
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.layers.kernels import swiglu
 from triton_omni.bagel.linear import Linear, tuning
-from triton_omni.bagel.linear.packed import HalfLinear, OneDnnLinear, PlainLinear
+from triton_omni.bagel.linear.packed import HalfLinear, OneDnnLinear, PackedLinear
 from triton_omni.bagel.loading.loader import load
 from triton_omni.bagel.model.models import TextModel
 from triton_omni.jobs.messages import SamplingParams
@@ -18,7 +18,7 @@ from triton_omni.jobs.messages import SamplingParams
 CPU = torch.device("cpu")
 SEATS = [(2, 1), (3, 0), (7, 4), (16, 15), (17, 16), (33, 20)]  # how many rows there are, and which is ours
 KERNELS = [
-    *((dtype, kind) for dtype in (torch.float32, torch.bfloat16) for kind in (OneDnnLinear, PlainLinear)),
+    *((dtype, kind) for dtype in (torch.float32, torch.bfloat16) for kind in (OneDnnLinear, PackedLinear)),
     (torch.bfloat16, HalfLinear),
 ]
 

@@ -9,7 +9,7 @@ from triton_omni.bagel.linear.packed import (
     BlockedHalfLinear,
     HalfLinear,
     OneDnnLinear,
-    PlainLinear,
+    PackedLinear,
     WidenedLinear,
 )
 from triton_omni.bagel.loading.loader import load
@@ -25,7 +25,7 @@ def pretend(monkeypatch):
     def pretend(instructions, *broken):
         monkeypatch.setattr(tuning, "cpu_has", instructions.__contains__)
         monkeypatch.setattr(tuning, "_works", lambda take_over, *_: take_over.__self__ not in broken)
-        monkeypatch.setattr(OneDnnLinear, "_pack", PlainLinear._pack)  # not every CPU can pack bfloat16
+        monkeypatch.setattr(OneDnnLinear, "_pack", PackedLinear._pack)  # not every CPU can pack bfloat16
 
     return pretend
 
@@ -54,7 +54,7 @@ def test_each_part_gets_the_kernel_for_its_cpu_and_its_tokens(
 
 
 @pytest.mark.parametrize(
-    ("broken", "kind"), [([OneDnnLinear], HalfLinear), ([OneDnnLinear, HalfLinear], PlainLinear)]
+    ("broken", "kind"), [([OneDnnLinear], HalfLinear), ([OneDnnLinear, HalfLinear], PackedLinear)]
 )
 def test_a_kernel_that_does_not_work_gives_way_to_the_next(pretend, broken, kind):
     pretend(ZEN_5, *broken)

@@ -14,7 +14,7 @@ from triton_omni.bagel.linear.packed import (
     BlockedHalfLinear,
     HalfLinear,
     OneDnnLinear,
-    PlainLinear,
+    PackedLinear,
     WidenedLinear,
 )
 from triton_omni.bagel.linear.quantised import Fp8Linear, Int7Linear, Int8Linear
@@ -28,7 +28,7 @@ KINDS = [
     (None, BF16, 1e-2),
     (OneDnnLinear, F32, 1e-6),
     (OneDnnLinear, BF16, 1e-2),
-    (PlainLinear, F32, 1e-6),
+    (PackedLinear, F32, 1e-6),
     (HalfLinear, BF16, 1e-2),
     (WidenedLinear, BF16, 2e-3),
     (Int8Linear, BF16, 0.015),

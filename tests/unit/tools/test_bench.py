@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from tests.support import small
 from triton_omni import Overloaded
 from triton_omni.bagel.linear import Linear
-from triton_omni.bagel.linear.packed import OneDnnLinear, PlainLinear
+from triton_omni.bagel.linear.packed import OneDnnLinear, PackedLinear
 from triton_omni.cli.bench import bench
 from triton_omni.device import copies
 from triton_omni.settings import parse_settings
@@ -40,7 +40,7 @@ def test_a_share_is_of_the_best_rate_in_either_dtype(dtype, bfloat16_rates, best
     assert [figure.ratio for figure in figures] == pytest.approx([flops / 0.25 / best, flops / 0.4 / best])
 
 
-@pytest.mark.parametrize("winner", [(OneDnnLinear, 30), (OneDnnLinear, 10), (PlainLinear, 30)])
+@pytest.mark.parametrize("winner", [(OneDnnLinear, 30), (OneDnnLinear, 10), (PackedLinear, 30)])
 def test_the_rate_is_the_best_call_of_any_layout_and_size(winner, monkeypatch):
     now, seldom_fast = [0.0], cycle([0.02, 0.02, 0.001])
 
@@ -48,7 +48,7 @@ def test_the_rate_is_the_best_call_of_any_layout_and_size(winner, monkeypatch):
         now[0] += len(rows) * (next(seldom_fast) if (type(linear), len(rows)) == winner else 0.01)
 
     monkeypatch.setattr(Linear, "product", product)
-    monkeypatch.setattr(limits, "native_kernels", lambda *_: [OneDnnLinear, PlainLinear])
+    monkeypatch.setattr(limits, "native_kernels", lambda *_: [OneDnnLinear, PackedLinear])
     monkeypatch.setattr(copies, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     rate = limits.linear_rate(small.CONFIG.transformer, 30, torch.device("cpu"), torch.float32)
     assert rate == pytest.approx(2 * 128 * 200 / 0.001)

@@ -1,6 +1,7 @@
 """A CPU's kernels for projections. Each stores the weight once, in the layout that it reads."""
 
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ _own = threading.local()  # in one process, both stages multiply by the text exp
 
 
 class PackedLinear(Linear):
+    """The base of all kernels. It runs PyTorch's own `linear`, and so is also the last resort."""
+
     @staticmethod
     def can_hold(weight: Tensor) -> bool:
         return True
@@ -28,14 +31,7 @@ class PackedLinear(Linear):
         del linear.weight
 
     def _pack(self, weight: Tensor) -> None:
-        raise NotImplementedError
-
-
-class PlainLinear(PackedLinear):
-    """PyTorch's own `linear`, which is the last resort."""
-
-    def _pack(self, weight: Tensor) -> None:
-        self._packed = weight
+        self._packed: Any = weight  # each kernel has its own type
 
     def _multiply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self._packed, self.bias)
@@ -88,7 +84,7 @@ class BlockedHalfLinear(HalfLinear):
         return y
 
 
-class WidenedLinear(PlainLinear):
+class WidenedLinear(PackedLinear):
     """Widens bfloat16 weights to float32 at each call, for PyTorch's BLAS. It pays only on many rows."""
 
     def most_rows(self, device: torch.device) -> int | None:

@@ -17,7 +17,6 @@ from triton_omni.bagel.linear.packed import (
     HalfLinear,
     OneDnnLinear,
     PackedLinear,
-    PlainLinear,
     WidenedLinear,
 )
 from triton_omni.bagel.linear.quantised import Fp8Linear, Int7Linear, Int8Linear
@@ -37,8 +36,6 @@ _PROBE_TOLERANCE = 0.1  # above any format's rounding, and far below a wrong res
 def tune(linear: Linear, quantize: str | None = None, tokens: TokenKind = "text") -> None:
     """Move `linear` to its kernel. Afterwards it cannot be trained or saved."""
     device, dtype = linear.weight.device, linear.weight.dtype
-    if device.type == "meta":
-        return
     for kind in _candidates(device, dtype, quantize, tokens):
         if _works(kind.take_over, device, dtype) and kind.can_hold(linear.weight):
             kind.take_over(linear)
@@ -55,7 +52,7 @@ def has_fp8(device: torch.device) -> bool:
 def native_kernels(device: torch.device, dtype: torch.dtype) -> list[type[PackedLinear]]:
     """List the kernels that multiply in `dtype` itself, without converting the weight."""
     packs = device.type == "cpu" and _works(OneDnnLinear.take_over, device, dtype)
-    return [OneDnnLinear, PlainLinear] if packs else [PlainLinear]
+    return [OneDnnLinear, PackedLinear] if packs else [PackedLinear]
 
 
 def _candidates(
