@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support.image_forms import BASE64, PNG, oriented
 from tests.support.small import as_file, edit, noise_image
-from tests.unit.runtime.test_placement import MOONCAKE
+from tests.unit.settings.test_placement import MOONCAKE
 from triton_omni import InvalidArgument, Pipeline, SetupError, StageFailed
 from triton_omni.coordinator.image_decoder import ImageDecoder
 
