@@ -24,10 +24,9 @@ MODEL_FLAGS = ["--model=/model"] if MODEL else []
 class Container(Server):
     def __init__(self, engine):
         self._engine = engine
-        super().__init__("--host=127.0.0.1", "--drain-timeout-s=300", *MODEL_FLAGS)
-
-    def command(self):
-        return self._engine.server_command(MOUNT)
+        super().__init__(
+            "--host=127.0.0.1", "--drain-timeout-s=300", *MODEL_FLAGS, command=engine.server_command(MOUNT)
+        )
 
     def send_sigterm(self):
         self._engine.send_sigterm(self.process)
