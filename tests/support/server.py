@@ -27,8 +27,10 @@ START_S = 300  # for a server or a group of ranks; two slow, shared cores take u
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # A server binds its ports seconds after they are chosen. So they come from below the range that the kernel
-# deals out, and from a stretch that a worker started just before or after this one does not use.
-_first_port = 12_000 + os.getpid() % 40 * 500
+# deals out, and from a stretch that no other worker of this run uses.
+_worker = os.environ.get("PYTEST_XDIST_WORKER")  # such as gw0
+_stretch = os.getppid() + int(_worker[2:]) if _worker else os.getpid()
+_first_port = 12_000 + _stretch % 40 * 500
 _ports = itertools.cycle(range(_first_port, _first_port + 500))
 
 
