@@ -47,7 +47,7 @@ def test_an_empty_variable_does_not_leave_the_routes_open():
 )
 def test_a_key_that_is_left_blank_in_the_file_is_pointed_out(tmp_path, line, variable, warns):
     (config := tmp_path / "config.yaml").write_text(f"model: /no/such\n{line}")
-    ports = zip(("openai", "http", "grpc", "metrics"), free_port_flags(4), strict=True)
+    ports = zip(("openai", "http", "grpc", "metrics"), free_ports(4), strict=True)
     flags = [f"--config={config}", *(f"--{name}-port={port}" for name, port in ports)]
     run = CliRunner().invoke(serve, flags, env={"TRITON_OMNI_API_KEY": variable})
     assert "/no/such" in str(run.exception)
