@@ -3,6 +3,7 @@
 The first test needs the server while it starts, and the last one stops it.
 """
 
+import contextlib
 import os
 
 import psutil
@@ -35,9 +36,19 @@ def origin(starting_server):
     return starting_server.url
 
 
+def triton_with_all_its_models(launcher):
+    """Until it has started them it runs short commands, whose zombies would pass for dead models."""
+    with contextlib.suppress(psutil.Error):
+        for triton in launcher.children():
+            stubs = [child.name().startswith("triton_python") for child in triton.children()]
+            if stubs == [True] * 6:
+                return triton
+    return None
+
+
 def test_keys_while_the_model_loads(new_page, starting_server):
     page, launcher = new_page, psutil.Process(starting_server.process.pid)
-    with suspended(wait_until(launcher.children, 120, "Triton's start")[0]):
+    with suspended(wait_until(lambda: triton_with_all_its_models(launcher), 120, "Triton's start")):
         assert "default-src 'none'" in page.goto(starting_server.url).headers["content-security-policy"]
         enter_key(page, "two words")
         expect(page.locator("#key-error")).to_contain_text("no spaces")
