@@ -26,7 +26,7 @@ from triton_omni.cli.server import health
 EXPLICIT = "--model-control-mode=explicit"
 REQUEST = {"text_input": "a cat", "seed": 1, "num_inference_steps": 3, "width": 64, "height": 64}
 SAVES = 'kv_transfers_total{direction="save"}'
-SLOW_POLLS = "from triton_omni.rpc import endpoint\nendpoint.POLL_WAIT_S = 2\n"
+SLOW_POLLS = "from triton_omni.rpc import server\nserver.POLL_WAIT_S = 2\n"
 A_LATER_PROTOCOL = """
 import msgspec
 from triton_omni.rpc import wire
