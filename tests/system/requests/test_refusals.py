@@ -56,7 +56,7 @@ WRONG = [
     ({"images": [PNG] * 9}, "images is 9 files: the limit, max_images, is 8"),
     ({"images": [PNG, "not a picture"]}, "images[1] is b'not a picture': must be a PNG, JPEG or WebP"),
     ({"images": [""]}, "images[0] is b''"),
-    ({"images": [as_file(noise_image(), "JPEG2000")]}, "is a JPEG 2000 file: must be a PNG, JPEG or WebP"),
+    ({"images": [as_file(noise_image(), "JPEG2000")]}, "must be a PNG, JPEG or WebP file (or GIF"),
     ({"images": ["http://127.0.0.1:9/cat.png"]}, "the server fetches no URL"),
     ({"images": [__file__]}, "must be a PNG, JPEG or WebP"),
     ({"images": [PNG[:20]]}, "images[0] is damaged"),
