@@ -52,7 +52,7 @@ def guided_step(config: BagelConfig, kernels: Kernels, side: int, *, fp8: bool, 
         gen, cfg_text = make_branch_kvs(model, [([prompt], _PROMPT_TOKENS), ([], 0)], patches)
         make_pass = PassGraphs.on(GPU, step_tokens(config) if graphs else 0).make_pass
         denoiser = Denoiser(job, model, {"gen": gen, "cfg_text": cfg_text}, make_pass)
-        with mock.patch.object(denoiser, "_times", times):
+        with mock.patch.object(denoiser.stepper, "times", times):
             for step in range(3 if graphs else 1):
                 with counting(gen.cache) as counts:
                     denoiser.advance(range(step, step + 1))

@@ -19,7 +19,11 @@ _OWN_HEADER = re.compile(r"connection|content-(length|type)|te|transfer-encoding
 _HTTPS, _GRPCS, _GRPC = ("http", True), ("grpc", True), ("grpc", False)
 _ADVICE = (
     ("local issuer|self.signed", (_HTTPS, _GRPCS), "give the CA file of the certificate's issuer"),
-    ("WRONG_VERSION|UNEXPECTED_EOF|Handshake read failed", (_HTTPS, _GRPCS), "that port may have no TLS"),
+    (
+        r"WRONG_VERSION|UNEXPECTED_EOF|\(EOF\)|Handshake read failed",
+        (_HTTPS, _GRPCS),
+        "that port may have no TLS",
+    ),
     ("closed connection without response", (_HTTPS,), "if that is the gRPC port, use grpcs://"),
     (r"no connection \(.*(Socket closed|reset by peer)", (_GRPC,), "if that port has TLS, use grpcs://"),
 )

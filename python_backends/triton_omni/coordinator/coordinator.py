@@ -99,7 +99,8 @@ class Coordinator:
                     raise _no_thread(error) from None
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         except RequestError as error:
-            self._fail(job, modality, error, emit)
+            count_failure(self._metrics, job.request_id, modality, error)
+            emit(Failed.of(job.id, error))
 
     def abort(self, job_id: str) -> None:
         with self._lock:
@@ -149,11 +150,12 @@ class Coordinator:
         except Exception as error:
             self.abort(job.id)
             wait(running)
-            self._leave(samples)
             failure = (
                 error if isinstance(error, RequestError) else blame("coordinator", error, job.request_id)
             )
-            self._fail(job, modality, failure, emit)
+            for context in self._leave(samples):
+                count_failure(self._metrics, context.request_id, modality, failure)
+            emit(Failed.of(job.id, failure))
 
     def _plan(
         self, checked: intake.CheckedRequest, samples: list[RequestContext]
@@ -173,11 +175,8 @@ class Coordinator:
     def _enqueue(self, samples: list[RequestContext], plans: list[RequestPlan]) -> None:
         """After this nothing is refused, so the first `queued` event speaks for all samples."""
         plan, lease, replicas = plans[0], self._lease_for(plans[0]), self._stages.dit_replicas()
-        names, priority, admission = (
-            [context.id for context in samples],
-            plan.request.priority,
-            self._admission,
-        )
+        names, priority = [context.id for context in samples], plan.request.priority
+        admission = self._admission
         with self._lock:
             if plan.drawing:
                 deadline, now = samples[0].deadline, time.monotonic()
@@ -196,11 +195,13 @@ class Coordinator:
         outputs = sum(output_sizes(plan, plan.drawing).values()) if plan.drawing else 0
         return self._config.transformer.kv_bytes(tokens, self._settings.value_bytes) + sources + outputs
 
-    def _leave(self, samples: list[RequestContext]) -> None:
+    def _leave(self, samples: list[RequestContext]) -> list[RequestContext]:
+        """Free the places and leases of those that are still admitted, and return them."""
         with self._lock:
-            leaving = [context.id for context in samples if self._contexts.pop(context.id, None)]
-            granted = [each for name in leaving for each in self._admission.leave(name)]
-            self._admission_changed([name for name in granted if name not in leaving])
+            leaving = [context for context in samples if self._contexts.pop(context.id, None)]
+            granted = [name for context in leaving for name in self._admission.leave(context.id)]
+            self._admission_changed([name for name in granted if name in self._contexts])
+        return leaving
 
     def _count_success(self, context: RequestContext, modality: str, sample: Sample) -> None:
         timings_ms = sample.info["timings_ms"]
@@ -209,10 +210,6 @@ class Coordinator:
             if milliseconds:
                 self._metrics.record(Metric.STAGE_LATENCY_SECONDS, milliseconds / 1000, stage=phase)
         _log.info("request %s: %s in %.0f ms", context.request_id, modality, timings_ms["total"])
-
-    def _fail(self, job: RequestJob, modality: str, error: RequestError, emit: Emit) -> None:
-        count_failure(self._metrics, job.request_id, modality, error)
-        emit(Failed.of(job.id, error))
 
     # A sample's thread
 

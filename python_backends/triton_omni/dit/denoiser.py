@@ -28,10 +28,9 @@ class Denoiser:
         self._model, self._guidance, self._contexts = model, job.guidance, contexts
         self._lora = job.lora
         self.steps, self._step_cache = job.time_points - 1, job.step_cache
-        self._times = schedule(job.time_points, job.timestep_shift)
         noise = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
-        self.stepper = Stepper(noise, self._times)
-        self._times_on_device = upload(self._times, device)
+        self.stepper = Stepper(noise, schedule(job.time_points, job.timestep_shift))
+        self._times_on_device = upload(self.stepper.times, device)
         rows, columns = (side // config.latent_stride for side in reversed(job.size))
         self._places = model.latent_positions(rows, columns)
         self._passes: dict[tuple[BranchKv, ...], SpanPass] = {}
@@ -45,7 +44,7 @@ class Denoiser:
 
     def advance(self, turn: range) -> None:
         for step in turn:
-            now = float(self._times[step])
+            now = float(self.stepper.times[step])
             if step == turn.start:
                 velocities = self._compute(step)
                 if self._step_cache:
@@ -55,7 +54,7 @@ class Denoiser:
             self.stepper.step(step, combine(velocities, self._guidance))
 
     def _branches(self, step: int) -> Sequence[str]:
-        return branches_at(self._times[step], self._guidance)
+        return branches_at(self.stepper.times[step], self._guidance)
 
     def _compute(self, step: int) -> dict[str, Tensor]:
         model, contexts = self._model, {name: self._contexts[name] for name in self._branches(step)}

@@ -8,11 +8,11 @@ class Stepper:
 
     def __init__(self, noise: Tensor, times: Tensor) -> None:
         """`times` run from 1, which is noise, to 0. They are on the host."""
-        self.latent, self._times = noise, times
+        self.latent, self.times = noise, times
         self._velocity, self._time = noise, 0.0  # of the last update
 
     def step(self, index: int, velocity: Tensor) -> None:
-        now, then = self._times[index : index + 2]
+        now, then = self.times[index : index + 2]
         self.latent = self.latent - velocity * float(now - then)
         self._velocity, self._time = velocity, float(then)
 

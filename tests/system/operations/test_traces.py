@@ -87,12 +87,11 @@ def test_the_openai_port_passes_the_trace_and_the_request_id_on(server, collecto
         headers = {**headers, "tracestate": "vendor=1", "X-Request-Id": "order-17"}
         server.sdk.images.generate(prompt="a cat", n=2, extra_body=QUICK, extra_headers=headers)
 
-    caller, spans = collector.trace(draw, requests=2)
-    requests = [span for span in spans if span.name == "request"]
-    assert sorted(span.attributes["request_id"] for span in requests) == ["order-17-0", "order-17-1"]
-    for request in requests:
-        assert ancestors(request, spans) == ["bagel_stream", "InferRequest", caller]
-        assert "dit denoise" in [span.name for span in spans if span.parent == request.id]
+    caller, spans = collector.trace(draw)
+    (request,) = [span for span in spans if span.name == "request"]
+    assert request.attributes["request_id"] == "order-17"
+    assert ancestors(request, spans) == ["bagel_stream", "InferRequest", caller]
+    assert [span.name for span in spans if span.parent == request.id].count("dit denoise") == 2
 
 
 @pytest.mark.parametrize("value", ["nonsense", "caf\xe9", "a\tb", "0" * 20_000])
