@@ -75,6 +75,6 @@ def record_counts(metrics: Metrics, counts: Iterable[Count]) -> None:
 
 
 def count_failure(metrics: Metrics, request_id: str, modality: str, error: RequestError) -> None:
-    """Count and log a failed request. Call this once for each request, wherever it ends."""
+    """Count and log a failed request. Each admitted sample counts as a request of its own."""
     metrics.record(Metric.REQUESTS_TOTAL, modality=modality, outcome=error.code)
     _log.info("request %s: %s", request_id, error)

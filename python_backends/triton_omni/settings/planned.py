@@ -1,12 +1,20 @@
 """The settings, together with the budgets that the memory plan has computed."""
 
+import re
 from typing import Annotated
 
-from pydantic import Field, InstanceOf, NonNegativeInt
+from pydantic import AfterValidator, Field, InstanceOf, NonNegativeInt
 
 from triton_omni.settings import LIST, Settings
 
-_Cap = Annotated[str, Field(pattern="^(ar|dit)@cuda:[0-9]+=[0-9]+$")]
+
+def _checked_caps(caps: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"((ar|dit)@cuda:[0-9]+=[0-9]+)?", cap) for cap in caps):
+        raise ValueError("must be like dit@cuda:0=30000000000")
+    return tuple(filter(None, caps))
+
+
+_Caps = Annotated[tuple[str, ...], AfterValidator(_checked_caps), LIST]
 
 
 class PlannedSettings(Settings):
@@ -15,7 +23,7 @@ class PlannedSettings(Settings):
     resident_tokens: NonNegativeInt | None = None
     held_tokens: NonNegativeInt | None = None
     graph_tokens: NonNegativeInt | None = None  # only a plan knows whether there is memory for CUDA graphs
-    memory_caps: Annotated[tuple[_Cap, ...], LIST] = ()  # STAGE@DEVICE=BYTES for each process on a shared GPU
+    memory_caps: _Caps = ()  # STAGE@DEVICE=BYTES for each process on a shared GPU
     fallback: InstanceOf[Settings] | None = Field(None, exclude=True)  # if `auto`'s engine does not start
 
     @classmethod

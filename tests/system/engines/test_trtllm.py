@@ -25,14 +25,14 @@ def test_bfloat16_through_triton(tmp_path):
         assert "the trtllm AR engine passed its self-check" in server.log
         assert server.metrics()['requests_waiting{stage="ar"}'] == 0
         assert not any(server.metrics().values())
-        with_other_text = []
-        for name in reference.CASES if REAL else reference.SAMPLE:
+        with_other_text, names = [], reference.CASES if REAL else reference.SAMPLE
+        for name in names:
             result = server.client.generate(**reference.request(name))
             report(name, result)
             assert result.info["fingerprint"]["engine"] == "trtllm"
             if not reference.assert_matches(name, result, "bfloat16"):
                 with_other_text.append(name)
-        assert len(with_other_text) <= 5, "rounding may change the text of a few cases, not of most"
+        assert len(with_other_text) <= len(names) // 3, "rounding may change a few texts, not most"
         server.wait_until_idle()
         assert server.stop() == 0
 

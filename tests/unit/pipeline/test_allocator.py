@@ -54,5 +54,6 @@ def test_segments_do_not_grow_where_addresses_are_limited(calls, monkeypatch):
 
 
 def test_a_cap_that_was_edited_wrongly_is_named():
-    with pytest.raises(SetupError, match=r"memory_caps\[0\] is 'dit@cuda:0=30GB': .*pattern"):
+    with pytest.raises(SetupError, match=r"memory_caps is .*dit@cuda:0=30GB.*: must be like"):
         PlannedSettings.parse({"memory_caps": "dit@cuda:0=30GB"})
+    assert PlannedSettings.parse({"memory_caps": ""}).memory_caps == ()

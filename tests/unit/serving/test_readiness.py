@@ -79,7 +79,7 @@ def test_a_server_is_ready_until_it_is_told_to_drain(
     stand_in: SimpleNamespace, tmp_path: Path, reporter: tuple[str, str]
 ) -> None:
     asked, told = model_in(tmp_path, *reporter), model_in(tmp_path, "stages", "Dit")
-    told._stages = {"dit": mock.Mock(**{"endpoint.busy": True})}
+    told._stages = {"dit": mock.Mock(busy=True)}
     told._control(Instruction())
     assert asked.is_ready() is True  # Triton takes nothing but a bool
     assert told._control(Instruction(refuse_new=Failure.of(Overloaded("shutting down")))).busy
