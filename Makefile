@@ -18,7 +18,8 @@ FRONT_END_TESTS ?= tests/smoke tests/system/faults/test_drain.py \
 TESTS ?= tests/smoke tests/integration tests/unit
 # tests/support/scheduling.py groups the tests by their server, and sorts the groups.
 GROUPED := --dist loadgroup --no-loadscope-reorder --durations 25
-TWO_WORKERS := --numprocesses 2 $(GROUPED)
+# Tests often wait for a server or a time limit, so there are more workers than cores.
+WORKERS := --numprocesses 3 $(GROUPED)
 CLUSTER := $(if $(CI)$(filter 0,$(shell id -u)),test-cluster)
 
 .PHONY: setup demo playground lint configs test test-system test-cluster test-all cluster-setup transfers
@@ -75,33 +76,32 @@ playground: $(READY)
 	$(BIN)/triton-omni serve --openai-port 8080 $(SERVE_FLAGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(TESTS) $(TWO_WORKERS)
+	$(BIN)/python -m pytest $(TESTS) $(WORKERS)
 
-# These often wait for a time-out or an unload, so four workers keep two cores busy.
+# These wait longest, for time-outs and unloads.
 test-system: $(READY) $(PERF_ANALYZER) $(LITELLM) $(TENSORRT)
 	$(BIN)/python -m pytest tests/system --numprocesses 4 $(GROUPED)
 
-# Each tier that waits runs beside one that only computes. With CI set, root is required.
-# gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. Its part `served` has run in test-system,
+# The GPU checks only compute, so they run beside the tiers that often wait. With CI set, root is required.
+# gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. Its part `served` runs in test-system,
 # `neighbours` has run in test, and `fused` stands for the four parts that time.
 test-all: test
-	$(MAKE) --jobs 2 test-system gpu-budget
 	$(if $(CLUSTER),,@echo "test-cluster is left out: it needs root")
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 $(CLUSTER) gpu-check \
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-system gpu-budget gpu-check $(CLUSTER) \
 		GPU_CHECK_FLAGS="--skip served neighbours plain fp8 int8 --time-scale 3 $(GPU_CHECK_FLAGS)"
 	@if $(PYTHON) -m pip show --quiet tensorrt-llm 2>/dev/null; then $(MAKE) gpu-test; \
 		else echo "gpu-test is left out: it needs TensorRT-LLM"; fi
 
 # Hosts are network namespaces, so these two need root. With CI set, a test that cannot run fails.
 test-cluster: cluster-setup
-	CI=true $(BIN)/python -m pytest tests/cluster $(TWO_WORKERS)
+	CI=true $(BIN)/python -m pytest tests/cluster $(WORKERS)
 
 transfers: cluster-setup
 	$(BIN)/python -m tests.cluster.transfers
 
 # Triton 2.73's HTTP, gRPC and metrics front ends on the bundled core. It needs micromamba, so CI leaves it out.
 test-front-ends: $(READY) $(FRONT_ENDS)
-	$(BIN)/python -m tests.system.front_ends $(dir $(FRONT_ENDS)) $(FRONT_END_TESTS) $(TWO_WORKERS)
+	$(BIN)/python -m tests.system.front_ends $(dir $(FRONT_ENDS)) $(FRONT_END_TESTS) $(WORKERS)
 
 # Builds the CPU image and draws with it. It takes minutes, so neither `make test` nor CI runs it.
 image-test: $(READY)
@@ -120,8 +120,8 @@ else
 endif
 
 gpu-budget: $(READY)
-	TRITON_INTERPRET=0 nice -n 5 $(BIN)/python -m build_scripts.gpu_budget
-	TRITON_INTERPRET=0 nice -n 5 $(BIN)/python -m build_scripts.gpu_budget.memory
+	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget
+	TRITON_INTERPRET=0 $(BIN)/python -m build_scripts.gpu_budget.memory
 
 # Not in .venv: TensorRT-LLM comes with the GPU image's own Python and torch.
 gpu-test:

@@ -13,10 +13,10 @@ _SHARING_FOLDERS = {"system/openai", "system/openai/playground", "system/operati
 # Long groups start first, so that no core waits for one of them at the end.
 _LONGEST_FIRST = [
     _SHARED,
+    "system/installation/test_gpu_kit.py",
     "system/parallel/test_ranks.py",
     "system/openai",
     "system/faults",
-    "system/installation/test_gpu_kit.py",
     "system/engines/test_trtllm.py",
     "system/operations",
     "system/replicas",
