@@ -20,7 +20,6 @@ TESTS ?= tests/smoke tests/integration tests/unit
 GROUPED := --dist loadgroup --no-loadscope-reorder --durations 25
 # Tests often wait for a server or a time limit, so there are more workers than cores.
 WORKERS := --numprocesses 3 $(GROUPED)
-CLUSTER := $(if $(CI)$(filter 0,$(shell id -u)),test-cluster)
 
 .PHONY: setup demo playground lint configs test test-system test-cluster test-all cluster-setup transfers
 .PHONY: gpu-kit gpu-check gpu-budget gpu-test image-test perf soak tensorrt-setup test-front-ends
@@ -82,13 +81,13 @@ test: $(READY)
 test-system: $(READY) $(PERF_ANALYZER) $(LITELLM) $(TENSORRT)
 	$(BIN)/python -m pytest tests/system --numprocesses 4 $(GROUPED)
 
-# The GPU checks only compute, so they run beside the tiers that often wait. With CI set, root is required.
+# The GPU checks only compute, so they run beside the system tests, which wait. With CI set, root is required.
 # gpu-check runs tests/gpu, in Triton's interpreter if there is no GPU. Its part `served` runs in test-system,
 # `neighbours` has run in test, and `fused` stands for the four parts that time.
-test-all: test
-	$(if $(CLUSTER),,@echo "test-cluster is left out: it needs root")
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-system gpu-budget gpu-check $(CLUSTER) \
+test-all: test $(PERF_ANALYZER) $(LITELLM) $(TENSORRT)
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-system gpu-budget gpu-check \
 		GPU_CHECK_FLAGS="--skip served neighbours plain fp8 int8 --time-scale 3 $(GPU_CHECK_FLAGS)"
+	$(if $(CI)$(filter 0,$(shell id -u)),$(MAKE) test-cluster,@echo "test-cluster is left out: it needs root")
 	@if $(PYTHON) -m pip show --quiet tensorrt-llm 2>/dev/null; then $(MAKE) gpu-test; \
 		else echo "gpu-test is left out: it needs TensorRT-LLM"; fi
 

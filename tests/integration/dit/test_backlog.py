@@ -16,7 +16,9 @@ from triton_omni.rpc.cluster.replica_pool import ReplicaPool
 
 
 def test_the_autoscaler_sees_the_job_that_waits_behind_another_fronts(rig, small_checkpoint):
-    replica = SimpleNamespace(submit=rig.dit.submit, abort=rig.dit.abort, unavailable=None, other_jobs=0)
+    replica = SimpleNamespace(
+        name="only", submit=rig.dit.submit, abort=rig.dit.abort, unavailable=None, other_jobs=0
+    )
     inputs = {name: value for name, value in ENDLESS_PICTURE.items() if name != "images"}
     readings = {"front": [Readings(), Readings()], "dit": [rig.metrics]}
     for index, metrics in enumerate(readings["front"]):
