@@ -33,7 +33,11 @@ _PLAYGROUND = Path(__file__).resolve().parent / "playground"
 
 
 def create_app(
-    settings: Settings, channel: TritonChannel, ready: threading.Event, metrics: Metrics
+    settings: Settings,
+    channel: TritonChannel,
+    ready: threading.Event,
+    stop: threading.Event,
+    metrics: Metrics,
 ) -> Starlette:
     checkpoint = open_checkpoint(settings, quiet=True)
     card, triton = _model_card(settings, checkpoint), backend.Backend(channel, settings.name)
@@ -43,7 +47,7 @@ def create_app(
 
     def require_ready() -> None:
         if not ready.is_set():
-            raise unavailable(channel.outage or "the server is starting, restarting or shutting down")
+            raise _not_ready(stop.is_set(), channel.outage)
 
     async def list_models(request: Request) -> Response:
         require_ready()
@@ -93,6 +97,14 @@ def create_app(
     ]
     kinds = (ApiError, HTTPException, ClientDisconnect, RecursionError, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, refuse))
+
+
+def _not_ready(stopping: bool, outage: str | None) -> ApiError:
+    """`state` tells a client whether this server is worth waiting for."""
+    state = "draining" if stopping else "restarting" if outage else "starting"
+    error = unavailable("the server is shutting down" if stopping else outage or "the server is starting")
+    error.body["error"]["state"] = state
+    return error
 
 
 def _model_card(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def serve_routes(
     for status in STATUSES:  # An alert cannot see the first increase of a counter that is new.
         metrics.record(Metric.OPENAI_ERRORS_TOTAL, 0, status=str(status))
     channel = TritonChannel(grpc_target(settings, triton_args), read_triton_args(triton_args))
-    app = create_app(settings, channel, ready, metrics)
+    app = create_app(settings, channel, ready, stop, metrics)
     on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     api_key = settings.api_key.get_secret_value() if settings.api_key else None
     guarded = AccessControl(app, api_key, on_loopback, settings.allowed_origin, metrics)
