@@ -25,8 +25,8 @@ from triton_omni.api.request import parse_request
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
-from triton_omni.coordinator.generation import output_sizes
-from triton_omni.coordinator.plan import Planner, Thought
+from triton_omni.coordinator.plan import Thought
+from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.span_tree import ImageSpan, SpanTree, TextSpan
 from triton_omni.dit.guidance import branches_at, schedule
 from triton_omni.jobs.ticket import Blob
@@ -87,7 +87,7 @@ def jobs_of(inputs, sources):
     planner = Planner(BAGEL_7B, EqualTexts(Checkpoint(demo.CHECKPOINT)), CONFIG.context, "the context")
     plan = planner.plan(parse_request({"text_input": "", "max_tokens": DECODED_TOKENS, **inputs}), sources)
     tree, thought = SpanTree(plan.branches), None
-    if Thought(0) in plan.rounds:
+    if Thought(0) in plan.first_round.actions:
         thought = tree.extend("gen", TextSpan((0,) * plan.max_tokens, "thought"))
         tree.extend("gen", TextSpan((0, 0), "thought"))
     tokens = [span.tokens for span in tree.spans]
@@ -121,7 +121,7 @@ def jobs_of(inputs, sources):
     for moment in schedule(plan.request.num_inference_steps, plan.request.timestep_shift)[:-1]:
         distinct = {tuple(tree.branches[name]) for name in branches_at(moment, drawing.guidance)}
         gpu_s += sum(pass_s(patches, patches + length(path)) for path in distinct)
-    picture = "picture", sum(output_sizes(plan, drawing).values())
+    picture = "picture", sum(plan.output_sizes(drawing).values())
     yield Job("dit", texts(range(len(tree.spans))), picture, gpu_s)
     yield Job("coordinator", ("picture",), None)
 

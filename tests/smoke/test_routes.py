@@ -89,8 +89,9 @@ def test_info_has_the_documented_fields_and_the_clients_id(small_server):
     assert info["branches"].keys() == {"gen", "cfg_text", "cfg_img"}
     assert info["usage"]["completion_tokens"] == 9
     assert info["finish_reason"] == "length"
-    assert list(info["timings_ms"]) == ["queue", "prefill", "decode", "transfer", "denoise", "vae", "total"]
-    assert all(info["timings_ms"][phase] > 0 for phase in ("prefill", "decode", "transfer", "denoise", "vae"))
+    phases = {"read", "prefill", "decode", "transfer", "denoise", "vae", "total"}
+    assert info["timings_ms"].keys() == {*phases, "queue", "preview"}
+    assert all(info["timings_ms"][phase] > 0 for phase in phases)
 
 
 def test_a_photograph_sent_with_curls_default_content_type_crashes_nothing(small_server):

@@ -88,7 +88,7 @@ class Call:
             self._outcome.set_exception(error)
 
     def _collect(self, responses):
-        text = ""
+        text = file = ""
         with contextlib.closing(responses):
             for response in responses:
                 if "error" in response:
@@ -96,11 +96,13 @@ class Call:
                 self.info = json.loads(response["info"])
                 self.events.append(self.info.get("event", "done"))
                 text += response["text_output"]
+                if self.events[-1] in ("image", "done"):
+                    file = response["image"] or file
                 if self.events[-1] == "preview":
                     self.previews[self.info["step"]] = base64.b64decode(response["image"])
                 if self.events[-1] == "done":
                     latent = np.array(response["latent"], np.float32).tobytes()
-                    return Bytes(text, base64.b64decode(response["image"]), latent)
+                    return Bytes(text, base64.b64decode(file), latent)
         raise ConnectionError("the stream ended without an answer")
 
     def _http(self):

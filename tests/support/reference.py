@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 FOLDER = Path(__file__).resolve().parents[1] / "reference"
 CHECKPOINT = FOLDER / "checkpoint"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "cases.json").read_bytes())}
+INTERLEAVED = {case["name"]: case for case in json.loads((FOLDER / "interleaved.json").read_bytes())}
 TRANSFER_CASES = [name for name in CASES if name.startswith("transfer_")]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.04}
 # For a test whose subject is not the model's maths: guidance, an edit after a thought, and a question.
@@ -28,7 +29,7 @@ _NEAR_TIES = {
 
 def request(name):
     """The keyword arguments of `generate` for a case."""
-    inputs = CASES[name]["request"]
+    inputs = (CASES | INTERLEAVED)[name]["request"]
     images = [(FOLDER / path).read_bytes() for path in inputs.get("images", [])]
     return {**inputs, "images": images, "return_latent": True}
 
@@ -37,6 +38,21 @@ def latent_error(name, latent):
     expected = load_file(FOLDER / "expected" / f"{name}.safetensors")["latent"]
     assert latent.shape == expected.shape
     return float(np.linalg.norm(latent - expected) / np.linalg.norm(expected))
+
+
+def assert_parts_match(name, result):
+    """Compare an interleaved answer in float32."""
+    expected, rounds = INTERLEAVED[name]["parts"], result.info["rounds"]
+    assert result.info["parts"] == ["text" if "text" in part else "image" for part in expected]
+    assert result.parts[::2] == [part["text"] for part in expected[::2]]
+    latents = np.split(result.latent, len(result.files) or 1)
+    for number, (ours, theirs) in enumerate(zip(result.parts[1::2], expected[1::2], strict=True)):
+        file = FOLDER / theirs["image"]
+        assert np.abs(np.asarray(ours, int) - np.asarray(Image.open(file), int)).max() <= 2
+        assert rounds[number]["branches"] == theirs["branches"]
+        # A later picture follows one that was rounded to 8 bits, so only the first has the usual tolerance.
+        if number == 0:
+            assert latent_error(file.stem, latents[0]) <= TOLERANCES["float32"]
 
 
 def assert_matches(name, result, dtype):

@@ -1,7 +1,7 @@
 """A request's inputs: their names, defaults and allowed values. `images` travel beside them."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import (
@@ -13,7 +13,7 @@ from pydantic import (
     ValidationError,
 )
 
-from triton_omni.api.errors import InvalidArgument
+from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.validation import explain, without_unset
 
 HEALTH = b"health"  # the `message` that asks a model whether it can serve
@@ -22,6 +22,7 @@ DEFAULT_PRIORITY = 3
 CACHE_SCOPE = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 RenormType = Literal["global", "channel", "text_channel"]
+Modality = Literal["image", "text", "interleaved"]
 ImageFormat = Literal["png", "jpeg", "webp"]
 
 
@@ -73,7 +74,7 @@ class Request(BaseModel):
 
     text_input: _Text = Field(description="The prompt, instruction or question.")
     messages: _Text = Field("", description="Earlier turns, as OpenAI chat JSON.")
-    modality: Literal["image", "text"] = Field("image", description="What to answer with.")
+    modality: Modality = Field("image", description="What to answer with.")
     negative_prompt: _Text = Field("", description="What the picture should be steered away from.")
     think: bool = Field(False, description="Let the model think before it answers or draws.")
     seed: _Seed | None = Field(None, description="Default, or -1: random.")
@@ -117,6 +118,16 @@ class Request(BaseModel):
     )
     priority: int = Field(0, ge=0, le=5, description="In the queue of pictures: 1 is first, 5 last, 0 is 3.")
     return_latent: bool = Field(False, description="Also return the final latent.")
+    max_pictures: _Count = Field(3, description="The most pictures of an interleaved answer.")
+    draw_marker: _Stop = Field("<image_start>", description="In such an answer, the text that asks for one.")
+
+    @property
+    def draws(self) -> bool:
+        return self.modality != "text"
+
+    @property
+    def interleaves(self) -> bool:
+        return self.modality == "interleaved"
 
     @property
     def cache_scope(self) -> tuple[str, ...]:
@@ -132,6 +143,26 @@ class Request(BaseModel):
 
 def parse_request(inputs: Mapping[str, object]) -> Request:
     try:
-        return Request.model_validate(without_unset(inputs, Request))
+        request = Request.model_validate(without_unset(inputs, Request))
     except ValidationError as error:
         raise InvalidArgument(explain(error, Request, "input")) from None
+    if request.interleaves:
+        _check_interleaved(request)
+    return request
+
+
+def modality_label(given: object, default: str = "image") -> str:
+    """The modality under which a request is counted, even if it is refused."""
+    return str(given) if given in get_args(Modality) else default
+
+
+def _check_interleaved(request: Request) -> None:
+    if request.think:
+        raise InvalidArgument(
+            "think must be off for an interleaved answer: give the model's own system prompt in messages"
+        )
+    for name, usual in ("kv_transfer_criteria", "special_token"), ("kv_transfer_token", "<|im_end|>"):
+        if (value := getattr(request, name)) not in (None, usual):
+            raise InvalidArgument(
+                f"{name} is {quote(value)}: must be {usual}, as an interleaved answer draws after whole texts"
+            )

@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+import base64
 import io
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,8 @@ from PIL import Image
 class Update:
     """News of the answer's part number `part`.
 
-    `event` is `queued` (behind `position` pictures), `text`, `step` (of `steps`) or `preview` (of `index`).
+    `event` is `queued` (behind `position` pictures), `text`, `step` (of `steps`), `preview` (of `index`) or
+    `image`, which is a finished picture of an interleaved answer.
     """
 
     event: str
@@ -23,7 +25,7 @@ class Update:
     steps: int = 0
     position: int = 0
     index: int = 0
-    image_bytes: bytes = field(default=b"", repr=False)  # a preview's file
+    image_bytes: bytes = field(default=b"", repr=False)  # the file of a preview or a picture
     part: int = 0
 
     @property
@@ -31,26 +33,56 @@ class Update:
         return _open(self.image_bytes)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    text: str
-    image_bytes: bytes = field(repr=False)  # the file; empty if there is no picture
-    latent: NDArray[np.float32] = field(repr=False)  # no rows unless `return_latent` was set
+    contents: tuple[str | bytes, ...]  # each part's text or file
+    latent: NDArray[np.float32]  # the pictures' rows in order, if `return_latent` was set
     info: dict[str, Any]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.contents if isinstance(part, str)]
+
+    @property
+    def files(self) -> list[bytes]:
+        return [part for part in self.contents if isinstance(part, bytes)]
+
+    @property
+    def image_bytes(self) -> bytes:
+        """The last picture's file, or no bytes if there is no picture."""
+        return files[-1] if (files := self.files) else b""
 
     @cached_property
     def image(self) -> Image.Image | None:
         return _open(self.image_bytes)
 
-    @property
+    @cached_property
     def parts(self) -> list[str | Image.Image]:
         """The answer's texts and pictures, in order."""
-        return [self.image if kind == "image" and self.image else self.text for kind in self.info["parts"]]
+        return [part if isinstance(part, str) else Image.open(io.BytesIO(part)) for part in self.contents]
+
+    def __repr__(self) -> str:
+        return f"Result(text={self.text!r}, info={self.info!r})"
 
 
 def to_update(info: dict[str, Any], text: str, file: bytes) -> Update:
     numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index", "part")}
     return Update(info["event"], text, image_bytes=file, **numbers)
+
+
+def content_part(part: str | bytes, image_format: str) -> dict[str, Any]:
+    """Spell a text or a picture's file as OpenAI's chat does, which `messages` reads too."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": data_url(part, image_format)}}
+
+
+def data_url(file: bytes, image_format: str) -> str:
+    return f"data:image/{image_format};base64,{base64.b64encode(file).decode()}"
 
 
 def _open(file: bytes) -> Image.Image | None:

@@ -58,7 +58,7 @@ def generate(
     config: Path | None,
     **values: object,
 ) -> None:
-    """Run one request. Text goes to standard output, and a picture to a file."""
+    """Run one request. Text goes to standard output, and each picture to a file."""
     if text is None and like is None:
         raise click.UsageError("Missing argument 'TEXT'.")
     settings = take_settings(values)
@@ -69,21 +69,24 @@ def generate(
     inputs: dict[str, Any] = (recipe.request if recipe else {}) | typed
     request = parse_request(inputs)
     files = read_image_flags(sources)
-    if request.modality == "image" and output and output.suffix and "output_format" not in typed:
+    if request.draws and output and output.suffix and "output_format" not in typed:
         raise SetupError(f"cannot write {output}: end it in {', '.join(_FORMATS)}, or give --output-format")
-    if request.modality == "image" or output:
-        _check_writable(output or Path("bagel.png"))
+    if request.draws or output:
+        _check_writable(path := output or Path("bagel.png"))
+        if request.interleaves:
+            _check_writable(numbered(path, 1))
     server = choose_server(url, config, settings)
 
     with connect(server) as client, closing(_Display(shows_text=not as_json)) as display:
         result = client.generate(images=files, on_update=display.show, **inputs)
-    picture = metadata.embed(result, request, len(files)) if with_metadata else result.image_bytes
-    _save(picture, result, request, output)
+    pictures = metadata.embed(result, request, len(files)) if with_metadata else result.files
+    _save(pictures, result, request, output)
     if recipe and not recipe.has_the_model_of(result):
         other = "another model, adapter, precision, engine or set of kernels"
         click.echo(f"{like} was made by {other}, so this may differ", err=True)
     if as_json:
-        _print(json.dumps({**result.info, "text": result.text}) + "\n")
+        texts = {"texts": result.texts} if request.interleaves else {}
+        _print(json.dumps({**result.info, "text": result.text, **texts}) + "\n")
 
 
 class _Display:
@@ -96,7 +99,9 @@ class _Display:
         if update.text and self._shows_text:
             _print(printable(update.text) if sys.stdout.isatty() else update.text)
             self._line_is_open = True
-        if update.event == "step":
+        if update.event == "image":  # the next text begins on a new line, and the next picture has a new bar
+            self.close()
+        elif update.event == "step":
             bar = self._open_bar()
             if bar.total is None:  # restart the clock, so that the time in the queue does not count
                 bar.bar_format, bar.desc = None, "denoising"
@@ -115,7 +120,8 @@ class _Display:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if self._line_is_open:
+        line_is_open, self._bar, self._line_is_open = self._line_is_open, None, False
+        if line_is_open:
             _print("\n")
 
 
@@ -134,12 +140,17 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
-def output_files(path: Path, content: bytes, result: Result) -> dict[Path, bytes]:
-    """Return an output's files in the order in which to write them: any latent comes first."""
+def numbered(path: Path, number: int) -> Path:
+    """Name a picture of an interleaved answer: `a.png` gives `a.1.png`, `a.2.png` and so on."""
+    return path.with_name(f"{path.stem}.{number}{path.suffix}")
+
+
+def latent_file(path: Path, result: Result) -> dict[Path, bytes]:
+    """Return the file that goes beside the output `path`, if the result has a latent."""
     if not len(result.latent):
-        return {path: content}
+        return {}
     np.save(latent := io.BytesIO(), result.latent)
-    return {Path(f"{path}.npy"): latent.getvalue(), path: content}
+    return {Path(f"{path}.npy"): latent.getvalue()}
 
 
 def _check_writable(path: Path) -> None:
@@ -147,9 +158,14 @@ def _check_writable(path: Path) -> None:
         raise SetupError(f"cannot write {path}: give a file in a folder that exists and is writable")
 
 
-def _save(picture: bytes, result: Result, request: Request, output: Path | None) -> None:
-    if not picture and output is None:
-        return
+def _save(pictures: list[bytes], result: Result, request: Request, output: Path | None) -> None:
     path = output or Path(f"bagel-{result.info['request_id']}.{request.output_format}")
-    write_in_place(output_files(path, picture or result.text.encode(), result))
-    click.echo(f"wrote {path} (seed {result.info['seed']})", err=True)
+    if request.interleaves:
+        files = {numbered(path, number): picture for number, picture in enumerate(pictures, 1)}
+    else:
+        files = {path: pictures[0] if pictures else result.text.encode()} if pictures or output else {}
+    write_in_place(latent_file(path, result) | files)
+    if files:
+        click.echo(f"wrote {', '.join(map(str, files))} (seed {result.info['seed']})", err=True)
+    elif request.draws:
+        click.echo(f"the answer has no picture (seed {result.info['seed']})", err=True)

@@ -41,11 +41,9 @@ class Recipe(msgspec.Struct, omit_defaults=True):
         return alike and same_weights(stored.get("weights", ""), current["weights"]) and not replaced
 
 
-def embed(result: Result, request: Request, source_count: int) -> bytes:
-    """Return the picture's file with its recipe inside, or no bytes if there is no picture."""
-    file, left_out = result.image_bytes, {*WITHOUT_EFFECT, "return_latent"}
-    if not file:
-        return file
+def embed(result: Result, request: Request, source_count: int) -> list[bytes]:
+    """Return each picture's file with the recipe of the whole answer inside."""
+    left_out = {*WITHOUT_EFFECT, "return_latent"}
     if request.kv_transfer_criteria is None:  # so that its default still follows `think` under `--like`
         left_out.add("kv_transfer_criteria")
     inputs = {name: value for name, value in result.info["request"].items() if name not in left_out}
@@ -53,10 +51,10 @@ def embed(result: Result, request: Request, source_count: int) -> bytes:
     recipe = Recipe(inputs, info["fingerprint"], source_count, bool(request.messages), info.get("lora"))
     text = json.dumps(msgspec.to_builtins(recipe)).encode("ascii")
     if request.output_format == "png":
-        return _into_png(file, text)
+        return [_into_png(file, text) for file in result.files]
     if request.output_format == "jpeg":
-        return _into_jpeg(file, text)
-    return _into_webp(file, text, inputs["width"], inputs["height"])
+        return [_into_jpeg(file, text) for file in result.files]
+    return [_into_webp(file, text, inputs["width"], inputs["height"]) for file in result.files]
 
 
 def read(path: Path, has_images: bool, has_messages: bool) -> Recipe:

@@ -5,7 +5,7 @@ Each sample of a request counts as a request of its own here, and has an id of i
 
 from collections.abc import Sequence
 
-from triton_omni.api.errors import InvalidArgument, Overloaded
+from triton_omni.api.errors import Overloaded
 from triton_omni.jobs.costs import Work
 from triton_omni.jobs.messages import Failure
 from triton_omni.jobs.picture_queue import ADMISSION_MARGIN, PictureQueue
@@ -72,12 +72,7 @@ class Admission:
         return {name: max(ahead, 0) for ahead, name in ranked if not self.pictures.has_started(name)}
 
     def reserve(self, job_id: str, size: int, priority: int = 0) -> list[str]:
-        """Ask for a whole tree's bytes at once. Return the requests that may now go ahead."""
-        if size > self._store_bytes:
-            raise InvalidArgument(
-                f"images, texts and, with think, max_tokens need {size} bytes of the KV store: "
-                f"the limit, kv_store_bytes, is {self._store_bytes}"
-            )
+        """Ask for a whole tree's bytes, which must fit the store. Return those who may now go ahead."""
         if not size:
             return [job_id]  # a plain chat stores nothing, so it waits behind no picture
         self._waiting[job_id] = size

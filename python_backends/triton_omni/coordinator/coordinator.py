@@ -6,31 +6,35 @@ deadline, and one failure ends them all. Each has its own thread and its own lea
 
 import itertools
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, as_completed, wait
 from contextlib import closing
 from functools import cache, partial
+from typing import get_args
 
 from triton_omni.api.conversation import ImagePart, TextPart
 from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, RequestError, StageFailed, blame
+from triton_omni.api.request import Modality, modality_label
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.admission import Admission
-from triton_omni.coordinator.generation import Generation, Stages, output_sizes
+from triton_omni.coordinator.generation import Generation, Stages
 from triton_omni.coordinator.image_decoder import ImageDecoder
 from triton_omni.coordinator.info import describe
-from triton_omni.coordinator.plan import Planner, RequestPlan
+from triton_omni.coordinator.lease import Leases
+from triton_omni.coordinator.plan import RequestPlan
+from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.progress import PartProgress
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle, SharedCache
 from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_keys import span_keys
-from triton_omni.coordinator.span_tree import ImageSpan, SpanTree
+from triton_omni.coordinator.span_tree import SpanTree
 from triton_omni.jobs import intake
+from triton_omni.jobs.costs import Work
 from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, RequestJob, Sample
 from triton_omni.kv.store import ABANDONED
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
@@ -56,6 +60,8 @@ class Coordinator:
             size_advice=f". {demo.NOTICE}" if checkpoint.folder == demo.CHECKPOINT else "",
             adapters={name: adapter.digest for name, adapter in checkpoint.adapters.items()},
         )
+        token_bytes = self._config.transformer.kv_bytes(1, settings.value_bytes)
+        self._leases = Leases(self._planner, token_bytes, store_bytes)
         self._fingerprint = {**checkpoint.identity(settings), "engine": settings.ar_engine}
         self._lock = threading.RLock()  # guards the next three
         self._admission = Admission(settings.max_requests, settings.max_image_requests, store_bytes)
@@ -65,7 +71,7 @@ class Coordinator:
         self.decoder = ImageDecoder(self._config, settings, remembers=self._cache.is_on)
         self._admission_changed([])
         # An alert cannot see the first increase of a counter that did not exist before.
-        for modality, outcome in itertools.product(("image", "text"), ("success", *ERRORS)):
+        for modality, outcome in itertools.product(get_args(Modality), ("success", *ERRORS)):
             metrics.record(Metric.REQUESTS_TOTAL, 0, modality=modality, outcome=outcome)
 
     @property
@@ -79,7 +85,7 @@ class Coordinator:
         return self._admission.refusal
 
     def submit(self, job: RequestJob, emit: Emit) -> None:
-        modality = "text" if job.payload.inputs.get("modality") == "text" else "image"
+        modality = modality_label(job.payload.inputs.get("modality"))
         try:
             checked = intake.check(job.payload.inputs, job.payload.parts, self._settings)
             self._planner.lora(checked.request)  # a wrong name is no reason to wait, or to try again
@@ -89,7 +95,7 @@ class Coordinator:
                 for sample in range(job.payload.call.samples)
             ]
             with self._lock:
-                self._admission.admit([context.id for context in samples], modality == "image")
+                self._admission.admit([context.id for context in samples], checked.request.draws)
                 self._contexts.update({context.id: context for context in samples})
                 self._admission_changed([])
                 try:
@@ -136,6 +142,7 @@ class Coordinator:
         try:
             sources, plans = self._plan(checked, samples)
             for context, plan in zip(samples, plans, strict=True):
+                context.seconds["read"] = time.monotonic() - context.started
                 generate = partial(self._generate, context, plan, sources, checked.request.seed is not None)
                 try:
                     running[in_thread(f"request-{context.id}", generate)] = context
@@ -169,12 +176,13 @@ class Coordinator:
         sizes = iter(sources.upright_sizes(context))
         earlier = [part.text if isinstance(part, TextPart) else next(sizes) for part in parts]
         first = self._planner.plan(request, earlier)
+        self._leases.check(first)
         others = (request.model_copy(update={"seed": first.seed + i}) for i in range(1, len(samples)))
         return sources, [first, *(self._planner.plan(other, earlier) for other in others)]
 
     def _enqueue(self, samples: list[RequestContext], plans: list[RequestPlan]) -> None:
         """After this nothing is refused, so the first `queued` event speaks for all samples."""
-        plan, lease, replicas = plans[0], self._lease_for(plans[0]), self._stages.dit_replicas()
+        plan, lease, replicas = plans[0], self._leases.bytes_for(plans[0]), self._stages.dit_replicas()
         names, priority = [context.id for context in samples], plan.request.priority
         admission = self._admission
         with self._lock:
@@ -186,14 +194,6 @@ class Coordinator:
             for context in samples:
                 context.report_position(positions.get(context.id, 0))
             self._admission_changed(granted)
-
-    def _lease_for(self, plan: RequestPlan) -> int:
-        """The most bytes that a sample can have in the store."""
-        spans = SpanTree(plan.branches).spans
-        tokens = sum(span.tokens for span in spans) + plan.added_tokens
-        sources = sum(3 * math.prod(span.size) for span in spans if isinstance(span, ImageSpan))
-        outputs = sum(output_sizes(plan, plan.drawing).values()) if plan.drawing else 0
-        return self._config.transformer.kv_bytes(tokens, self._settings.value_bytes) + sources + outputs
 
     def _leave(self, samples: list[RequestContext]) -> list[RequestContext]:
         """Free the places and leases of those that are still admitted, and return them."""
@@ -217,14 +217,13 @@ class Coordinator:
         self, context: RequestContext, plan: RequestPlan, sources: SourceImages, seed_was_given: bool
     ) -> Sample:
         ABANDONED.set(context.interrupted)  # for this thread's own copies, of pixels
-        asked = time.monotonic()
-        context.wait(lambda: context.leased, "queue for the KV store")
-        context.seconds["queue"] += time.monotonic() - asked
+        with context.timing("queue"):
+            context.wait(lambda: context.leased, "queue for the KV store")
 
         keys = span_keys(SpanTree(plan.branches), plan.request, sources.digests, seed_was_given)
         progress = cache(partial(PartProgress, context, partial(self._note_step, context.id)))
         # The sample's own keys are released first, as the cache may then fill the room that they took.
-        with self._cache.acquire(context, self._lease_for(plan), keys) as handle, closing(context):
+        with self._cache.acquire(context, self._leases.bytes_for(plan), keys) as handle, closing(context):
             run = partial(self._run, context, plan, sources, handle, progress)
             try:
                 return run()
@@ -243,15 +242,26 @@ class Coordinator:
         handle: CacheHandle,
         progress: Callable[[int], PartProgress],
     ) -> Sample:
-        generation = Generation(plan, sources, self._planner, self._stages, context, handle, progress)
+        queue = partial(self._queue_next_picture, context, plan.request.priority)
+        generation = Generation(plan, sources, self._planner, self._stages, context, handle, progress, queue)
         parts = generation.run()
-        if plan.drawing:
-            costs, denoising_s = self._admission.pictures.costs, context.seconds["denoise"]
-            with self._lock:
-                costs.record(plan.drawing.work, denoising_s, context.dit_s - denoising_s)
+        with self._lock:
+            for each in generation.rounds:
+                if each.work:
+                    denoising_s = each.seconds["denoise"]
+                    self._admission.pictures.costs.record(
+                        each.work, denoising_s, each.seconds["dit"] - denoising_s
+                    )
         context.seconds["total"] = time.monotonic() - context.started
         info = describe(plan, self._planner, generation, parts, context, handle.hits, self._fingerprint)
         return Sample(context.group, info, parts)
+
+    def _queue_next_picture(self, context: RequestContext, priority: int, work: Work) -> None:
+        """Each picture of an interleaved answer waits its turn as a newcomer."""
+        with self._lock:
+            self._admission.pictures.remove(context.id)
+            self._admission.pictures.add(context.id, work, priority, context.deadline)
+            self._report_positions()
 
     def _note_step(self, name: str, step: int) -> None:
         with self._lock:

@@ -1,24 +1,32 @@
-"""Runs a plan's rounds. Each waits for the spans that it reads, then decodes or draws, and may add spans."""
+"""Runs a plan's rounds. An action waits for the spans that it reads, decodes or draws, and may add spans."""
 
-import math
+import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from triton_omni.api import images
 from triton_omni.api.errors import Reason, StageFailed
-from triton_omni.coordinator.plan import Drawing, Planner, Reply, RequestPlan, Thought
+from triton_omni.api.images import Size
+from triton_omni.bagel.spec.geometry import fit_for_vae
+from triton_omni.coordinator.plan import Drawing, Reply, RequestPlan, Round, Thought
+from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.progress import PartProgress
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle
 from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_tree import ImageSpan, SpanTree, TextSpan
 from triton_omni.coordinator.transcript import Transcript
+from triton_omni.jobs.costs import Work
 from triton_omni.jobs.messages import (
+    AnswerPart,
     DenoiseJob,
     Event,
     Finished,
     ImageSpanJob,
     Picture,
+    PictureFile,
     Stepped,
     TextJob,
     Tokens,
@@ -41,10 +49,12 @@ class Stages:
     agree: Callable[[], bool] = lambda: True  # false if a stage has been loaded again as another model
 
 
-def output_sizes(plan: RequestPlan, drawing: Drawing) -> dict[str, int]:
-    """The bytes of each output that the request wants of a drawing."""
-    latent = {"latent": 4 * drawing.noise.count} if plan.request.return_latent else {}
-    return {"pixels": 3 * math.prod(drawing.size), **latent}
+@dataclass(frozen=True)
+class RoundRecord:
+    parts: list[int]
+    branches: dict[str, Prefix]  # those of its picture, or else the context of its text
+    seconds: dict[str, float]
+    work: Work | None  # of its picture
 
 
 class Generation:
@@ -57,40 +67,91 @@ class Generation:
         context: RequestContext,
         cache: CacheHandle,
         progress: Callable[[int], PartProgress],
+        queue_picture: Callable[[Work], None],
     ) -> None:
         self._plan, self._request, self._sources = plan, plan.request, sources
         self._planner, self._markers = planner, planner.tokenizer.markers
         self._stages, self._context, self._cache, self._progress = stages, context, cache, progress
+        self._queue_picture = queue_picture
         self.tree = SpanTree(plan.branches)
         for span, ticket in cache.hits.items():
             self.tree.publish(span, ticket)
         self.transcripts: dict[int, Transcript] = {}  # these three are by part
-        self._pictures: dict[int, Picture] = {}
+        self._pictures: dict[int, Picture | PictureFile] = {}
         self._after_trigger: dict[int, Prefix] = {}  # where decoding can go on from
+        self.rounds: list[RoundRecord] = []
+        self.finish_reason = "stop"
+        # An interleaved answer may never draw, so its guidance branches wait until a text asks for a picture.
+        self._wanted = ["gen"] if self._request.interleaves else [*plan.branches]
+        self._drawn_pixels: dict[Size, bytes] = {}  # the last picture, at the size of each of its spans
+        self._reply_bytes = 0
 
-    def run(self) -> tuple[str | Picture, ...]:
-        """Return the answer's parts. Only a round that adds spans holds up the next one."""
-        for each in self._plan.rounds:
-            match each:
-                case Thought():
-                    self._think(each)
-                case Reply():
-                    self._reply(each)
-                case Drawing():
-                    self._draw(each)
-        self._context.wait_for_all()
+    def run(self) -> tuple[AnswerPart, ...]:
+        """Return the answer's parts."""
+        current = self._plan.first_round
+        while (picture := self._run_round(current)) and self._request.interleaves:
+            assert current.drawing is not None
+            part, is_last = current.drawing.part, len(self.rounds) == self._plan.most_rounds
+            if not is_last:
+                current = self._planner.after(self._plan, current)
+                self._read_picture(picture, current)
+            self._pictures[part] = self._progress(part).picture(picture)  # encoded while its span is computed
+            if is_last:
+                self.finish_reason = "length"
+                break
+        self.tree.branches = {name: self.tree.branches[name] for name in self._wanted}
         texts = {part: transcript.finish() for part, transcript in self.transcripts.items()}
-        parts: dict[int, str | Picture] = {**texts, **self._pictures}
+        parts: dict[int, AnswerPart] = {**texts, **self._pictures}
         return tuple(parts[part] for part in range(len(parts)))
+
+    def _run_round(self, current: Round) -> Picture | None:
+        """Return the round's picture. Only an action that adds spans holds up the next one."""
+        context, parts, drawn = self._context, set[int](), list[Picture]()
+        for action in current.actions:
+            parts.add(action.part)
+            match action:
+                case Thought() if not self._think(action):
+                    break
+                case Reply():
+                    self._reply(action)
+                case Drawing():
+                    drawn = self._draw(action)
+        context.wait_for_all()
+        for part in parts & self.transcripts.keys():
+            self.transcripts[part].finish()
+            self.finish_reason = self.transcripts[part].finish_reason
+
+        context.seconds["total"] = time.monotonic() - context.started
+        before = sum((Counter(each.seconds) for each in self.rounds), Counter[str]())
+        seconds = {phase: value - before[phase] for phase, value in context.seconds.items()}
+        drawing = current.drawing if drawn else None
+        branches = self._join(*(self._wanted if drawing else ["gen"]))
+        self.rounds.append(RoundRecord(sorted(parts), branches, seconds, drawing.work if drawing else None))
+        return drawn[0] if drawn else None
+
+    def _read_picture(self, picture: Picture, following: Round) -> None:
+        """Add a picture to `gen`. It is read from its 8-bit pixels, as a source is, never from its latent."""
+        assert following.drawing is not None
+        self._queue_picture(following.drawing.work)
+        with self._context.timing("read"):
+            fitted = images.resize(picture.image, fit_for_vae(Size(*picture.size), self._planner.config))
+        for span in following.reads:
+            with self._context.timing("read"):
+                self._drawn_pixels[span.size] = images.resize(fitted, span.size).tobytes()
+            self.tree.extend("gen", span)
+            self._start_spans()
 
     # Spans
 
+    def _start_spans(self) -> None:
+        for number in self.tree.start_ready(self._wanted):
+            self._start_span(number)
+
     def _wait(self, outcome: Callable[[], _Value | None]) -> _Value:
-        """Keep computing the spans of every branch until there is an outcome."""
+        """Keep computing the spans of every wanted branch until there is an outcome."""
 
         def advance() -> _Value | None:
-            for number in self.tree.start_ready():
-                self._start_span(number)
+            self._start_spans()
             return outcome()
 
         return self._context.wait(advance)
@@ -105,7 +166,11 @@ class Generation:
             self.tree.publish(number, self._cache.offer(number, _ticket(event)))
 
         if isinstance(span, ImageSpan):
-            pixels = self._sources.pixels(span.source, span.size, context)
+            with context.timing("read"):
+                if span.source is None:
+                    pixels = self._drawn_pixels[span.size]
+                else:
+                    pixels = self._sources.pixels(span.source, span.size, context)
             image_job = ImageSpanJob(
                 **context.header(),
                 prefix=prefix,
@@ -122,23 +187,32 @@ class Generation:
             )
             context.start("ar", self._stages.ar, text_job, publish)
 
-    # Rounds
+    # Actions
 
-    def _think(self, thought: Thought) -> None:
-        """BAGEL reads a thought's text tokenised again. The decoded KV is kept as far as the ids agree."""
+    def _think(self, thought: Thought) -> bool:
+        """Return whether a picture is to follow.
+
+        BAGEL reads a thought's text tokenised again. The decoded KV is kept as far as the ids agree.
+        """
         prefix, markers, tokenizer = self._join("gen")["gen"], self._markers, self._planner.tokenizer
         # As a trigger, the closing marker is just the thought's natural end.
         triggers = () if self._plan.trigger == markers.text_end else (self._plan.trigger,)
         endings = self._decode(
             thought.part, prefix, (markers.text_start,), triggers, self._context.open_key()
         )
-        ticket, transcript = _ticket(self._wait(lambda: endings)[0]), self.transcripts[thought.part]
-        decoded = transcript.ids
+        transcript, request = self.transcripts[thought.part], self._request
+        self._wait(lambda: bool(endings) or transcript.met_stop_string)
+        if transcript.met_stop_string or (
+            request.interleaves and request.draw_marker not in transcript.finish()
+        ):
+            return False
+        ticket, decoded = _ticket(endings[0]), transcript.ids
         if decoded and decoded[-1] in triggers:
             self._after_trigger[thought.part] = (*prefix, ticket)
 
         again = tokenizer.encode_with_markers(tokenizer.decode(decoded))
-        if len(again) > (room := self._planner.longest_branch - slot_count(prefix) - 2):
+        reserved = self._planner.later_tokens(self._plan, len(self.rounds))
+        if len(again) > (room := self._planner.longest_branch - reserved - slot_count(prefix) - 2):
             again, transcript.finish_reason = again[:room], "length"
         kept = 0
         while kept < min(ticket.tokens - 1, len(again)) and decoded[kept] == again[kept]:
@@ -146,6 +220,7 @@ class Generation:
         beginning = self.tree.extend("gen", TextSpan((markers.text_start, *again[:kept]), "thought"))
         self.tree.publish(beginning, ticket.trimmed(1 + kept))
         self.tree.extend("gen", TextSpan((*again[kept:], markers.text_end), "thought"))
+        return True
 
     def _reply(self, reply: Reply) -> None:
         if (begun := self.transcripts.get(reply.part)) is None:
@@ -166,7 +241,10 @@ class Generation:
     ) -> list[Event]:
         """Start a job that adds to a part's text. The list that is returned receives the job's ending."""
         if part not in self.transcripts:
-            self.transcripts[part] = Transcript(self._plan, self._planner.tokenizer, self._progress(part))
+            draws = sum(len(each.ids) + 1 for each in self.transcripts.values())
+            self.transcripts[part] = Transcript(
+                self._plan, self._planner.tokenizer, self._progress(part), draws
+            )
         transcript, context, endings = self.transcripts[part], self._context, list[Event]()
         sampling = transcript.sampling(triggers)
         job = TextJob(**context.header(), prefix=prefix, ids=ids, decoding=sampling, publish_key=publish_key)
@@ -182,8 +260,10 @@ class Generation:
         context.start("ar", self._stages.ar, job, listen)
         return endings
 
-    def _draw(self, drawing: Drawing) -> None:
-        branches, request, context = self._join(*self.tree.branches), self._request, self._context
+    def _draw(self, drawing: Drawing) -> list[Picture]:
+        """Start the denoising. The list that is returned receives the picture."""
+        self._wanted, drawn = [*self.tree.branches], list[Picture]()
+        branches, request, context = self._join(*self._wanted), self._request, self._context
         progress = self._progress(drawing.part)
         job = DenoiseJob(
             **context.header(),
@@ -194,7 +274,7 @@ class Generation:
             timestep_shift=request.timestep_shift,
             guidance=drawing.guidance,
             work=drawing.work,
-            output_keys={name: context.open_key() for name in output_sizes(self._plan, drawing)},
+            output_keys={name: context.open_key() for name in self._plan.output_sizes(drawing)},
             step_cache=request.step_cache,
             previews=request.previews,
             priority=request.priority,
@@ -209,16 +289,19 @@ class Generation:
                     preview = Picture(drawing.size, event.preview, request.output_format)
                     progress.preview(event.step, event.steps, preview)
             elif isinstance(event, Finished) and event.outputs.keys() == job.output_keys.keys():
-                self._pictures[drawing.part] = self._fetch(drawing, event.outputs)
+                drawn.append(self._fetch(drawing, event.outputs))
+                self._pictures[drawing.part] = drawn[0]
             else:
                 raise StageFailed("dit: denoising ended without a picture")
 
         context.start("dit", self._stages.dit, job, listen)
+        return drawn
 
     def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture:
-        store, size = self._stages.store, sum(blob.size for blob in outputs.values())
+        store = self._stages.store
+        self._reply_bytes += sum(blob.size for blob in outputs.values())
         # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
-        store.require_room(_REPLY_COPIES * size + _REGION_GROWTH_BYTES)
+        store.require_room(_REPLY_COPIES * self._reply_bytes + _REGION_GROWTH_BYTES)
         data = {name: store.get(blob).tobytes() for name, blob in outputs.items()}
         return Picture(drawing.size, data["pixels"], self._request.output_format, data.get("latent", b""))
 

@@ -4,61 +4,73 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from triton_omni.coordinator.generation import Generation
-from triton_omni.coordinator.plan import Planner, Reply, RequestPlan
+from triton_omni.coordinator.plan import Reply, RequestPlan
+from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_tree import TextSpan
-from triton_omni.jobs.messages import Picture
-from triton_omni.jobs.ticket import next_position, slot_count
+from triton_omni.jobs.messages import AnswerPart
+from triton_omni.jobs.ticket import Prefix, next_position, slot_count
 
-_PHASES = ("queue", "prefill", "decode", "transfer", "denoise", "vae", "total")
+_PHASES = ("read", "queue", "prefill", "decode", "transfer", "denoise", "preview", "vae", "total")
 
 
 def describe(
     plan: RequestPlan,
     planner: Planner,
     generation: Generation,
-    parts: Sequence[str | Picture],
+    parts: Sequence[AnswerPart],
     context: RequestContext,
     cached: Container[int],
     identity: Mapping[str, str],
 ) -> dict[str, Any]:
-    tree, transcripts, latent_size = (
-        generation.tree,
-        [*generation.transcripts.values()],
-        planner.config.latent_size,
-    )
-    question = next((each.question for each in plan.rounds if isinstance(each, Reply)), ())
-    branches = {
-        name: {
-            "tokens": slot_count(prefix) + len(question),
-            "next_position": next_position(prefix) + len(question),
-        }
-        for name, prefix in (tree.join(tree.branches) or {}).items()
-    }
+    tree, request, latent_size = generation.tree, plan.request, planner.config.latent_size
+    question = next((each.question for each in plan.first_round.actions if isinstance(each, Reply)), ())
+    branches = _measure(tree.join(tree.branches) or {}, len(question))
     if question:  # it has no ticket, but the answer did read it
         tree.extend("gen", TextSpan(question))
-    latent = next((part.latent for part in reversed(parts) if isinstance(part, Picture)), b"")
-    effective = plan.request.model_dump(mode="json", exclude={"messages"}, exclude_none=True)
+    latents = [part.latent for part in parts if not isinstance(part, str)]
+    unused = set() if request.interleaves else {"max_pictures", "draw_marker"}
+    effective = request.model_dump(mode="json", exclude={"messages", *unused}, exclude_none=True)
     info = {
         **context.names,
         "seed": plan.seed,
         "request": {name: value for name, value in effective.items() if value != []},
         "fingerprint": {**identity, "kernels": _name_kernels(context.kernels)},
         "parts": ["text" if isinstance(part, str) else "image" for part in parts],
-        "finish_reason": transcripts[-1].finish_reason if transcripts else "stop",
+        "finish_reason": generation.finish_reason,
         "usage": {
             "prompt_tokens": plan.prompt_tokens,
-            "completion_tokens": sum(len(transcript.ids) for transcript in transcripts),
+            "completion_tokens": sum(len(transcript.ids) for transcript in generation.transcripts.values()),
         },
         "cached_tokens": sum(tree.spans[span].tokens for span in tree.branches["gen"] if span in cached),
-        "timings_ms": {phase: round(1000 * context.seconds[phase], 2) for phase in _PHASES},
+        "timings_ms": _timings_ms(context.seconds),
         "branches": branches,
         "spans": tree.outline(cached),
-        "latent_shape": [len(latent) // (4 * latent_size), latent_size],
+        "latent_shape": [sum(map(len, latents)) // (4 * latent_size), latent_size],
     }
-    if plan.drawing and (name := plan.request.lora):
-        info["lora"] = {"name": name, "digest": planner.adapters[name], "scale": plan.request.lora_scale}
+    if request.interleaves:
+        info["rounds"] = [
+            {
+                "parts": each.parts,
+                "timings_ms": _timings_ms(each.seconds),
+                "branches": _measure(each.branches),
+            }
+            for each in generation.rounds
+        ]
+    if plan.drawing and (name := request.lora):
+        info["lora"] = {"name": name, "digest": planner.adapters[name], "scale": request.lora_scale}
     return info
+
+
+def _timings_ms(seconds: Mapping[str, float]) -> dict[str, float]:
+    return {phase: round(1000 * seconds.get(phase, 0), 2) for phase in _PHASES}
+
+
+def _measure(branches: Mapping[str, Prefix], more_tokens: int = 0) -> dict[str, dict[str, int]]:
+    return {
+        name: {"tokens": slot_count(path) + more_tokens, "next_position": next_position(path) + more_tokens}
+        for name, path in branches.items()
+    }
 
 
 def _name_kernels(by_stage: Mapping[str, str]) -> str:

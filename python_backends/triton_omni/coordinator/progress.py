@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.coordinator.request_context import RequestContext
-from triton_omni.jobs.messages import Picture
+from triton_omni.jobs.messages import Picture, PictureFile
 
-_DIVERGED = "coordinator: cached KV was lost, and computing it again changed text that had been sent"
+_DIVERGED = "coordinator: cached KV was lost, and computing it again changed what had been sent"
 
 
 class PartProgress:
@@ -18,6 +18,8 @@ class PartProgress:
         self._to_repeat = ""  # what an earlier run has sent, and this one has not yet reached
         self._last_step = 0
         self._previewed_steps: list[int] = []
+        self._file = b""
+        context.part = part
 
     def begin_text(self) -> None:
         self._to_repeat = "".join(self._sent)
@@ -47,4 +49,13 @@ class PartProgress:
             place = {"part": self._part, "index": len(self._previewed_steps), "step": step, "steps": steps}
             self._previewed_steps.append(step)
             width, height = picture.size
-            self._context.report("preview", "", picture.encode(), **place, width=width, height=height)
+            self._context.report("preview", "", picture.encode(), b"", **place, width=width, height=height)
+
+    def picture(self, picture: Picture) -> PictureFile:
+        file, (width, height) = picture.encode(), picture.size
+        if not self._file:
+            self._file = file
+            self._context.report("image", picture=file, part=self._part, width=width, height=height)
+        elif file != self._file:
+            raise StageFailed(_DIVERGED)
+        return PictureFile(file, picture.latent)

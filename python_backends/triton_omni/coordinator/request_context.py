@@ -5,7 +5,8 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, TypeVar
 
@@ -61,8 +62,8 @@ class RequestContext:
         self.names = {"request_id": self.request_id, **({} if is_alone else {"sample": sample})}  # for `info`
         self.started = min(time.monotonic(), job.payload.arrived or math.inf)
         self.position: int | None = None  # in the queue of pictures, as last reported
-        self.dit_s = 0.0  # on that stage's device
-        self.seconds: dict[str, float] = defaultdict(float)
+        self.part = 0  # the latest that has begun
+        self.seconds: dict[str, float] = defaultdict(float)  # by phase; "dit" is all time on that device
         self.kernels: dict[str, str] = {}  # by stage
         self.leased = False
         self.interrupted = threading.Event()
@@ -84,12 +85,20 @@ class RequestContext:
         self.leased = True
         self._inbox.put(None)
 
-    def report(self, event: str, text: str = "", preview: bytes = b"", /, **details: int) -> None:
-        self._emit(Progress(self.group, {"event": event, **self.names, **details}, text, preview))
+    def report(
+        self, event: str, text: str = "", preview: bytes = b"", picture: bytes = b"", **details: int
+    ) -> None:
+        self._emit(Progress(self.group, {"event": event, **self.names, **details}, text, preview, picture))
 
     def report_position(self, position: int) -> None:
         self.position = position
-        self.report("queued", part=0, position=position)
+        self.report("queued", part=self.part, position=position)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.seconds[phase] += time.monotonic() - began
 
     def open_key(self) -> str:
         self._keys.append(self._store.open_key())
@@ -167,7 +176,7 @@ class RequestContext:
         for activity, seconds in ended.seconds.items():
             self.seconds[activity] += seconds
             if ended.stage_name == "dit" and activity not in ("queue", "transfer", "preview"):
-                self.dit_s += seconds
+                self.seconds["dit"] += seconds
 
     def _run_again(self, running: _Running) -> None:
         """The new try gets a new id and new keys, as the last one may still be alive."""

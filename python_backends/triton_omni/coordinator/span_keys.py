@@ -44,8 +44,8 @@ def span_keys(
         match span:
             case TextSpan():
                 return "text", span.ids
-            case ImageSpan() if span.noise is None or seed_was_given:
-                return "image", source_digests[span.source], tuple(span.size), span.noise, span.lora
+            case ImageSpan(source=int(source)) if span.noise is None or seed_was_given:
+                return "image", source_digests[source], tuple(span.size), span.noise, span.lora
         return None
 
     scope = request.cache_scope

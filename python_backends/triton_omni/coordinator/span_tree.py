@@ -21,7 +21,7 @@ class TextSpan:
 
 @dataclass(frozen=True)
 class ImageSpan:
-    source: int  # which of the request's images it shows
+    source: int | None  # which of the request's images it shows; None is the picture that was drawn last
     size: Size
     tokens: int
     noise: Noise | None = None  # only a VAE span has noise
@@ -60,12 +60,13 @@ class SpanTree:
         path.append(number)
         return number
 
-    def start_ready(self) -> list[int]:
-        """Return each span that needs computing, once, as soon as its parent has a ticket."""
+    def start_ready(self, branches: Iterable[str] = ()) -> list[int]:
+        """Return each span of `branches`, or of all, once, as soon as its parent has a ticket."""
+        wanted = {span for name in branches or self.branches for span in self.branches[name]}
         ready = [
             span
-            for span, parent in enumerate(self.parents)
-            if span not in self._started and (parent is None or parent in self._tickets)
+            for span in sorted(wanted - self._started)
+            if (parent := self.parents[span]) is None or parent in self._tickets
         ]
         self._started.update(ready)
         return ready

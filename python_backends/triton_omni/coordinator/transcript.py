@@ -10,9 +10,13 @@ from triton_omni.jobs.messages import SamplingParams
 
 
 class Transcript:
-    def __init__(self, plan: RequestPlan, tokenizer: Tokenizer, progress: PartProgress) -> None:
-        self._plan, self._progress, request = plan, progress, plan.request
-        self._detokenizer = Detokenizer(tokenizer, () if plan.drawing else request.stop, request.think)
+    def __init__(
+        self, plan: RequestPlan, tokenizer: Tokenizer, progress: PartProgress, first_draw: int
+    ) -> None:
+        """`first_draw` follows the earlier texts' draws, so that no two texts share random numbers."""
+        self._plan, self._progress, self._first_draw, request = plan, progress, first_draw, plan.request
+        stop = () if request.modality == "image" else request.stop
+        self._detokenizer = Detokenizer(tokenizer, stop, request.think)
         self._natural_end = () if request.ignore_eos else (tokenizer.markers.text_end,)
         self.ids = self._detokenizer.ids  # without the closing marker
         self.finish_reason = "stop"
@@ -32,7 +36,7 @@ class Transcript:
             top_p=request.top_p,
             top_k=request.top_k,
             seed=self._plan.seed,
-            first_draw=so_far,
+            first_draw=self._first_draw + so_far,
         )
 
     def add(self, ids: Sequence[int], sampling: SamplingParams) -> None:

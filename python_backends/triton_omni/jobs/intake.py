@@ -38,7 +38,7 @@ def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Setting
     for name, value in request:
         if isinstance(value, str) and name != "messages":
             check_limit(name, len(value.encode()), "bytes long", settings, "max_text_bytes")
-    if request.modality == "image" or "num_inference_steps" in request.model_fields_set:
+    if request.draws or "num_inference_steps" in request.model_fields_set:
         check_limit("num_inference_steps", request.num_inference_steps, "steps", settings, "max_steps")
 
     if request.messages:

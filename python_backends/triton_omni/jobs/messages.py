@@ -163,10 +163,21 @@ class Progress(Message, frozen=True):
     job_id: str
     info: dict[str, Any]
     text: str = ""
-    preview: bytes = b""  # a file
+    preview: bytes = b""  # a file, which may be dropped on the way
+    picture: bytes = b""  # a finished picture's file, which may not
 
 
-class Picture(Struct, frozen=True):
+class PictureFile(Struct, frozen=True, tag=True):
+    """A picture that has been streamed, and so need not be encoded again."""
+
+    file: bytes
+    latent: bytes
+
+    def encode(self) -> bytes:
+        return self.file
+
+
+class Picture(Struct, frozen=True, tag=True):
     size: tuple[int, int]
     pixels: bytes  # RGB, row by row
     format: ImageFormat
@@ -176,8 +187,15 @@ class Picture(Struct, frozen=True):
         if min(self.size) < 1 or 3 * self.size[0] * self.size[1] != len(self.pixels):
             raise ValueError("the pixels do not fill the size")
 
+    @property
+    def image(self) -> Image.Image:
+        return Image.frombytes("RGB", self.size, self.pixels)
+
     def encode(self) -> bytes:
-        return images.encode(Image.frombytes("RGB", self.size, self.pixels), self.format)
+        return images.encode(self.image, self.format)
+
+
+AnswerPart = str | Picture | PictureFile
 
 
 class Sample(Message, frozen=True):
@@ -185,15 +203,13 @@ class Sample(Message, frozen=True):
 
     job_id: str
     info: dict[str, Any]
-    parts: tuple[str | Picture, ...]
+    parts: tuple[AnswerPart, ...]
 
     def to_result(self) -> Result:
-        """The outputs of Triton's models are shorthands for all the text and for the last picture."""
-        text = "".join(part for part in self.parts if isinstance(part, str))
-        pictures = [part for part in self.parts if isinstance(part, Picture)]
-        file, latent = (pictures[-1].encode(), pictures[-1].latent) if pictures else (b"", b"")
-        rows = np.frombuffer(latent, np.float32).reshape(self.info["latent_shape"]).copy()
-        return Result(text, file, rows, self.info)
+        latents = b"".join(part.latent for part in self.parts if not isinstance(part, str))
+        rows = np.frombuffer(latents, np.float32).reshape(self.info["latent_shape"]).copy()
+        contents = tuple(part if isinstance(part, str) else part.encode() for part in self.parts)
+        return Result(contents, rows, self.info)
 
 
 class Answer(Sample, frozen=True):

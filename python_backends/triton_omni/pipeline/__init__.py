@@ -91,7 +91,7 @@ class Pipeline:
             while True:
                 match event := events.get():
                     case Progress() if on_update:
-                        on_update(to_update(event.info, event.text, event.preview))
+                        on_update(to_update(event.info, event.text, event.preview or event.picture))
                     case Answer():
                         return event.to_result()
                     case Failed():

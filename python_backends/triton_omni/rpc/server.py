@@ -21,6 +21,10 @@ from triton_omni.runtime.threads import spawn
 _TICKS = 30
 
 
+def _holds_an_answer(event: Event) -> bool:
+    return isinstance(event, Sample) or (isinstance(event, Progress) and bool(event.picture))
+
+
 class _Session:
     def __init__(self) -> None:
         self.id = secrets.token_hex(8)
@@ -36,14 +40,14 @@ class _Session:
             self.confirmed += 1
 
     def shrink(self) -> str | None:
-        """Make the next reply fit: drop the previews, or else fail the largest answer and return its job."""
+        """Make the next reply fit: drop the previews, or else fail the largest picture and return its job."""
         previews = [
             each for each in self.unconfirmed if isinstance(each, Stepped | Progress) and each.preview
         ]
         if previews:
             for event in previews:
                 self.unconfirmed[self.unconfirmed.index(event)] = replace(event, preview=b"")
-        elif answers := [event for event in self.unconfirmed if isinstance(event, Sample)]:
+        elif answers := [event for event in self.unconfirmed if _holds_an_answer(event)]:
             largest = max(answers, key=lambda answer: len(encode(answer)))
             failed = Failed.of(largest.job_id, store_full())
             self.unconfirmed[self.unconfirmed.index(largest)] = failed

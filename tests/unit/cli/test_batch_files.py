@@ -107,21 +107,21 @@ def test_an_outputs_name_has_only_what_the_locale_can_spell(read, tmp_path, monk
     (line,), _ = read("Café/猫 #1")
     monkeypatch.setattr("sys.getfilesystemencoding", lambda: encoding)
     with open_folder(tmp_path) as folder:
-        folder.add(line, PNG, result_of(line.request))
+        folder.add(line, [PNG], result_of(line.request))
     assert (tmp_path / f"000001-{words}-{line.digest[:8]}.png").read_bytes() == PNG
 
 
 def test_no_scope_of_the_cache_is_recorded(read, tmp_path):
     (line,), _ = read("a cat", **SCOPE)
     with open_folder(tmp_path) as folder:
-        folder.add(line, PNG, result_of(line.request))
+        folder.add(line, [PNG], result_of(line.request))
     assert "hunter2" not in (tmp_path / "results.jsonl").read_text()
 
 
 def result_of(request, weights="w"):
     fingerprint = {"version": "1", "weights": weights, "dtype": "float32", "kernels": "plain"}
     info = {"request": request.model_dump(mode="json"), "fingerprint": fingerprint}
-    return Result("", images.encode(RGB, request.output_format), np.zeros((0, 1), np.float32), info)
+    return Result((images.encode(RGB, request.output_format),), np.zeros((0, 1), np.float32), info)
 
 
 @pytest.mark.parametrize("image_format", ["png", "jpeg", "webp"])
@@ -129,7 +129,7 @@ def result_of(request, weights="w"):
 def test_metadata_comes_back_without_the_scope_and_changes_no_pixel(tmp_path, image_format, text):
     request = Request(text_input=text, width=64, height=48, output_format=image_format, **SCOPE)
     result = result_of(request)
-    (path := tmp_path / "picture").write_bytes(file := metadata.embed(result, request, 0))
+    (path := tmp_path / "picture").write_bytes(file := metadata.embed(result, request, 0)[0])
     assert Request(**metadata.read(path, False, False).request) == Request(
         **request.model_dump(exclude={*SCOPE})
     )
@@ -142,7 +142,7 @@ def test_a_picture_knows_when_its_adapters_name_stands_for_another(tmp_path):
     made, replaced, other = (result_of(request) for _ in range(3))
     for result, name, digest in (made, "ink", "1"), (replaced, "ink", "2"), (other, "film", "2"):
         result.info["lora"] = {"name": name, "digest": digest, "scale": 1.0}
-    (path := tmp_path / "picture").write_bytes(metadata.embed(made, request, 0))
+    (path := tmp_path / "picture").write_bytes(metadata.embed(made, request, 0)[0])
     recipe = metadata.read(path, False, False)
     assert list(map(recipe.has_the_model_of, (made, replaced, other))) == [True, False, True]
 
@@ -150,14 +150,14 @@ def test_a_picture_knows_when_its_adapters_name_stands_for_another(tmp_path):
 @pytest.mark.parametrize("key", ["version", "weights", "dtype", "kernels"])
 def test_a_picture_knows_another_model_from_another_version(tmp_path, key):
     result = result_of(request := Request(text_input="a"))
-    (path := tmp_path / "picture").write_bytes(metadata.embed(result, request, 0))
+    (path := tmp_path / "picture").write_bytes(metadata.embed(result, request, 0)[0])
     result.info["fingerprint"][key] = "other"
     assert metadata.read(path, False, False).has_the_model_of(result) == (key == "version")
 
 
 def test_a_picture_that_cannot_be_repeated_says_why(tmp_path):
     request = Request(text_input="a", messages="[]")
-    file, path = metadata.embed(result_of(request), request, 2), tmp_path / "picture"
+    file, path = metadata.embed(result_of(request), request, 2)[0], tmp_path / "picture"
     for content, has_images, cause in [
         (PNG, True, "carries no settings"),
         (file[:99], True, "are damaged"),

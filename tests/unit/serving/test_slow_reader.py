@@ -17,11 +17,12 @@ class StandInBackend:
             on_update(Update("preview", index=number, image_bytes=b"%d" % number))
             on_update(Update("step", step=number))
             await asyncio.sleep(0)
-        emit(0, Result("", b"picture", np.zeros(0), {}))
+        on_update(Update("image", image_bytes=b"part"))
+        emit(0, Result((b"picture",), np.zeros(0), {}))
 
 
-@pytest.mark.parametrize(("turns", "files"), [(0, [b"0", b"1", b"2", b"picture"]), (100, [b"picture"])])
-def test_a_slow_reader_loses_previews_and_nothing_else(turns, files):
+@pytest.mark.parametrize(("turns", "previews"), [(0, [b"0", b"1", b"2"]), (100, [])])
+def test_a_slow_reader_loses_previews_and_nothing_else(turns, previews):
     async def read():
         events = []
         async for _, event in backend.run(StandInBackend(), None, 0):
@@ -31,5 +32,5 @@ def test_a_slow_reader_loses_previews_and_nothing_else(turns, files):
         return events
 
     events = asyncio.run(read())
-    assert [event.image_bytes for event in events if event.image_bytes] == files
+    assert [event.image_bytes for event in events if event.image_bytes] == [*previews, b"part", b"picture"]
     assert [event.step for event in events[:-1] if event.event == "step"] == [0, 1, 2]

@@ -102,10 +102,10 @@ def _keep(
         if not model.made(outcome.info):
             folder.add_error(line.number, _MODEL_CHANGED)
             raise SetupError(f"{_MODEL_CHANGED}; run again to make every line with the present one")
-        picture = outcome.image_bytes
-        if with_metadata:
-            picture = metadata.embed(outcome, line.request, len(line.sources))
-        folder.add(line, picture or outcome.text.encode(), outcome)
+        pictures = (
+            metadata.embed(outcome, line.request, len(line.sources)) if with_metadata else outcome.files
+        )
+        folder.add(line, pictures, outcome)
     return failed
 
 

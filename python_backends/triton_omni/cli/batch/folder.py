@@ -3,13 +3,15 @@
 A record counts only while its file exists. Three rules keep a record from naming the wrong output, even if
 a run is killed or the disk fills up. An output is written whole before its record is appended. A file that
 moves is recorded under its new name first. A name is not reused while an old record has it.
+
+An interleaved answer's file is its text. Its pictures lie beside that file, and move with it.
 """
 
 import fcntl
 import os
 import re
 import sys
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, count
@@ -23,11 +25,12 @@ from triton_omni.api.request import CACHE_SCOPE
 from triton_omni.api.result import Result
 from triton_omni.cli.batch.identity import ModelIdentity
 from triton_omni.cli.batch.lines import Line
-from triton_omni.cli.generate import output_files
+from triton_omni.cli.generate import latent_file, numbered
 from triton_omni.runtime.files import append, write_atomically
 
 _RESULTS = "results.jsonl"
 _NAME = r"\d{6,}-[\w-]*\.(png|jpeg|webp|txt)"
+_PICTURE = r"(\d{6,}-[\w-]*)(\.\d+\.(?:png|jpeg|webp))"  # of an interleaved answer
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -39,6 +42,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     digest: str = ""
     bytes: int = 0
     model: dict[str, Any] | None = None  # older records, with a 16-digit fingerprint, name their settings
+    texts: list[str] = []  # an interleaved answer's; picture n follows text n
+    picture_bytes: list[int] = []
 
 
 class Folder:
@@ -50,7 +55,7 @@ class Folder:
         """Reuse each valid output, even from `replaced/` or another line number. Return the lines to run."""
         earlier, replaced = _read(self._path), _read(self._replaced)
         for draft in chain(self._path.glob(".*.partial"), self._replaced.glob(".*.partial")):
-            if re.match(rf"\.({_NAME}|results\.jsonl)\.", draft.name):
+            if re.match(rf"\.({_NAME}|{_PICTURE}|results\.jsonl)\.", draft.name):
                 draft.unlink()
         model.upgrade((record.info, record.model) for record in chain(earlier.values(), replaced.values()))
         self._records, wanted = [], {}
@@ -75,16 +80,17 @@ class Folder:
         self, names: Iterable[str], earlier: dict[str, Record], replaced: dict[str, Record]
     ) -> None:
         moves: dict[str, str] = {}  # maps each new name to the old one
+        pictures, taken = _pictures_in(self._path), ChainMap[str, Any](moves, _pictures_in(self._replaced))
         for name in names:
-            if (self._path / name).is_file():
-                moves[new := _free_name(self._replaced, name, moves)] = name
+            if (self._path / name).is_file() or name in pictures:
+                moves[new := _free_name(self._replaced, name, taken)] = name
                 if name in earlier:
                     replaced[new] = msgspec.structs.replace(earlier[name], file=new)
         if moves or replaced:
             self._replaced.mkdir(exist_ok=True)
             _write(self._replaced, replaced.values())
         for new, name in moves.items():
-            _move(self._path / name, self._replaced / new)
+            _move(self._path / name, self._replaced / new, pictures)
 
     def _take_back(
         self, wanted: dict[str, Line], replaced: dict[str, Record], model: ModelIdentity
@@ -100,17 +106,24 @@ class Folder:
             else:
                 left.append(line)
         self.sort()
+        pictures = _pictures_in(self._replaced)
         for old, name in moves.items():
-            _move(self._replaced / old, self._path / name)
+            _move(self._replaced / old, self._path / name, pictures)
         return left[::-1]
 
-    def add(self, line: Line, content: bytes, result: Result) -> None:
-        name = _name(line)
-        for path, data in output_files(self._path / name, content, result).items():
-            write_atomically(path, data)
+    def add(self, line: Line, pictures: list[bytes], result: Result) -> None:
+        path, request = self._path / _name(line), line.request
+        content = pictures[0] if request.modality == "image" else result.text.encode()
         inputs = {key: value for key, value in result.info["request"].items() if key not in CACHE_SCOPE}
         info = {**result.info, "request": inputs}
-        self._append(Record(line.number, name, None, result.text, info, line.digest, len(content)))
+        record = Record(line.number, path.name, None, result.text, info, line.digest, len(content))
+        files = latent_file(path, result)
+        if request.interleaves:
+            record.texts, record.picture_bytes = result.texts, [*map(len, pictures)]
+            files |= zip(_picture_paths(path, record), pictures, strict=True)
+        for each, data in {**files, path: content}.items():
+            write_atomically(each, data)
+        self._append(record)
 
     def add_error(self, number: int, error: str) -> None:
         self._append(Record(number, error=error))
@@ -165,16 +178,32 @@ def _write(folder: Path, records: Iterable[Record]) -> None:
         write_atomically(path, content)
 
 
+def _picture_paths(file: Path, record: Record) -> list[Path]:
+    numbers = range(1, len(record.picture_bytes) + 1)
+    return [numbered(file.with_suffix(f".{record.info['request']['output_format']}"), n) for n in numbers]
+
+
+def _pictures_in(folder: Path) -> dict[str, list[str]]:
+    """List the endings of interleaved answers' pictures by the name of their text, which may be gone."""
+    endings = defaultdict(list)
+    for path in folder.glob("*.*.*"):
+        if match := re.fullmatch(_PICTURE, path.name):
+            endings[f"{match[1]}.txt"].append(match[2])
+    return dict(endings)
+
+
 def _is_sound(file: Path, record: Record, model: ModelIdentity) -> bool:
     if record.info.get("latent_shape", [0])[0] and not Path(f"{file}.npy").is_file():
         return False
-    return file.stat().st_size == record.bytes and model.made(record.info)
+    sizes = [path.is_file() and path.stat().st_size for path in (file, *_picture_paths(file, record))]
+    return sizes == [record.bytes, *record.picture_bytes] and model.made(record.info)
 
 
-def _move(old: Path, new: Path) -> None:
-    with suppress(FileNotFoundError):  # the latent goes first, so that no other picture inherits it
-        Path(f"{old}.npy").replace(f"{new}.npy")
-    old.replace(new)
+def _move(old: Path, new: Path, pictures: dict[str, list[str]]) -> None:
+    """Move an output. What lies beside it goes first, so that no other output inherits that."""
+    for ending in (*pictures.get(old.name, ()), f"{old.suffix}.npy", old.suffix):
+        with suppress(FileNotFoundError):
+            old.with_name(old.stem + ending).replace(new.with_name(new.stem + ending))
 
 
 def _free_name(folder: Path, name: str, taken: Container[str]) -> str:

@@ -86,7 +86,7 @@ def _ask_for_adapter(client: Client, name: str) -> str | None:
 
 
 def _uses_adapter(inputs: Mapping[str, Any]) -> bool:
-    return bool(inputs["lora"] and inputs["lora_scale"] and inputs["modality"] == "image")
+    return bool(inputs["lora"] and inputs["lora_scale"] and inputs["modality"] != "text")
 
 
 def _weights_at(model: str | None, base: str | None, *merged: str) -> str | None:

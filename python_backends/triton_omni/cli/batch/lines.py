@@ -121,5 +121,5 @@ def _hashes(sources: Sequence[bytes]) -> tuple[str, ...]:
 
 def _digest(request: Request, hashes: Sequence[str], with_metadata: bool) -> str:
     inputs = request.model_dump(mode="json", exclude=WITHOUT_EFFECT, exclude_defaults=True)
-    marked = with_metadata and request.modality == "image"
+    marked = with_metadata and request.draws
     return hashlib.sha256(json.dumps([inputs, hashes, marked], sort_keys=True).encode()).hexdigest()

@@ -68,7 +68,7 @@ def create_app(
 
     def read_chat(request: Request, fields: dict[str, Any]) -> chat.Chat:
         # A refusal is counted by the kind of request.
-        request.state.draws = chat.asks_for_picture(fields, settings)
+        request.state.modality = chat.guess_modality(fields, settings)
         require_ready()
         return chat.read(fields, settings, ",".join(request.headers.getlist("prefer")))
 

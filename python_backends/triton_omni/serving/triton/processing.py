@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import msgspec
 import triton_python_backend_utils as pb_utils
 
-from triton_omni.api.errors import blame
+from triton_omni.api.errors import InvalidArgument, blame
 from triton_omni.api.request import HEALTH
+from triton_omni.api.result import content_part
 from triton_omni.jobs.messages import Answer
 from triton_omni.rpc import wire
 from triton_omni.rpc.control import ControlServer, Status
@@ -29,7 +31,14 @@ class Preprocess(_Watched):
         return not self.draining.is_set()
 
     def respond(self, request: Any) -> Any:
-        return tensors.reply(wire.encode(tensors.read_payload(request, self.settings, self.metrics)))
+        payload = tensors.read_payload(request, self.settings, self.metrics)
+        declared = {each["name"] for each in self.config["input"]}
+        if payload.inputs.get("modality") == "interleaved" and "max_pictures" not in declared:
+            raise InvalidArgument(
+                "modality is 'interleaved': this model repository is too old to have the output parts; "
+                "render it again, or call bagel_stream"
+            )
+        return tensors.reply(wire.encode(payload))
 
 
 class Postprocess(_Watched):
@@ -42,4 +51,9 @@ class Postprocess(_Watched):
             result = wire.decode(message, Answer).to_result()
         except Exception as error:
             raise blame("postprocess", error) from None
-        return tensors.outputs(result.info, result.text, result.image_bytes, result.latent)
+        inputs, parts = result.info["request"], b""
+        if inputs["modality"] == "interleaved":  # any other answer would only send its picture twice
+            parts = msgspec.json.encode(
+                [content_part(part, inputs["output_format"]) for part in result.contents]
+            )
+        return tensors.outputs(result.info, result.text, result.image_bytes, result.latent, parts=parts)

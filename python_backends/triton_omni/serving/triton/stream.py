@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from triton_omni.api.errors import RequestError, blame
-from triton_omni.jobs.messages import Answer, Event, Failed, Progress, Sample
+from triton_omni.jobs.messages import Answer, Event, Failed, Picture, Progress, Sample
 from triton_omni.rpc.control import ControlServer, Instruction, Status
 from triton_omni.rpc.remote import RemoteWorker
 from triton_omni.runtime.threads import spawn
@@ -91,7 +91,8 @@ class Stream(BackendModel):
         if progress.info["event"] == "preview" and not progress.preview:
             return  # it found no room on its way here
         try:
-            responses.send(tensors.outputs(progress.info, progress.text, progress.preview, _NO_LATENT))
+            file = progress.preview or progress.picture
+            responses.send(tensors.outputs(progress.info, progress.text, file, _NO_LATENT))
         except Exception as error:
             if not progress.preview:  # with any other piece missing, the answer would be wrong
                 self._give_up(progress.job_id, calls.named(error))
@@ -99,9 +100,8 @@ class Stream(BackendModel):
     def _send_sample(self, responses: _Responses, sample: Sample, earlier: list[Future[None]]) -> None:
         try:
             result = sample.to_result()
-            response = tensors.outputs(
-                {"event": "done", **result.info}, "", result.image_bytes, result.latent
-            )
+            unsent = result.image_bytes if isinstance(sample.parts[-1], Picture) else b""
+            response = tensors.outputs({"event": "done", **result.info}, "", unsent, result.latent)
         except Exception as error:
             self._give_up(sample.job_id, blame("postprocess", error))
             return

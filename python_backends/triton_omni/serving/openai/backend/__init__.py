@@ -94,7 +94,8 @@ async def run(backend: Backend, call: Call, arrival: Arrival) -> Events:
     try:
         while item := await arrivals.get():
             sample, event = item
-            if not event.image_bytes or event is latest_picture[sample]:
+            is_preview = isinstance(event, Update) and event.event == "preview"
+            if not is_preview or event is latest_picture[sample]:
                 yield item
         task.result()
     finally:

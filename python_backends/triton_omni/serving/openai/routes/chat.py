@@ -1,9 +1,8 @@
 """`/v1/chat/completions`."""
 
-import base64
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -11,7 +10,7 @@ from typing import Any
 
 from triton_omni.api.conversation import parse_turns, parts_of, split_off_prompt
 from triton_omni.api.errors import RequestError, quote
-from triton_omni.api.result import Result, Update
+from triton_omni.api.result import Result, Update, content_part, data_url
 from triton_omni.serving.openai.backend import Events
 from triton_omni.serving.openai.routes.replies import extras
 from triton_omni.serving.openai.wire.errors import ApiError, invalid, translate, unsupported
@@ -81,15 +80,15 @@ def read(given: dict[str, Any], settings: Settings, prefer: str = "") -> Chat:
     return Chat(fields.finish(), options.get("include_usage") is True, bool(_PREFERS_MINIMAL.search(prefer)))
 
 
-def asks_for_picture(given: dict[str, Any], settings: Settings) -> bool:
+def guess_modality(given: dict[str, Any], settings: Settings) -> str:
     """Guess the modality of a request that `read` may refuse, so that the refusal can be counted."""
     with suppress(ApiError):
         given = flattened(given)
-    with suppress(ApiError):
-        if find_model(given.get("model"), settings).draws:
-            return True
     modalities = given.get("modalities")
-    return "image" in (given.get("modality"), *(modalities if isinstance(modalities, list) else [modalities]))
+    named = [given.get("modality"), *(modalities if isinstance(modalities, list) else [modalities])]
+    with suppress(ApiError):
+        named.append(find_model(given.get("model"), settings).modality)
+    return next((modality for modality in ("interleaved", "image") if modality in named), "text")
 
 
 def _take_tools(fields: Fields) -> None:
@@ -135,15 +134,17 @@ def _unwrapped(prompt: str) -> str:
 
 
 def _take_modalities(fields: Fields) -> None:
-    if fields.model.draws:
-        fields.set("modality", "image", "model")
+    modality = fields.take("modality")
+    with_pictures = "interleaved" if "interleaved" in (modality, fields.model.modality) else "image"
+    if fields.model.modality:
+        fields.set("modality", with_pictures, "model")
     if (modalities := fields.take("modalities")) is not None:
         if not (
             isinstance(modalities, list) and modalities and all(m in ("text", "image") for m in modalities)
         ):
             raise invalid("modalities", f"modalities is {quote(modalities)}: must list text, image or both")
-        fields.set("modality", "image" if "image" in modalities else "text", "modalities")
-    fields.rename("modality", "modality")
+        fields.set("modality", with_pictures if "image" in modalities else "text", "modalities")
+    fields.set("modality", modality, "modality")
     if not fields.is_set("modality"):
         fields.set("modality", "text", "modality")
 
@@ -151,13 +152,16 @@ def _take_modalities(fields: Fields) -> None:
 def reply(call: Call, results: list[Result]) -> dict[str, Any]:
     choices: list[dict[str, Any]] = []
     for index, result in enumerate(results):
-        words = ThoughtSplitter(call.request).add(result.text, final=True)
-        message = {"role": "assistant", "content": "", **_pictures(call, [result]), **words}
+        if call.request.interleaves:
+            said = _content(call, result.contents)
+        else:
+            said = _content(call, result.files) | ThoughtSplitter(call.request).add(result.text, final=True)
+        message = {"role": "assistant", "content": "", **said}
         ending = {"finish_reason": result.info["finish_reason"], **extras(call, result)}
         choices.append({"index": index, "message": message, "logprobs": None, **ending})
     if call.names.get("n") == "num_outputs_per_prompt" and call.request.modality == "image":
         del choices[1:]  # vLLM-Omni's clients look for all their pictures in the first
-        choices[0]["message"].update(_pictures(call, results))
+        choices[0]["message"].update(_content(call, [result.image_bytes for result in results]))
     header = _header(call, "chat.completion")
     return {**header, "choices": choices, "usage": _usage(results), "info": results[0].info}
 
@@ -171,27 +175,29 @@ async def chunks(chat: Chat, events: Events) -> AsyncIterator[dict[str, Any]]:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": ending}
         return {**header, "choices": [choice], "modality": "text", **more}
 
+    def picture(index: int, file: bytes, part: int) -> dict[str, Any]:
+        delta = _content(call, [file], first_picture=part // 2)
+        if chat.minimal:  # Open WebUI would show both forms, and it keeps only the Markdown as history
+            delta.pop("images", None)
+        return chunk(index, delta, modality="image", part=part)
+
     async for index, event in events:
         if index not in splitters:
             splitters[index] = ThoughtSplitter(call.request)
             yield chunk(index, {"role": "assistant"})
         if isinstance(event, Update):
             if delta := splitters[index].add(event.text):
-                yield chunk(index, delta)
-            if event.event == "queued" and event.position:
-                yield chunk(index, {}, queue={"position": event.position})
-            if event.event == "step":
-                yield chunk(index, {}, progress={"step": event.step, "steps": event.steps})
-            if event.event == "preview":
-                yield chunk(index, {}, preview={"index": event.index, "url": _url(call, event.image_bytes)})
+                yield chunk(index, delta, part=event.part)
+            if event.event == "image":
+                yield picture(index, event.image_bytes, event.part)
+            elif news := _news(call, event):
+                yield chunk(index, {}, part=event.part, **news)
             continue
         results.append(event)
         if delta := splitters[index].add("", final=True):
-            yield chunk(index, delta)
-        if delta := _pictures(call, [event]):
-            if chat.minimal:  # Open WebUI would show both forms, and it keeps only the Markdown as history
-                delta.pop("images", None)
-            yield chunk(index, delta, modality="image")
+            yield chunk(index, delta, part=0)
+        if call.request.modality == "image":
+            yield picture(index, event.image_bytes, len(event.contents) - 1)
         yield chunk(index, {}, event.info["finish_reason"], **extras(call, event))
     if chat.streams_usage:
         yield {**header, "choices": [], "usage": _usage(results)}
@@ -201,20 +207,34 @@ def _header(call: Call, kind: str) -> dict[str, Any]:
     return {"id": f"chatcmpl-{call.id}", "object": kind, "created": int(time.time()), "model": call.model.id}
 
 
-def _pictures(call: Call, results: list[Result]) -> dict[str, Any]:
+def _news(call: Call, update: Update) -> dict[str, Any]:
+    match update.event:
+        case "queued" if update.position:
+            return {"queue": {"position": update.position}}
+        case "step":
+            return {"progress": {"step": update.step, "steps": update.steps}}
+        case "preview":
+            url = data_url(update.image_bytes, call.request.output_format)
+            return {"preview": {"index": update.index, "url": url}}
+    return {}
+
+
+def _content(call: Call, parts: Sequence[str | bytes], first_picture: int = 0) -> dict[str, Any]:
     """vLLM-Omni's clients expect a list of parts as `content`. LiteLLM and chat pages need a string."""
-    urls = [_url(call, result.image_bytes) for result in results if result.image_bytes]
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    if not call.model.draws:
-        return {"content": parts} if parts else {}
+    listed = [content_part(part, call.request.output_format) for part in parts]
+    if not call.model.modality:
+        return {"content": listed} if listed else {}
+    pictures = [each for each in listed if "image_url" in each]
+    # Each picture of an interleaved answer brings its own blank lines, so that a stream adds up to the whole.
+    around, between = ("\n\n", "") if call.request.interleaves else ("", "\n\n")
+    markdown = (
+        each["text"] if "text" in each else f"{around}![image]({each['image_url']['url']}){around}"
+        for each in listed
+    )
     return {
-        "content": "\n\n".join(f"![image]({url})" for url in urls),
-        "images": [{**part, "index": index} for index, part in enumerate(parts)],
+        "content": between.join(markdown),
+        "images": [{**each, "index": index} for index, each in enumerate(pictures, first_picture)],
     }
-
-
-def _url(call: Call, file: bytes) -> str:
-    return f"data:image/{call.request.output_format};base64,{base64.b64encode(file).decode()}"
 
 
 def _usage(results: list[Result]) -> dict[str, int]:

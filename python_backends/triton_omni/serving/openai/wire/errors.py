@@ -50,8 +50,8 @@ class ApiError(Exception):
         kind = InvalidArgument if self._status < 500 else Overloaded if self._status == 503 else StageFailed
         error = kind(f"{self._status} {quote(str(self), 300)}")
         if scope["method"] == "POST":
-            draws = scope["path"].startswith("/v1/images/") or scope["state"].get("draws")
-            count_failure(metrics, request, "image" if draws else "text", error)
+            usual = "image" if scope["path"].startswith("/v1/images/") else "text"
+            count_failure(metrics, request, scope["state"].get("modality", usual), error)
         else:
             _log.info("request %s: %s", request, error.detail)
 

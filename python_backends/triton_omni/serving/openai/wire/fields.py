@@ -207,7 +207,7 @@ def flattened(given: dict[str, Any]) -> dict[str, Any]:
 def _count(given: object, field: str, request: Request, settings: Settings) -> int:
     """Samples are admitted together, so more than the server admits at once could never succeed."""
     limits = {"the limit": MOST_SAMPLES, "max_requests": settings.max_requests}
-    if request.modality == "image":
+    if request.draws:
         limits["max_image_requests"] = settings.max_image_requests
     name, most = min(limits.items(), key=lambda limit: limit[1])
     if str(given) not in map(str, range(1, most + 1)):

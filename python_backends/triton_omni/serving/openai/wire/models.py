@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass
 
 from triton_omni.api.errors import SetupError, quote
+from triton_omni.api.request import Modality
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.settings import Settings
 
-_BAGEL, _BAGEL_IMAGE = "bagel", "bagel-image"
+_BAGEL = "bagel"
+_MODALITIES: dict[str, Modality] = {"bagel-image": "image", "bagel-interleaved": "interleaved"}
 _HUB_ID = "ByteDance-Seed/BAGEL-7B-MoT"
 _LITELLM_PREFIX = "openai/"
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+(.*)$")
@@ -16,7 +18,7 @@ _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+(.*)$")
 @dataclass(frozen=True)
 class Model:
     id: str
-    draws: bool = False  # in chat too, for clients that can choose a model but not send `modalities`
+    modality: Modality | None = None  # of a chat, for clients that can choose a model and nothing else
     lora: str | None = None
 
     @property
@@ -26,14 +28,14 @@ class Model:
 
 
 def listed_models(settings: Settings) -> dict[str, Model]:
-    ids = (_BAGEL, _BAGEL_IMAGE, *settings.served_model_name)
+    ids = (_BAGEL, *_MODALITIES, *settings.served_model_name)
     if "" in ids:
         raise SetupError("served_model_name must not be empty")
-    models = {name: Model(name, draws=name == _BAGEL_IMAGE) for name in ids}
+    models = {name: Model(name, _MODALITIES.get(name)) for name in ids}
     for name in (item.partition("=")[0].strip() for item in settings.lora):
         if name in ids:
             raise SetupError(f"lora is named {quote(name)}, which is an id of the model itself; rename it")
-        models[name] = Model(name, draws=True, lora=name)  # an adapter changes only pictures
+        models[name] = Model(name, "image", lora=name)  # an adapter changes only pictures
     return models
 
 

@@ -47,7 +47,8 @@ class BackendModel:
             self.draining = DrainMark((self.replica or self.folder).path)
             try:
                 check_numpy(Path("/proc/self/exe"))
-                parameters = json.loads(args["model_config"]).get("parameters", {})
+                self.config = json.loads(args["model_config"])
+                parameters = self.config.get("parameters", {})
                 # Triton's Python takes file names to be ASCII, whatever the locale.
                 values = {key: os.fsdecode(each["string_value"].encode()) for key, each in parameters.items()}
                 self.settings = PlannedSettings.parse(values)

@@ -24,7 +24,7 @@ from triton_omni.api.errors import (
     RequestError,
     quote,
 )
-from triton_omni.api.request import Request
+from triton_omni.api.request import Request, modality_label
 from triton_omni.api.tensors import INPUTS
 from triton_omni.api.validation import unknown_name
 from triton_omni.jobs import intake
@@ -57,7 +57,7 @@ def read_payload(request: Any, settings: Settings, metrics: Metrics) -> RequestP
             inputs = {**inputs, "timeout_ms": min(timeout_ms, inputs.get("timeout_ms") or timeout_ms)}
         return RequestPayload(inputs, payload.parts, arrived - call.waited_s, call)
     except RequestError as error:
-        modality = "text" if arrays.get("modality") == [b"text"] else "image"
+        modality = modality_label(b"".join(arrays.get("modality", [])).decode(errors="replace"))
         count_failure(metrics, request_id(request), modality, error)
         raise
 
@@ -114,11 +114,12 @@ def request_id(request: Any) -> str:
     return given if re.fullmatch(r"[\w.:/=+-]{1,128}", given, re.ASCII) else secrets.token_hex(8)
 
 
-def outputs(info: dict[str, Any], text: str, file: bytes, latent: NDArray[np.float32]) -> Any:
+def outputs(info: dict[str, Any], text: str, file: bytes, latent: NDArray[np.float32], **more: bytes) -> Any:
     strings = {
         "image": base64.b64encode(file),
         "text_output": text.encode(),
         "info": json.dumps(info).encode(),
+        **more,
     }
     tensors = [_bytes_tensor(name, value) for name, value in strings.items()]
     return pb_utils.InferenceResponse([*tensors, pb_utils.Tensor("latent", latent)])
