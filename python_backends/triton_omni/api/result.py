@@ -2,7 +2,8 @@
 
 import base64
 import io
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,15 +34,20 @@ class Update:
         return _open(self.image_bytes)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
 class Result:
-    contents: tuple[str | bytes, ...]  # each part's text or file
-    latent: NDArray[np.float32]  # the pictures' rows in order, if `return_latent` was set
+    text: str  # all texts, joined
+    image_bytes: bytes = field(repr=False)  # the last picture's file; empty if there is no picture
+    latent: NDArray[np.float32] = field(repr=False)  # the pictures' rows in order, if `return_latent` was set
     info: dict[str, Any]
+    contents: tuple[str | bytes, ...] = field(default=(), repr=False)  # each part's text or file
 
-    @property
-    def text(self) -> str:
-        return "".join(self.texts)
+    @classmethod
+    def of(
+        cls, contents: Iterable[str | bytes], latent: NDArray[np.float32], info: dict[str, Any]
+    ) -> "Result":
+        whole = cls("", b"", latent, info, tuple(contents))
+        return replace(whole, text="".join(whole.texts), image_bytes=whole.files[-1] if whole.files else b"")
 
     @property
     def texts(self) -> list[str]:
@@ -51,11 +57,6 @@ class Result:
     def files(self) -> list[bytes]:
         return [part for part in self.contents if isinstance(part, bytes)]
 
-    @property
-    def image_bytes(self) -> bytes:
-        """The last picture's file, or no bytes if there is no picture."""
-        return files[-1] if (files := self.files) else b""
-
     @cached_property
     def image(self) -> Image.Image | None:
         return _open(self.image_bytes)
@@ -64,9 +65,6 @@ class Result:
     def parts(self) -> list[str | Image.Image]:
         """The answer's texts and pictures, in order."""
         return [part if isinstance(part, str) else Image.open(io.BytesIO(part)) for part in self.contents]
-
-    def __repr__(self) -> str:
-        return f"Result(text={self.text!r}, info={self.info!r})"
 
 
 def to_update(info: dict[str, Any], text: str, file: bytes) -> Update:

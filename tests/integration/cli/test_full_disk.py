@@ -35,7 +35,7 @@ class Painter:
             "latent_shape": [1, PAGE // 4],
         }
         file = f"{text_input} {request.seed} {self.weights}".encode().ljust(PAGE + 1)
-        return Result(("." * (PAGE // 3), file), np.frombuffer(file[:PAGE], np.float32)[None], info)
+        return Result.of(("." * (PAGE // 3), file), np.frombuffer(file[:PAGE], np.float32)[None], info)
 
 
 @pytest.fixture

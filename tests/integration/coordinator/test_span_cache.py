@@ -216,7 +216,7 @@ def test_a_second_run_that_would_contradict_streamed_text_fails_by_name(rig):
         submit(job, emit)
 
     rig.ar.submit = unrepeatable
-    with pytest.raises(StageFailed, match="changed text that had been sent"):
+    with pytest.raises(StageFailed, match="changed what had been sent"):
         rig.answer(THINKING)
     rig.assert_idle()
 

@@ -99,7 +99,9 @@ def test_a_mistyped_adapter_is_not_found_on_any_route(tuned, settings):
     ]
     calls = [partial(post, stream=stream) for post in posts for stream in (False, True)]
     for call in (sdk.models.retrieve, *calls):
-        with pytest.raises(openai.NotFoundError, match="this server has bagel, bagel-image, ink") as refusal:
+        with pytest.raises(
+            openai.NotFoundError, match="this server has bagel, bagel-image, bagel-interleaved, ink"
+        ) as refusal:
             call(model="bagel-ink")
         assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
     assert sdk.models.retrieve(str(settings["model"])).id == "bagel"

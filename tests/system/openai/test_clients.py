@@ -118,7 +118,13 @@ def test_comfyui_asks_a_question(server):
 
 def test_served_names_are_listed_and_echoed(keyless_server):
     models = keyless_server.sdk.models
-    assert [model.id for model in models.list()] == ["bagel", "bagel-image", HUB_ID, "gpt-image-1"]
+    assert [model.id for model in models.list()] == [
+        "bagel",
+        "bagel-image",
+        "bagel-interleaved",
+        HUB_ID,
+        "gpt-image-1",
+    ]
     assert models.retrieve(HUB_ID).id == HUB_ID
     assert post(keyless_server, CHAT, model="gpt-image-1", messages=[CAT], **SHORT)["model"] == "gpt-image-1"
 
@@ -147,7 +153,7 @@ def test_adapters_are_listed_with_a_parent_and_without_their_paths(small_checkpo
         connection.request("GET", "/v1/models")
         listing = connection.getresponse().read()
     parents = {model["id"]: model["parent"] for model in json.loads(listing)["data"]}
-    assert parents == {"bagel": None, "bagel-image": None, "ink": "bagel"}
+    assert parents == {"bagel": None, "bagel-image": None, "bagel-interleaved": None, "ink": "bagel"}
     assert b"private" not in listing
 
 

@@ -121,7 +121,7 @@ def test_no_scope_of_the_cache_is_recorded(read, tmp_path):
 def result_of(request, weights="w"):
     fingerprint = {"version": "1", "weights": weights, "dtype": "float32", "kernels": "plain"}
     info = {"request": request.model_dump(mode="json"), "fingerprint": fingerprint}
-    return Result((images.encode(RGB, request.output_format),), np.zeros((0, 1), np.float32), info)
+    return Result.of((images.encode(RGB, request.output_format),), np.zeros((0, 1), np.float32), info)
 
 
 @pytest.mark.parametrize("image_format", ["png", "jpeg", "webp"])
@@ -177,7 +177,7 @@ def run(read, tmp_path):
     def run(text, weights="w", **flags):
         with open_folder(tmp_path / "out") as folder:
             for line in folder.resume(read(text, **flags)[0], ModelIdentity(weights, "float32", {})):
-                folder.add(line, b"%d" % next(numbers), result_of(line.request, weights))
+                folder.add(line, [b"%d" % next(numbers)], result_of(line.request, weights))
             folder.sort()
         assert listed(tmp_path / "out") == pictures(tmp_path / "out")
         return pictures(tmp_path / "out")

@@ -23,7 +23,7 @@ def test_a_line_that_the_batchs_other_lines_crowd_out_goes_on_waiting():
             b_is_waiting.set()
             assert a_is_answered.wait(30)
             raise Overloaded("full")
-        return Result((text_input,), [], {})
+        return Result.of((text_input,), [], {})
 
     outcomes = run_lines(SimpleNamespace(generate=generate), LINES, 2)
     assert next(outcomes)[1].text == "a"

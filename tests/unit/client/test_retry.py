@@ -27,7 +27,7 @@ def client_that_meets(*attempts, **options):
         for event in next(attempts):
             if isinstance(event, Exception):
                 raise event
-            info = json.dumps({"event": event, "latent_shape": [0, 1]})
+            info = json.dumps({"event": event, "latent_shape": [0, 1], "parts": ["text"]})
             yield {"info": info, "text_output": "a" * (event == "text"), "image": "", "latent": []}
 
     client._stream = stream

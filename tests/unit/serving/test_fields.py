@@ -96,7 +96,7 @@ def test_fields_become_inputs(read, fields, inputs, ignored):
         ({"lora": '{"name": "ink"'}, "lora", "JSON object"),
         ({"lora": [{"name": "ink"}, {"name": "7"}]}, "lora", "JSON object"),
         ({"model": "ink", "lora": "7"}, "lora", "contradicts model"),
-        ({"model": "inc"}, "model", "bagel, bagel-image, ours, ink, Bagel-Anime, 7"),
+        ({"model": "inc"}, "model", "bagel, bagel-image, bagel-interleaved, ours, ink, Bagel-Anime, 7"),
         ({"chat_template_kwargs": {"enable_thinkng": True}}, "chat_template_kwargs", "enable_thinking?"),
         ({"chat_template_kwargs": {"enable_thinking": True}, "think": False}, "think", "contradicts"),
         ({"do_sample": "perhaps"}, "do_sample", "true or false"),
@@ -158,8 +158,9 @@ def test_only_a_forced_call_is_refused(choice, forced):
 def test_a_name_that_is_only_alike_is_refused_with_the_ids(read, stream, name):
     with pytest.raises(ApiError) as caught:
         read(model=name, stream=stream)
+    listed = "bagel, bagel-image, bagel-interleaved, ours, ink, Bagel-Anime, 7"
     assert caught.value.body["error"] == {
-        "message": f"model is '{name}': this server has bagel, bagel-image, ours, ink, Bagel-Anime, 7",
+        "message": f"model is '{name}': this server has {listed}",
         "type": "invalid_request_error",
         "param": "model",
         "code": "model_not_found",
@@ -197,7 +198,7 @@ def test_the_checkpoints_own_name_means_bagel(model, own, others):
         for name in (*own, "ByteDance-Seed/BAGEL-7B-MoT"):
             assert find_model(prefix + name, settings).id == "bagel"
         for name in others:
-            with pytest.raises(ApiError, match=r"this server has bagel, bagel-image$"):
+            with pytest.raises(ApiError, match=r"this server has bagel, bagel-image, bagel-interleaved$"):
                 find_model(prefix + name, settings)
 
 
@@ -216,18 +217,19 @@ def test_a_preference_is_found_among_others(prefer, minimal):
 
 
 @pytest.mark.parametrize(
-    ("fields", "draws"),
+    ("fields", "modality"),
     [
-        ({}, False),
-        ({"modalities": 7, "model": ["bagel-image"], "extra_body": 7}, False),
-        ({"modalities": ["audio", "image"], "model": "another"}, True),
-        ({"extra_body": {"modality": "image"}}, True),
-        ({"model": "ink"}, True),
-        ({"model": "bagel-image", "extra_body": 7}, True),
+        ({}, "text"),
+        ({"modalities": 7, "model": ["bagel-image"], "extra_body": 7}, "text"),
+        ({"modalities": ["audio", "image"], "model": "another"}, "image"),
+        ({"extra_body": {"modality": "image"}}, "image"),
+        ({"model": "ink"}, "image"),
+        ({"model": "bagel-image", "extra_body": 7}, "image"),
+        ({"model": "bagel-interleaved", "modalities": ["image"]}, "interleaved"),
     ],
 )
-def test_what_a_refused_chat_asked_for(fields, draws):
-    assert chat.asks_for_picture(fields, SETTINGS) is draws
+def test_what_a_refused_chat_asked_for(fields, modality):
+    assert chat.guess_modality(fields, SETTINGS) == modality
 
 
 def test_chat_does_not_suggest_the_input_that_messages_gives():

@@ -18,7 +18,7 @@ class StandInBackend:
             on_update(Update("step", step=number))
             await asyncio.sleep(0)
         on_update(Update("image", image_bytes=b"part"))
-        emit(0, Result((b"picture",), np.zeros(0), {}))
+        emit(0, Result.of((b"picture",), np.zeros(0), {}))
 
 
 @pytest.mark.parametrize(("turns", "previews"), [(0, [b"0", b"1", b"2"]), (100, [])])
