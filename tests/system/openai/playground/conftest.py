@@ -14,7 +14,7 @@ from triton_omni.bagel import demo
 def server_flags(tmp_path_factory):
     adapter = Trained(demo.CHECKPOINT).save(tmp_path_factory.mktemp("adapter"))
     limits = ("--max-images=3", "--max-image-bytes=4000000", "--max-image-pixels=2000000")
-    return *FLAGS, *limits, f"--lora=grain={adapter}"
+    return *FLAGS, *limits, "--max-image-requests=3", f"--lora=grain={adapter}"
 
 
 @pytest.fixture(scope="package")

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.server import suspended, wait_until
-from tests.system.openai.playground.user import begin_endless, enter_key, set_up
+from tests.system.openai.playground.user import begin_endless, enter_key, press, set_up
 from tests.system.openai.support import KEY, OpenAIServer
 
 
@@ -88,7 +88,19 @@ def test_a_server_that_hangs_is_noticed_and_its_request_given_up(new_page, serve
     server.wait_until_idle()
 
 
-def test_a_stopped_server_is_noticed(page, server):
-    assert server.stop() == 0
-    expect(page.locator("#status")).to_have_text("No connection", timeout=10_000)
+def test_a_dead_stage_is_told_from_a_drain_and_from_a_stop(page, server):
+    status, turn = page.locator("#status"), begin_endless(page)
+    server.stub("bagel_dit").kill()
+    expect(turn.locator(".error")).to_contain_text("The server failed, and your request is not at fault.")
+    expect(status).to_have_text("Restarting")
+    expect(status).to_contain_text("Demo model", timeout=180_000)
+
+    turn = begin_endless(page)
+    server.process.terminate()
+    expect(status).to_have_text("Shutting down")
+    expect(page.locator("#server-notice")).to_contain_text("takes no new ones")
+    expect(page.locator("#send")).to_be_disabled()
+    press(turn, "Cancel")
+    assert server.process.wait(100) == 0
+    expect(status).to_have_text("No connection", timeout=10_000)
     expect(page.locator("#send")).to_be_disabled()

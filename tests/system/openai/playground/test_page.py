@@ -2,10 +2,7 @@
 
 import io
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pillow_heif
 import pytest
@@ -13,14 +10,16 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support import small
-from tests.support.server import suspended, wait_until
+from tests.support.server import wait_until
 from tests.system.openai.playground.user import (
+    CHAT,
     ENDLESS,
     SETTINGS,
     add,
     attach,
     begin,
     begin_endless,
+    chunks_of,
     drop,
     ended,
     files_shown,
@@ -30,13 +29,14 @@ from tests.system.openai.playground.user import (
     picture_of,
     press,
     reply_with,
+    rows_of,
+    run_copy,
     save,
     send,
     set_steps,
     watch_pictures,
 )
 from tests.system.openai.support import (
-    KEY,
     PICTURES,
     file_in,
     picture_part,
@@ -45,7 +45,6 @@ from triton_omni.tools.demo.scoring import picture_fault
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>document.title=1</script>'
 SHELL_BAIT = 'it\'s $(touch ran) `touch ran` \\n "é🌙"\nJSON\ntouch ran\n\'\'\'\u202e "url":"data:,AAAA"'
-CHAT = "**/chat/completions"
 
 
 def test_a_follow_up_uses_the_last_result_unless_it_is_removed(page, server):
@@ -64,7 +63,9 @@ def test_a_follow_up_uses_the_last_result_unless_it_is_removed(page, server):
     expect(page.locator("#spans li")).to_have_count(2)  # with the source, and without it
     expect(page.locator("#timings")).to_contain_text(re.compile(r"Denoise[\d.]+ m?s"))
 
-    press(page, "Remove the result")
+    page.get_by_label("Text", exact=True).check()
+    press(page, "New picture")
+    expect(page.locator("#send")).to_have_text("Draw")
     expect(page.locator("#prompt")).to_be_focused()
     expect(page.locator("#context")).to_have_text("Uses no picture and no earlier turn")
     page.get_by_label("Think").check()
@@ -97,12 +98,58 @@ def test_a_question_goes_on_from_the_last_until_a_picture_is_added(page, server)
     expect(send(page, "Ask", "what color is the square?").locator(".answer")).to_have_text("blue")
 
 
-def test_a_double_click_draws_one_picture(page):
+def test_a_double_click_acts_once(page):
     page.fill("#prompt", "a red circle")
     set_steps(page, 20)
     page.locator("#send").dblclick(delay=30)
     assert picture_fault(image_of(ended(page.locator(".turn"))), "red", "circle") is None
     expect(page.locator(".turn")).to_have_count(1)
+
+    page.get_by_label("Think").dblclick(delay=30)
+    expect(page.get_by_label("Think")).to_be_checked()
+    page.locator("#show-settings").dblclick(delay=30)
+    expect(page.locator("#settings")).to_be_hidden()
+
+    # Each time, another picture's cross moves under the pointer, and at last the result's would.
+    page.fill("#prompt", "my draft")
+    for name in "abc":
+        attach(page, name, PICTURES[0])
+    page.get_by_label("Remove a").dblclick(delay=30)
+    expect(page.locator("#context img")).to_have_count(2)
+    expect(page.locator("#prompt")).to_be_focused()
+    page.get_by_label("Remove b").focus()
+    for _ in range(2):  # the key is held down
+        page.keyboard.down("Enter")
+    expect(page.locator("#context img")).to_have_count(1)
+    expect(page.locator(".turn")).to_have_count(1)
+
+    page.locator(".turn .prompt").dblclick()
+    assert page.evaluate("getSelection().toString()").strip() in ("a", "red", "circle")
+
+
+def test_the_timings_add_up_to_the_total(page):
+    totals = []
+
+    def note_total(route, **phases):
+        *chunks, last = chunks_of(route)
+        last["info"]["timings_ms"] |= phases
+        totals.append(last["info"]["timings_ms"]["total"])
+        reply_with(route, [*chunks, last])
+
+    def rows():
+        rows = rows_of(page.locator("#timings"))
+        rounding = sum(5 if abs(ms) >= 1000 else 0.5 for ms in rows.values())
+        assert sum(rows.values()) == pytest.approx(totals[-1], abs=rounding)
+        return rows
+
+    page.route(CHAT, note_total, times=1)
+    attach(page, "photo.jpg", small.as_file(small.noise_image(size=(1400, 1000)), "JPEG"))
+    send(page, "Edit", "make it blue")
+    assert {"Read input", "Previews", "Denoise"} < rows().keys()
+
+    page.route(CHAT, lambda route: note_total(route, prefill=900, decode=800, total=1200), times=1)
+    send(page, "Ask", "what shape is this?")
+    assert rows()["Overlap"] <= -500
 
 
 def test_cancel_stops_the_work(page, server):
@@ -133,10 +180,6 @@ def test_no_button_throws_the_draft_away(page):
     assert picture_fault(image_of(ended(drawn)), "red", "circle") is None
     expect(example).to_be_focused()
     assert_kept()
-    edited = next_turn(page)
-    press(page, "Edit make it blue")
-    assert files_shown(ended(edited).locator(".sources")) == [PICTURES[0]]
-    assert_kept()
     again = next_turn(page)
     press(cancelled, "Try again")
     assert picture_fault(image_of(ended(again)), "blue", "square") is None
@@ -146,6 +189,22 @@ def test_no_button_throws_the_draft_away(page):
         assert_kept()
     press(cancelled, "Revise")
     assert_kept("my draft\na blue square")
+
+
+def test_an_example_on_ones_own_picture_hands_on_its_result(page):
+    page.fill("#prompt", "my draft")
+    attach(page, "mine.png", PICTURES[0])
+    edited = next_turn(page)
+    press(page, "Edit make it blue")
+    assert files_shown(ended(edited).locator(".sources")) == [PICTURES[0]]
+    assert files_shown(page.locator("#context")) == [picture_of(edited)]
+
+    press(edited, "Continue")
+    asked = next_turn(page)
+    press(page, "Ask what shape is this?")
+    ended(asked)
+    expect(page.locator("#context")).to_contain_text("2 exchanges")
+    expect(page.locator("#prompt")).to_have_value("my draft")
 
 
 def test_a_bad_file_is_named_as_it_is_added(page):
@@ -160,13 +219,17 @@ def test_a_bad_file_is_named_as_it_is_added(page):
         expect(page.locator("#composer-error")).to_contain_text(f"{name} {words}")
         expect(page.locator("#context")).to_be_hidden()
     add(page, {f"{index}.png": PICTURES[0] for index in range(4)})
-    expect(page.locator("#composer-error")).to_have_text("3.png is one too many: a request takes 3 pictures.")
+    words = (
+        "3.png is one too many: a request takes 3 pictures. Remove one with \N{MULTIPLICATION SIGN} first."
+    )
+    expect(page.locator("#composer-error")).to_have_text(words)
     expect(page.locator("#context img")).to_have_count(3)
 
 
 def test_a_file_that_only_the_server_can_judge_is_named_too_and_spoils_nothing(page):
     attach(page, "scan.tiff", b"II*\0 and no more")
-    expect(send(page, "Edit", "make it blue").locator(".error")).to_contain_text(re.compile(r"^scan\.tiff "))
+    failed = send(page, "Edit", "make it blue")
+    expect(failed.locator(".error")).to_contain_text("scan.tiff is damaged. Press Revise, and remove it")
     drawn = next_turn(page)
     press(page, "Draw a red circle")
     ended(drawn)
@@ -210,9 +273,7 @@ def test_a_result_of_1024_pixels_fits_and_is_kept_saved_and_edited(page):
 
     def enlarge(route):
         """The demo model draws at most 64 pixels, so a stand-in of 3 MB replaces its picture."""
-        *chunks, picture, last = map(
-            json.loads, re.findall(r"^data: (\{.*)", route.fetch().text(), re.MULTILINE)
-        )
+        *chunks, picture, last = chunks_of(route)
         picture["choices"][0]["delta"]["content"] = [picture_part(large)]
         last["info"]["request"] |= {"width": 1024, "height": 1024}
         reply_with(route, [*chunks, picture, last])
@@ -235,26 +296,19 @@ def test_a_result_of_1024_pixels_fits_and_is_kept_saved_and_edited(page):
     assert len(page.locator("#code").text_content()) < 2000
 
 
-def test_too_many_steps_are_caught_in_the_form(page):
-    set_steps(page, ENDLESS + 1)
-    press(page, "Settings")
-    begin(page, "Draw", "a red circle")
-    steps = page.locator("[name=num_inference_steps]")
-    expect(steps).to_be_focused()
-    assert str(ENDLESS) in steps.evaluate("input => input.validationMessage")
-    assert (page.locator(".turn").count(), page.input_value("#prompt")) == (0, "a red circle")
-
-
-def test_a_finishing_request_leaves_the_reader_where_they_are(page, server):
+def test_a_finishing_request_leaves_the_reader_where_they_are(page):
     page.set_viewport_size({"width": 1280, "height": 600})
     first = send(page, "Draw", "a red circle")
     second = send(page, "Edit", "make it green")
     expect(second.locator(".actions")).to_be_in_viewport(ratio=1)
-    with suspended(server.stub("bagel_dit")):
-        last = begin(page, "Edit", "make it blue")
-        expect(last.locator(".actions")).to_be_in_viewport(ratio=1)
-        first.get_by_role("button", name="Inspect").click()
-        top = page.locator("#thread").evaluate("thread => thread.scrollTop")
+    held = []
+    page.route(CHAT, lambda route: held.append(route))
+    last = begin(page, "Edit", "make it blue")
+    expect(last.locator(".actions")).to_be_in_viewport(ratio=1)
+    first.get_by_role("button", name="Inspect").click()
+    top = page.locator("#thread").evaluate("thread => thread.scrollTop")
+    wait_until(lambda: page.title() and held)  # Playwright runs a handler only during a call
+    held[0].continue_()
     picture_of(ended(last))
     expect(first).to_be_in_viewport()
     expect(last).not_to_be_in_viewport()
@@ -322,32 +376,22 @@ def test_markup_stays_text(page):
 
     # The model cannot be made to say it, so this reply is the test's own.
     chunks = [{"choices": [{"delta": {key: MARKUP}}]} for key in ("reasoning_content", "content")]
-    page.route(CHAT, lambda route: reply_with(route, [*chunks, {"error": {"message": MARKUP}}]))
+    error = {"code": "stage_failed", "message": MARKUP}
+    page.route(CHAT, lambda route: reply_with(route, [*chunks, {"error": error}]))
     asked = send(page, "Ask", MARKUP)
-    for part in (".thought p", ".answer", ".error"):
+    for part in (".thought p", ".answer", ".cause p"):
         assert asked.locator(part).text_content() == MARKUP
     assert page.locator("img[src=x], .turn b, #context b, body script, #code *").count() == 0
     assert page.title() == "triton-omni playground"
 
 
 def test_the_copied_request_runs_and_saves_the_same_picture(page, tmp_path):
-    def run_copy(language, command):
-        page.get_by_label(language, exact=True).check()
-        press(page, "Copy")
-        expect(page.locator("#copy")).to_have_text("Copied")
-        code = page.evaluate("navigator.clipboard.readText()")
-        assert KEY[:7] not in code
-        (folder := tmp_path / language).mkdir()
-        env = {"PATH": os.environ["PATH"], "TRITON_OMNI_API_KEY": KEY}
-        assert subprocess.check_output(command, input=code.encode(), cwd=folder, env=env, timeout=100) == b""
-        return [path.read_bytes() for path in sorted(folder.iterdir())]
-
     page.fill("[name=seed]", "")
     page.fill("[name=max_tokens]", "8")
     page.get_by_label("Think").check()
     attach(page, "a.png", PICTURES[0])
     expected = picture_of(send(page, "Edit", SHELL_BAIT))
 
-    reply, picture = run_copy("curl", ["bash"])
+    printed, (reply, picture) = run_copy(page, "curl", tmp_path)
     assert (json.loads(reply)["info"]["request"]["text_input"], picture) == (SHELL_BAIT, expected)
-    assert run_copy("Python", [sys.executable]) == [expected]
+    assert (printed, run_copy(page, "Python", tmp_path)) == ("", ("", [expected]))

@@ -8,12 +8,14 @@ from playwright.sync_api import expect
 from tests.support import small
 from tests.support.install import ROOT
 from tests.system.openai.playground.user import (
+    CHAT,
     SETTINGS,
     attach,
     begin_endless,
     draft,
     ended,
     enter_key,
+    expect_turns,
     files_shown,
     image_of,
     next_turn,
@@ -29,6 +31,7 @@ from tests.system.openai.support import (
     KEY,
     PICTURES,
     data_url,
+    picture_part,
 )
 from triton_omni.tools.demo.scoring import picture_fault
 
@@ -70,66 +73,71 @@ def test_work_outlasts_a_reload_and_back_until_it_is_erased(page, server):
     assert [page.input_value(field) for field in ("#prompt", "[name=num_inference_steps]")] == ["", ""]
 
 
-def test_tabs_leave_each_others_work_alone(page, server):
+def test_tabs_follow_one_conversation_and_lose_no_turn(page, server):
     send(page, "Ask", "what color is grass?")
     draft(page, "first", PICTURES[0])
-    first = (["what color is grass?"], "first", [PICTURES[0]])
+    other, plain = open_tab(page.context, page.url), open_tab(page.context, server.url)
+    tabs = page, other, plain
+    assert [work_in(tab) for tab in tabs] == [(["what color is grass?"], "first", [PICTURES[0]])] * 3
 
-    other = open_tab(page.context, server.url)
     enter_key(other, KEY)
-    send(other, "Ask", "what shape is this?")
-    draft(other, "second", PICTURES[1])
-    for tab, work in (page, first), (other, (["what shape is this?"], "second", [PICTURES[1]])):
-        tab.reload()
-        assert work_in(tab) == work
+    press(other, "Remove first.png")
+    expect(page.get_by_label("Remove first.png")).to_be_hidden()
+    press(other, "New picture")
+    expect(page.locator("#send")).to_have_text("Draw")
+    running = begin_endless(page)
+    followed = plain.locator(".turn").nth(1)
+    plain.reload()
+    expect(followed.locator(".state")).to_contain_text("Denoising")
+    press(followed, "Cancel")
+    expect(running.locator(".state")).to_have_text("Cancelled")
 
-    start_afresh(other)
-    expect(page.locator("#others")).to_be_hidden()
-    for tab, work in (page, first), (other, ([], "", [])):
-        tab.reload()
-        assert work_in(tab) == work
-
-
-def test_a_new_tab_leaves_the_work_of_one_that_shows_another_page_alone(page, server):
-    draft(page, "first", PICTURES[0])
-    page.goto(f"{server.url}/playground/icon.svg")
-    other = open_tab(page.context, server.url)
-    assert work_in(other) == ([], "", [])
-    draft(other, "second", PICTURES[1])
-    page.go_back()
-    assert work_in(page) == ([], "first", [PICTURES[0]])
-
-
-def test_the_work_of_closed_tabs_opens_again(new_page, server):
-    context, works = new_page.context, {"first": PICTURES[0], "second": PICTURES[1]}
-    tabs = [open_tab(context, server.url) for _ in works]
-    for tab, work in zip(tabs, works.items(), strict=True):
-        draft(tab, *work)
-    address = tabs[0].url
+    # Both send at one moment, before either has heard of the other's turn.
+    prompts = ["what color is grass?", "a red circle"]
+    at = page.evaluate("Date.now() + 1000")
+    for tab, example in (page, "Draw a red circle"), (other, "Think a triangle the color of grass"):
+        tab.get_by_role("button", name=example).evaluate(
+            """(button, at) => setTimeout(() => {
+                while (Date.now() < at);
+                button.click();
+            }, at - Date.now() - 100)""",
+            at,
+        )
     for tab in tabs:
+        expect(tab.get_by_role("link", name="Save")).to_have_count(2)
+    work, pictures = work_in(page), files_shown(page.locator("#turns"))
+    assert sorted(work[0]) == sorted([*prompts, "a red circle", "a triangle the color of grass"])
+    plain.reload()
+    for tab in tabs:
+        expect_turns(tab, work[0])
+        assert files_shown(tab.locator("#turns")) == pictures
+
+    press(page, "New picture")
+    begin_endless(page)
+    start_afresh(other)
+    server.wait_until_idle()
+    page.reload()
+    assert [work_in(tab) for tab in tabs] == [([], "", [])] * 3
+
+
+def test_a_new_conversation_leaves_the_others_to_be_opened_again(new_page, server):
+    first = open_tab(new_page.context, server.url)
+    draft(first, "first", PICTURES[0])
+    second = open_tab(first.context, server.url)
+    with second.expect_event("load"):
+        second.get_by_role("link", name="New conversation").click()
+    assert work_in(second) == ([], "", [])
+    draft(second, "second", PICTURES[1])
+    assert work_in(first) == ([], "first", [PICTURES[0]])
+    for tab in first, second:
         tab.close()
 
-    reopened = open_tab(context, address)
-    assert work_in(reopened) == ([], "first", [PICTURES[0]])
-    page = open_tab(context, server.url)
-    page.get_by_text("2 other conversations").click()
-    with page.expect_event("load"):
-        page.get_by_role("link", name="second").click()
+    page = open_tab(new_page.context, server.url)
     assert work_in(page) == ([], "second", [PICTURES[1]])
-
-
-def test_two_tabs_on_one_conversation_each_keep_a_copy(page):
-    send(page, "Ask", "what color is grass?")
-    draft(page, "first", PICTURES[0])
-    first = work_in(page)
-
-    other = open_tab(page.context, page.url)
-    assert work_in(other) == first
-    start_afresh(other)
-    draft(other, "second", PICTURES[1])
-    for tab, work in (other, ([], "second", [PICTURES[1]])), (page, first):
-        tab.reload()
-        assert work_in(tab) == work
+    page.get_by_text("1 other conversation").click()
+    with page.expect_event("load"):
+        page.get_by_role("link", name="first").click()
+    assert work_in(page) == ([], "first", [PICTURES[0]])
 
 
 def test_what_an_earlier_release_stored_opens_whole(new_page, server):
@@ -160,11 +168,20 @@ def test_what_an_earlier_release_stored_opens_whole(new_page, server):
     for label in ("Text", "Think", "Python"):
         expect(page.get_by_label(label, exact=True)).to_be_checked()
 
+    press(page.locator(".turn").first, "Continue")
+    press(page, "Remove a.png")
+    with page.expect_request(CHAT) as sent:
+        send(page, "Ask", "what shape is this?")
+    assert sent.value.post_data_json["messages"][1]["content"] == [picture_part(pictures[0])]
+
 
 def test_a_request_that_a_reload_cut_short_can_be_tried_again(page):
     turn = begin_endless(page)
+    other = open_tab(page.context, page.url)
+    expect(other.locator(".state")).to_contain_text("Denoising")
     page.reload()
-    expect(turn.locator(".state")).to_have_text("Interrupted")
+    for tab in page, other:
+        expect(tab.locator(".state")).to_have_text("Interrupted")
     again = next_turn(page)
     press(turn, "Try again")
     assert picture_fault(image_of(ended(again)), "red", "circle") is None
@@ -202,7 +219,7 @@ def test_starting_afresh_ends_the_notice_of_a_full_store(page):
 
 
 def test_a_result_that_found_no_room_is_not_used_after_a_reload(page):
-    refuse_puts(page, "value?.picture")
+    refuse_puts(page, "value?.parts?.length")
     drawn = send(page, "Draw", "a red circle")
     expect(page.locator("#unsaved")).to_contain_text("storage is full")
     for prepare in (lambda: None, lambda: press(send(page, "Draw", "a blue square"), "Continue")):
@@ -210,7 +227,7 @@ def test_a_result_that_found_no_room_is_not_used_after_a_reload(page):
         page.reload()
         expect(drawn.locator(".state")).to_have_text("Interrupted")
         expect(page.locator("#context")).to_have_text("Uses no picture and no earlier turn", timeout=10_000)
-        refuse_puts(page, "value?.picture")
+        refuse_puts(page, "value?.parts?.length")
 
 
 def test_the_page_works_without_a_store(new_page, server):

@@ -3,7 +3,10 @@
 import base64
 import io
 import json
+import os
 import re
+import subprocess
+import sys
 
 from PIL import Image
 from playwright.sync_api import expect
@@ -12,6 +15,7 @@ from tests.system.openai.support import ENDLESS_DRAWING, KEY
 
 SETTINGS = {"num_inference_steps": 6, "seed": 7}
 ENDLESS = ENDLESS_DRAWING["num_inference_steps"]
+CHAT = "**/chat/completions"
 
 _TRANSFER = """files => {
     const transfer = new DataTransfer();
@@ -50,11 +54,15 @@ def ended(turn):
     return turn
 
 
+def choose(page, mode):
+    page.get_by_label(mode, exact=True).check()
+
+
 def begin(page, verb, prompt):
     turn = next_turn(page)
-    page.get_by_label("Text" if verb == "Ask" else "Picture", exact=True).check()
+    choose(page, {"Ask": "Text", "Interleave": "Interleaved"}.get(verb, "Picture"))
     page.fill("#prompt", prompt)
-    press(page.locator("#composer"), verb)
+    press(page.locator("#composer"), "Ask" if verb == "Interleave" else verb)
     return turn
 
 
@@ -111,6 +119,19 @@ def work_in(page):
     return turns, page.input_value("#prompt"), files_shown(page.locator("#context"))
 
 
+def expect_turns(page, prompts):
+    expect(page.locator(".turn .prompt")).to_have_text(prompts)
+
+
+def rows_of(timings):
+    """The milliseconds of each row."""
+    rows = re.findall(r"(.+)\n(\N{MINUS SIGN}?)([\d.]+) (m?s)", timings.inner_text())
+    return {
+        label: float(number) * (-1 if minus else 1) * (1 if unit == "ms" else 1000)
+        for label, minus, number, unit in rows
+    }
+
+
 def start_afresh(page):
     page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Start afresh")
@@ -151,10 +172,29 @@ def save(page, turn):
     return download.value
 
 
+def run_copy(page, language, scratch):
+    """Run the copied request in an empty folder. Return what it prints, and its files in order of name."""
+    choose(page, language)
+    press(page, "Copy")
+    expect(page.locator("#copy")).to_have_text("Copied")
+    code = page.evaluate("navigator.clipboard.readText()")
+    assert KEY[:7] not in code
+    (folder := scratch / language).mkdir()
+    command = ["bash" if language == "curl" else sys.executable]
+    env = {"PATH": os.environ["PATH"], "TRITON_OMNI_API_KEY": KEY}
+    printed = subprocess.check_output(command, input=code.encode(), cwd=folder, env=env, timeout=100)
+    return printed.decode(), [path.read_bytes() for path in sorted(folder.iterdir())]
+
+
 def overflow(page):
     """By how many pixels each part is too wide."""
     parts = page.locator("html, .top, .top > *, #thread, #composer, .tools, #inspector")
     return set(parts.evaluate_all("nodes => nodes.map(node => node.scrollWidth - node.clientWidth)"))
+
+
+def chunks_of(route):
+    """Let the server answer, and return its chunks."""
+    return list(map(json.loads, re.findall(r"^data: (\{.*)", route.fetch().text(), re.MULTILINE)))
 
 
 def reply_with(route, chunks):

@@ -2,7 +2,8 @@
 
 import { watchServer } from "./server/connection.js";
 import { cancel } from "./server/request.js";
-import { onChange } from "./state/state.js";
+import { followTabs, runningOf } from "./state/following.js";
+import { onChange, state } from "./state/state.js";
 import { restore } from "./state/storage.js";
 import { showComposer } from "./views/composer.js";
 import { showHeader } from "./views/header.js";
@@ -17,10 +18,22 @@ function show() {
 }
 
 document.onkeydown = ({ key, isComposing }) => {
-  if (key === "Escape" && !isComposing) cancel();
+  if (key === "Escape" && !isComposing) state.turns.filter(runningOf).forEach(({ id }) => cancel(id));
 };
+
+// A control acts once on a double click. The page may have changed after the first click, so the second one would
+// hit whatever has moved under the pointer.
+let beganOnControl = false;
+function ignoreRepeatedClick(event) {
+  if (event.detail === 1) beganOnControl = Boolean(event.target.closest("button, a, summary, .switch, .toggle"));
+  if (event.detail < 2 || !beganOnControl) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+for (const type of ["mousedown", "click"]) document.addEventListener(type, ignoreRepeatedClick, true);
 
 await restore();
 onChange(show);
 show();
+followTabs();
 watchServer();

@@ -1,4 +1,4 @@
-// Calls this server's OpenAI routes.
+// Calls this server's OpenAI routes. An error from the server has its `status`, `code`, `param` and `message`.
 
 import { state } from "../state/state.js";
 
@@ -9,8 +9,8 @@ async function call(route, options) {
   const response = await fetch(`${BASE_URL}/${route}`, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const { status } = response;
+  throw Object.assign(new Error(), body?.error ?? { code: "unknown", message: `HTTP status ${status}` }, { status });
 }
 
 export const listModels = async (signal) => (await (await call("models", { signal })).json()).data;
@@ -31,9 +31,9 @@ export async function* streamChat(request, signal) {
     for (const data of lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice(6))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw Object.assign(new Error(), chunk.error);
       yield chunk;
     }
   }
-  throw new Error("The connection ended before the answer did.");
+  throw new TypeError("The connection ended before the answer did."); // as fetch does if the connection breaks
 }

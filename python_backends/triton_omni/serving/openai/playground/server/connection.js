@@ -2,10 +2,11 @@
 
 import { change, state } from "../state/state.js";
 import { listModels } from "./api.js";
+import { forbidden } from "./failures.js";
 
 const PAUSE_MS = 2000;
 const TIMEOUT_MS = 4000;
-const BY_STATUS = { 401: "locked", 403: "forbidden", 503: "starting" };
+const BY_STATUS = { 401: "locked", 403: "forbidden" };
 
 let pause = null;
 
@@ -33,6 +34,6 @@ async function ask() {
     const adapters = cards.filter((card) => card.parent).map((card) => card.id);
     return { connection: "ready", model: cards.find((card) => !card.parent), adapters };
   } catch (error) {
-    return { connection: BY_STATUS[error.status] ?? "lost", refusal: error.status === 403 ? error.message : "" };
+    return { connection: error.state ?? BY_STATUS[error.status] ?? "lost", refusal: forbidden(error) };
   }
 }

@@ -1,10 +1,13 @@
-// Runs one request at a time. Streamed updates stay in `state.running`, and only the outcome is stored in the turn.
+// Runs one request at a time. Streamed updates stay in `state.running`. The turn gets the reply so far with each
+// finished picture, so that a reload loses none, and at the end.
 
 import { count } from "../dom.js";
-import { randomId } from "../random.js";
-import { requestOf, resultName, withFileNames } from "../state/conversation.js";
-import { change, state } from "../state/state.js";
+import { randomId, randomWord } from "../random.js";
+import { isText, requestOf, resultName } from "../state/conversation.js";
+import { change, findTurn, finishedTurn, onChange, state } from "../state/state.js";
+import { hearTabs, tellTabs } from "../state/tabs.js";
 import { streamChat } from "./api.js";
+import { explain } from "./failures.js";
 
 const GIVE_UP_S = 60;
 const PREVIEWS = 3;
@@ -13,20 +16,34 @@ const CACHE_SCOPE = randomId();
 
 let controller = null;
 
-export const cancel = () => controller?.abort();
+export function cancel(id) {
+  if (id === state.running?.id) controller.abort();
+  else tellTabs("cancel", id);
+}
+
+hearTabs("cancel", (id) => id === state.running?.id && cancel(id));
+// Any tab may erase the conversation.
+onChange(({ running }) => running && !findTurn(running.id) && cancel(running.id));
 
 export async function run(request) {
-  const turn = { id: Math.max(Date.now(), (state.turns.at(-1)?.id ?? 0) + 1), ...request };
-  const resultBefore = state.result;
-  const running = { id: turn.id, status: "Waiting", thought: "", answer: "" };
+  // Ids give the turns their order. The step is random, so that two tabs that send at once choose different ones.
+  const id = (state.turns.at(-1)?.id ?? 0) + 1 + randomWord();
+  const turn = { id, ...request, thought: "", parts: [] };
+  const chosen = () => state.result && `${state.result} ${state.resultPart}`;
+  const chosenBefore = chosen();
+  const running = { id, status: "Waiting", thought: "", parts: turn.modality === "image" ? [{}] : [] };
   change({ turns: [...state.turns, turn], running, inspected: null, problem: "" });
 
   const outcome = await stream(turn);
-  const ended = { ...turn, thought: state.running.thought, answer: state.running.answer, ...outcome };
-  const turns = state.turns.map((other) => (other === turn ? ended : other));
-  const userChoseAnother = ![resultBefore, null].includes(state.result);
-  const follows = ended.info && turns.includes(ended) && !userChoseAnother;
-  change({ turns, running: null, ...(follows && { result: turn.id }) });
+  change({ turns: withReply(turn, outcome), running: null });
+  const userChoseAnother = ![chosenBefore, null].includes(chosen());
+  if (finishedTurn(id) && !userChoseAnother) change({ result: id, resultPart: null });
+}
+
+function withReply(turn, outcome) {
+  const { thought, parts } = state.running;
+  const replied = { ...turn, thought, parts: parts.filter((part) => isText(part) || part?.name), ...outcome };
+  return state.turns.map((other) => (other.id === turn.id ? replied : other));
 }
 
 async function stream(turn) {
@@ -38,36 +55,42 @@ async function stream(turn) {
     if (silentS >= GIVE_UP_S) controller.abort(new Error(`The server has not answered for ${GIVE_UP_S} seconds.`));
   }, 1000);
   try {
-    const previews = turn.modality === "image" && { previews: PREVIEWS };
+    const previews = turn.modality !== "text" && { previews: PREVIEWS };
     const request = { ...requestOf(turn), ...previews, prompt_cache_key: CACHE_SCOPE };
     for await (const chunk of streamChat(request, controller.signal)) {
       silentS = 0;
-      change({ running: { ...state.running, ...newsIn(chunk, state.running) } });
+      change({ running: { ...state.running, ...newsIn(chunk, state.running, turn) } });
+      if (chunk.modality === "image") change({ turns: withReply(turn) });
     }
-    const { info, url } = state.running;
-    return { ending: "Done", info, picture: url && { name: `${resultName(turn)}.png`, url } };
+    return { ending: "Done", info: state.running.info };
   } catch (thrown) {
     const error = controller.signal.reason ?? thrown;
     if (error.name === "AbortError") return { ending: "Cancelled" };
-    const message = error instanceof TypeError ? "The connection to the server failed." : error.message;
-    return { ending: "Failed", error: withFileNames(message, turn) };
+    return { ending: "Failed", error: explain(error, turn), cause: error.code ? error.message : "" };
   } finally {
     clearInterval(watchdog);
   }
 }
 
-function newsIn({ choices: [{ delta }], queue, progress, preview, info }, { thought, answer }) {
-  const news = info ? { info } : {};
-  if (delta.role) news.status = "Queued";
-  if (queue) news.status = `Queued behind ${count(queue.position, "picture")}`;
-  if (delta.reasoning_content) Object.assign(news, { status: "Thinking", thought: thought + delta.reasoning_content });
-  if (typeof delta.content === "string") Object.assign(news, { status: "Answering", answer: answer + delta.content });
-  else if (delta.content) news.url = delta.content[0].image_url.url;
-  if (preview) news.preview = preview.url;
+// Parts are kept at the server's indices, which skip an empty text. Only an interleaved answer has several.
+function newsIn({ choices: [{ delta }], part, queue, progress, preview, info }, { thought, parts }, turn) {
+  const interleaved = turn.modality === "interleaved";
+  const index = interleaved ? part : 0;
+  const withPart = (content) => Object.assign([...parts], { [index]: content });
+  if (info) return { info };
+  if (queue) return { status: `Queued behind ${count(queue.position, "picture")}` };
+  if (preview) return { parts: withPart({ url: preview.url }) };
   if (progress) {
     // The server counts updates. The Steps setting counts points in time, and the first of those is the noise.
-    news.status = `Denoising, step ${progress.step + 1} of ${progress.steps + 1}`;
-    news.progress = progress.step / progress.steps;
+    const status = `Denoising, step ${progress.step + 1} of ${progress.steps + 1}`;
+    return { status, progress: progress.step / progress.steps, parts: withPart(parts[index] ?? {}) };
   }
-  return news;
+  if (Array.isArray(delta.content)) {
+    const name = `${resultName(turn)}${interleaved ? `-${(index + 1) / 2}` : ""}.png`;
+    return { status: "Answering", progress: 0, parts: withPart({ name, url: delta.content[0].image_url.url }) };
+  }
+  const news = delta.role ? { status: "Queued" } : {};
+  if (delta.reasoning_content) Object.assign(news, { status: "Thinking", thought: thought + delta.reasoning_content });
+  if (!delta.content) return news;
+  return { ...news, status: "Answering", parts: withPart((parts[index] ?? "") + delta.content) };
 }

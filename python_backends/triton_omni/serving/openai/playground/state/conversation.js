@@ -1,16 +1,19 @@
 // Decides which pictures and earlier turns a request uses, and builds the request.
 
-import { finishedTurn, state } from "./state.js";
+import { findTurn, finishedTurn, state } from "./state.js";
 
 const RESULT_NAME_LENGTH = 40;
+
+export const isText = (part) => typeof part === "string";
 
 // The next request uses what the user added or chose to continue, or else the last result.
 // If that result is a picture, it is sent alone. If it is an answer, the exchanges that led to it are sent too.
 export function nextContext() {
-  const { pictures, earlier } = state;
-  const result = finishedTurn(state.result);
+  const { pictures, earlier, resultPart } = state;
+  const result = findTurn(state.result);
   if (pictures.length || finishedTurn(earlier) || !result) return { pictures, earlier };
-  return result.picture ? { pictures: [result.picture], earlier: null } : { pictures: [], earlier: result.id };
+  const picture = result.parts[resultPart ?? (result.modality === "image" ? 0 : -1)];
+  return picture ? { pictures: [picture], earlier: null } : { pictures: [], earlier: result.id };
 }
 
 // Returns the turn with that id and the turns that it continues, oldest first.
@@ -20,29 +23,32 @@ export function exchanges(id) {
 }
 
 export const picturesIn = ({ pictures, earlier }) => [
-  ...exchanges(earlier).flatMap((turn) => [...turn.pictures, turn.picture ?? []].flat()),
+  ...exchanges(earlier).flatMap((turn) => [...turn.pictures, ...turn.parts.filter((part) => !isText(part))]),
   ...pictures,
 ];
 
-const picturePart = ({ url }) => ({ type: "image_url", image_url: { url } });
+export const without = (pictures, others) => pictures.filter(({ url }) => !others.some((other) => other.url === url));
 
-const asked = ({ prompt, pictures }) => ({
-  role: "user",
-  content: pictures.length ? [...pictures.map(picturePart), { type: "text", text: prompt }] : prompt,
-});
-
-const replied = ({ picture, answer }) => ({ role: "assistant", content: picture ? [picturePart(picture)] : answer });
-
-export function requestOf(turn) {
-  const history = exchanges(turn.earlier).flatMap((earlier) => [asked(earlier), replied(earlier)]);
-  return { model: "bagel", messages: [...history, asked(turn)], modalities: [turn.modality], ...turn.settings };
+// Returns the request's messages, each as a role and a list of parts.
+export function messagesOf(turn) {
+  const asked = ({ prompt, pictures }) => ({ role: "user", parts: [...pictures, prompt] });
+  const replied = ({ parts }) => ({ role: "assistant", parts });
+  const { system } = turn.settings;
+  return [
+    ...(system ? [{ role: "system", parts: [system] }] : []),
+    ...exchanges(turn.earlier).flatMap((earlier) => [asked(earlier), replied(earlier)]),
+    asked(turn),
+  ];
 }
 
-// The server calls a picture by its place in the request, and the user knows it by its name.
-export function withFileNames(message, turn) {
-  const byMessage = [...exchanges(turn.earlier), turn].flatMap(({ pictures, picture }) => [pictures, [picture]]);
-  const place = /^messages\[(\d+)\]\.content\[(\d+)\]/;
-  return message.replace(place, (field, index, part) => byMessage[index]?.[part]?.name ?? field);
+const apiPart = (part) =>
+  isText(part) ? { type: "text", text: part } : { type: "image_url", image_url: { url: part.url } };
+
+const apiMessage = ({ role, parts }) => ({ role, content: parts.every(isText) ? parts.join("") : parts.map(apiPart) });
+
+export function requestOf(turn) {
+  const { system, ...inputs } = turn.settings;
+  return { model: "bagel", messages: messagesOf(turn).map(apiMessage), modality: turn.modality, ...inputs };
 }
 
 // Returns a file name without an extension, which needs no quotes in a shell. The id makes it unique.

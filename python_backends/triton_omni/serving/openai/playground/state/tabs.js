@@ -1,7 +1,7 @@
-// Chooses this tab's stored conversation. Its id is in the address, so it outlasts a reload and a closed tab.
+// Chooses this tab's conversation, and carries messages between the tabs that show it.
 //
-// Only the page that opened a conversation last may write to it. localStorage has a note for each conversation,
-// { owner, title, used }, as a page can check that just before it writes, without waiting.
+// The conversation's id is in the address, so it outlasts a reload and a closed tab. localStorage has a note for each
+// conversation, { title, used }, so that a page can list them without opening their databases.
 
 import { randomId } from "../random.js";
 import { change } from "./state.js";
@@ -10,37 +10,35 @@ export const FIRST = "1";
 
 const PREFIX = "triton-omni-playground:";
 const TITLE_LENGTH = 80;
-const page = randomId();
+const listeners = {};
 
 let id = null;
-
-const noteOf = (id) => JSON.parse(localStorage.getItem(PREFIX + id));
+let channel = null;
 
 const notes = () =>
   Object.keys(localStorage)
     .filter((key) => key.startsWith(PREFIX))
-    .map((key) => key.slice(PREFIX.length))
-    .map((id) => ({ id, ...noteOf(id) }))
+    .map((key) => ({ id: key.slice(PREFIX.length), ...JSON.parse(localStorage.getItem(key)) }))
     .sort((one, other) => other.used - one.used);
 
-// Returns the conversation that the address names, or else an unused one. Any other may belong to a tab that is
-// asleep or shows another page for now, and a page cannot tell such a tab from a closed one.
-export function chooseConversation() {
-  const named = location.hash.match(/^#(\w{1,32})$/);
-  if (named) return named[1];
-  if (!noteOf(FIRST)) return FIRST;
-  return notes().find(({ used }) => !used)?.id ?? randomId();
-}
-
-export function own(conversation) {
-  localStorage.setItem(PREFIX + conversation, JSON.stringify({ used: 0, ...noteOf(conversation), owner: page }));
-  id = conversation;
+// Joins the conversation that the address names, or else the one that was used last, and returns its id.
+export function joinConversation() {
+  const named = location.hash.match(/^#(\w{1,32})$/)?.[1];
+  // An earlier release kept one conversation and no note. It gets listed once it has been opened.
+  const latest = localStorage.getItem(PREFIX + FIRST) ? notes()[0].id : FIRST;
+  id = named === "new" ? randomId() : (named ?? latest);
   history.replaceState(null, "", `#${id}`);
   listOthers();
+  channel = new BroadcastChannel(PREFIX + id);
+  channel.onmessage = ({ data: [topic, content] }) => listeners[topic]?.(content);
+  return id;
 }
 
-// A missing note means that the user has cleared the site's data, not that another tab has taken over.
-export const isOwner = () => (noteOf(id)?.owner ?? page) === page;
+export const tellTabs = (topic, content) => channel?.postMessage([topic, content]);
+
+export function hearTabs(topic, listener) {
+  listeners[topic] = listener;
+}
 
 // A conversation without turns or a draft gets no title, and is not listed.
 export function titleOf({ turns, prompt, pictures }) {
@@ -49,7 +47,7 @@ export function titleOf({ turns, prompt, pictures }) {
 }
 
 export function noteUse(title) {
-  localStorage.setItem(PREFIX + id, JSON.stringify({ owner: page, title, used: Date.now() }));
+  localStorage.setItem(PREFIX + id, JSON.stringify({ title, used: Date.now() }));
 }
 
 function listOthers() {

@@ -2,8 +2,8 @@
 
 import { button, count, element, find, redraw, say, thumbnail } from "../dom.js";
 import { run } from "../server/request.js";
-import { exchanges, nextContext, picturesIn } from "../state/conversation.js";
-import { canSend, change, finishedTurn, state } from "../state/state.js";
+import { exchanges, nextContext, picturesIn, without } from "../state/conversation.js";
+import { canSend, change, findTurn, state } from "../state/state.js";
 import { examplesFor } from "./examples.js";
 import { addFiles } from "./files.js";
 import { checkedSettings, showSettings } from "./settings.js";
@@ -17,11 +17,15 @@ const PLACEHOLDERS = {
 const form = find("#composer");
 const prompt = find("#prompt");
 
-// Starts a request with the form's settings, and returns whether it could. The draft is left alone.
+// Starts a request with the form's settings, and returns whether it could.
+// What the request uses leaves the draft, so that the next request uses the result.
 export function send({ prompt, pictures, earlier, modality, think }) {
   const settings = canSend() && checkedSettings(modality);
-  if (settings) run({ prompt, pictures, earlier, modality, settings: { ...(think && { think }), ...settings } });
-  return Boolean(settings);
+  if (!settings) return false;
+  const thinks = think && modality !== "interleaved";
+  run({ prompt, pictures, earlier, modality, settings: { ...(thinks && { think }), ...settings } });
+  change({ pictures: without(state.pictures, pictures), ...(earlier === state.earlier && { earlier: null }) });
+  return true;
 }
 
 // Changes the draft and focuses the prompt, as the button that was pressed may disappear and lose the focus.
@@ -32,16 +36,17 @@ export function prepare(changes) {
 
 export function showComposer() {
   const hasPicture = picturesIn(nextContext()).length > 0;
-  const verb = state.modality === "text" ? "Ask" : hasPicture ? "Edit" : "Draw";
+  const verb = state.modality !== "image" ? "Ask" : hasPicture ? "Edit" : "Draw";
   form.hidden = false;
   document.body.classList.toggle("dropping", state.dropping);
   if (prompt.value !== state.prompt) prompt.value = state.prompt;
   prompt.placeholder = PLACEHOLDERS[verb];
   form.elements.modality.value = state.modality;
   find("#think").checked = state.think;
+  find(".toggle").hidden = state.modality === "interleaved";
   say(find("#send"), verb);
   say(find("#composer-error"), state.problem);
-  redraw(find("#context"), [state.pictures, state.earlier, state.result, state.turns], context);
+  redraw(find("#context"), [state.pictures, state.earlier, state.result, state.resultPart, state.turns], context);
 
   const examples = state.model ? examplesFor(state.model) : [];
   redraw(find("#examples"), examples, () => examples.map(exampleButton));
@@ -57,7 +62,7 @@ function context() {
   const chips = pictures.map((picture, index) =>
     state.pictures.length
       ? chip([picture], "", `Remove ${picture.name}`, { pictures: pictures.filter((_, other) => other !== index) })
-      : chip([picture], `The result of “${finishedTurn(state.result).prompt}”`, "Remove the result", { result: null }),
+      : chip([picture], `The result of “${findTurn(state.result).prompt}”`, "Remove the result", { result: null }),
   );
   const history = exchanges(earlier);
   if (history.length) {
@@ -65,8 +70,13 @@ function context() {
     const shown = picturesIn({ pictures: [], earlier });
     chips.unshift(chip(shown, about, "Remove the exchanges", { earlier: null, result: null }));
   }
-  if (chips.length) return ["Uses", ...chips];
+  if (chips.length) return ["Uses", ...chips, state.pictures.length ? "" : newPictureButton()];
   return state.turns.length ? ["Uses no picture and no earlier turn"] : [];
+}
+
+function newPictureButton() {
+  const start = () => prepare({ modality: "image", earlier: null, result: null });
+  return Object.assign(button(start, "New picture"), { title: "Draw from the prompt alone" });
 }
 
 function chip(pictures, about, ariaLabel, removal) {
@@ -83,13 +93,13 @@ function exampleButton(example) {
 form.onsubmit = (event) => {
   event.preventDefault();
   if (!state.prompt.trim() && !state.pictures.length) prompt.focus();
-  else if (send({ ...state, ...nextContext() })) change({ prompt: "", pictures: [], earlier: null });
+  else if (send({ ...state, ...nextContext() })) change({ prompt: "", earlier: null });
 };
 prompt.oninput = () => change({ prompt: prompt.value });
 prompt.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  form.requestSubmit();
+  if (!event.repeat) form.requestSubmit(); // A key that is held down was aimed at the button that had the focus.
 };
 find("#modalities").oninput = ({ target }) => change({ modality: target.value });
 find("#think").oninput = ({ target }) => change({ think: target.checked });

@@ -3,12 +3,14 @@
 const draw = (prompt, think = false) => ({ verb: think ? "Think" : "Draw", prompt, think, modality: "image" });
 const edit = (prompt) => ({ verb: "Edit", prompt, think: false, modality: "image", needsPicture: true });
 const ask = (prompt) => ({ verb: "Ask", prompt, think: false, modality: "text", needsPicture: true });
+const interleave = (prompt) => ({ verb: "Interleave", prompt, think: false, modality: "interleaved" });
 
 const DEMO = [
   edit("make it blue"),
   ask("what shape is this?"),
   draw("a red circle"),
   draw("a triangle the color of grass", true),
+  interleave("draw any circle and name its color"),
 ];
 
 const FULL = [

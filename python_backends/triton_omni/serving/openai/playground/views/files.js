@@ -22,7 +22,7 @@ export async function addFiles(files) {
     try {
       attach(await readPicture(file));
     } catch (error) {
-      problems.push(`${file.name} ${error instanceof DOMException ? "cannot be read" : error.message}.`);
+      problems.push(`${file.name} ${error instanceof DOMException ? "cannot be read. Add it again" : error.message}.`);
     }
   }
   change({ problem: problems.join(" ") });
@@ -30,27 +30,31 @@ export async function addFiles(files) {
 
 function attach(picture) {
   const most = state.model?.max_images;
-  if (picturesIn(state).length >= most) throw new Error(`is one too many: a request takes ${count(most, "picture")}`);
+  if (picturesIn(state).length >= most) {
+    throw new Error(`is one too many: a request takes ${count(most, "picture")}. Remove one with × first`);
+  }
   change({ pictures: [...state.pictures, picture] });
 }
 
 async function readPicture(file) {
   const start = String.fromCharCode(...new Uint8Array(await file.slice(0, 12).arrayBuffer()));
   const format = FORMATS.find((format) => format.start.test(start));
-  if (!format) throw new Error("is not a PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF or HEIC picture");
+  if (!format) throw new Error("is not a PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF or HEIC picture. Add one of those");
   checkLimit(file.size, state.model?.max_image_bytes, "byte");
 
   const url = await asDataUrl(file.slice(0, file.size, format.type));
   const image = await header(url);
   if (image) checkLimit(image.naturalWidth * image.naturalHeight, state.model?.max_image_pixels, "pixel");
   const displays = image !== null && (await decodesWhole(file));
-  if (!displays && !format.mayBeOpaque) throw new Error("is damaged");
+  if (!displays && !format.mayBeOpaque) throw new Error("is damaged. Add another copy");
   return { name: file.name, url, opaque: !displays };
 }
 
 // The limit is undefined until the server has stated it. The file then passes here, and the server checks it.
 function checkLimit(amount, limit, unit) {
-  if (amount > limit) throw new Error(`has ${count(amount, unit)}, and the server takes ${count(limit, unit)}`);
+  if (amount > limit) {
+    throw new Error(`has ${count(amount, unit)}, and the server takes ${count(limit, unit)}. Add a smaller copy`);
+  }
 }
 
 function asDataUrl(blob) {

@@ -2,26 +2,33 @@
 
 import { count, element, find, redraw, say } from "../dom.js";
 import { connect } from "../server/connection.js";
-import { cancel } from "../server/request.js";
 import { state } from "../state/state.js";
 import { erase } from "../state/storage.js";
+import { titleOf } from "../state/tabs.js";
 
 const STATUSES = {
   connecting: "Connecting",
   starting: "Starting",
+  restarting: "Restarting",
+  draining: "Shutting down",
   locked: "Needs an API key",
   forbidden: "Refused",
   lost: "No connection",
+};
+const NOTICES = {
+  starting: "The server is starting.",
+  restarting: "A part of the server has failed, and it is restarting.",
+  draining: "The server is shutting down. It finishes the requests that it has, and takes no new ones.",
 };
 
 export function showHeader() {
   const { connection, model } = state;
   find("#status").dataset.connection = connection;
   say(find("#status"), STATUSES[connection] ?? describe(model));
-  const starting = model ? "The server is restarting or shutting down." : "The server is starting.";
-  say(find("#server-notice"), { starting, forbidden: state.refusal }[connection] ?? "");
+  say(find("#server-notice"), { ...NOTICES, forbidden: state.refusal }[connection] ?? "");
   say(find("#unsaved"), state.unsaved);
   find("#erase").hidden = false;
+  find("#new").hidden = !(state.turns.length || titleOf(state));
   showOthers(state.others);
   showKeyForm(connection === "locked");
   showDemoNotice(model?.demo_notice ?? "");
@@ -61,7 +68,6 @@ find("#key-form").onsubmit = (event) => {
 
 find("#erase").onclick = () => {
   if (!confirm("Erase this conversation, with its pictures, settings and draft, from this browser?")) return;
-  cancel();
   erase();
   find("#prompt").focus();
 };

@@ -9,11 +9,13 @@ import { curl, python, withShortPictures } from "./snippets.js";
 const KINDS = { text: "Text", vae: "Image (VAE)", vit: "Image (ViT)", thought: "Thought" };
 const STAGES = { ar: "AR", dit: "DiT" };
 const PHASES = {
+  read: ["Read input"],
   queue: ["Queue"],
   prefill: ["Prefill"],
   decode: ["Decode", "ar"],
   transfer: ["KV transfer"],
   denoise: ["Denoise", "dit"],
+  preview: ["Previews", "dit"],
   vae: ["VAE", "dit"],
 };
 
@@ -24,6 +26,8 @@ export function showInspector() {
   say(find("#span-summary"), info ? summary(info.spans) : "");
   redraw(find("#timings"), [info], () => (info ? timings(info.timings_ms) : []));
   say(find("#time-summary"), info ? `${duration(info.timings_ms.total)} in all` : "");
+  const rounds = turn?.modality === "interleaved" && info ? info.rounds : [];
+  redraw(find("#rounds"), [info], () => rounds.map((each, index) => round(each, index, info.parts)));
   redraw(find("#code"), [turn, state.language, state.key], () => (turn ? [code(turn, withShortPictures)] : []));
   find(`[name=language][value=${state.language}]`).checked = true;
   find("#copy").disabled = !turn;
@@ -64,20 +68,38 @@ function row(info, index) {
   return node;
 }
 
+// The rows add up to the total. Phases can overlap and some time is in none, and only the balance is known.
 function timings(milliseconds) {
-  const phases = Object.entries(PHASES).filter(([phase]) => milliseconds[phase] > 0);
-  // Phases overlap, so one can add up to more than the total.
+  const rows = Object.entries(PHASES)
+    .filter(([phase]) => milliseconds[phase] > 0)
+    .map(([phase, [label, stage]]) => ({ label, stage, ms: milliseconds[phase] }));
+  const rest = rows.reduce((left, { ms }) => left - ms, milliseconds.total);
   const longest = Math.max(...Object.values(milliseconds));
-  return phases.flatMap(([phase, [label, stage]]) => {
+  return [...rows, { label: rest < 0 ? "Overlap" : "Other", ms: rest }].flatMap(({ label, stage, ms }) => {
     const fill = element("div");
-    fill.style.width = `${(100 * milliseconds[phase]) / longest}%`;
+    fill.style.width = `${Math.min((100 * Math.abs(ms)) / longest, 100)}%`;
     if (stage) fill.dataset.stage = stage;
     return [
       element("span", {}, label),
       element("div", { className: "bar" }, fill),
-      element("span", { className: "time" }, duration(milliseconds[phase])),
+      element("span", { className: "time" }, (ms < 0 ? "−" : "") + duration(Math.abs(ms))),
     ];
   });
+}
+
+function round({ parts, timings_ms, branches }, index, kinds) {
+  const made = parts.map((part) => (kinds[part] === "image" ? "picture" : "text")).join(" and ");
+  const sizes = Object.entries(branches).map(([name, { tokens }]) =>
+    element("span", {}, element("code", {}, name), ` ${count(tokens, "token")}`),
+  );
+  const total = element("span", { className: "time" }, duration(timings_ms.total));
+  return element(
+    "details",
+    {},
+    element("summary", {}, `Round ${index + 1}: ${made}`, total),
+    element("div", { className: "timings" }, ...timings(timings_ms)),
+    element("p", { className: "branches" }, ...sizes),
+  );
 }
 
 function code(turn, adapt = (request) => request) {

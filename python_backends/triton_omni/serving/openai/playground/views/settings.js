@@ -3,12 +3,12 @@
 import { element, find, redraw } from "../dom.js";
 import { change, state } from "../state/state.js";
 
-const inputs = [...find("#settings").querySelectorAll("input, select")];
+const inputs = [...find("#settings").querySelectorAll("input, select, textarea")];
 
 function applies(input, modality) {
   const chosen = Boolean(state.settings.lora);
   const offered = { lora: chosen || state.adapters.length > 0, lora_scale: chosen }[input.name] ?? true;
-  return offered && (input.parentElement.dataset.for ?? modality) === modality;
+  return offered && (input.parentElement.dataset.for ?? modality).includes(modality);
 }
 
 export function showSettings() {
@@ -33,13 +33,20 @@ export function checkedSettings(modality) {
   const used = inputs.filter((input) => applies(input, modality));
   const invalid = used.find((input) => !input.validity.valid);
   if (invalid) {
-    change({ modality, showsSettings: true });
-    invalid.reportValidity();
+    change({ modality, showsSettings: true, problem: adviceOn(invalid) });
+    invalid.focus();
     return null;
   }
   const typed = ({ name, type }) => [name, type === "number" ? Number(state.settings[name]) : state.settings[name]];
   return Object.fromEntries(used.filter(({ name }) => state.settings[name]).map(typed));
 }
 
-find("#settings").oninput = ({ target }) => change({ settings: { ...state.settings, [target.name]: target.value } });
+function adviceOn({ parentElement, min, max, step }) {
+  const kind = { "": "a whole number", any: "a number" }[step] ?? `a multiple of ${step}`;
+  const [least, most] = [min, max].map((limit) => Number(limit).toLocaleString("en"));
+  return `Set ${parentElement.textContent.trim()} to ${kind} from ${least} to ${most}, or leave it empty.`;
+}
+
+find("#settings").oninput = ({ target }) =>
+  change({ settings: { ...state.settings, [target.name]: target.value }, problem: "" });
 find("#show-settings").onclick = () => change({ showsSettings: !state.showsSettings });

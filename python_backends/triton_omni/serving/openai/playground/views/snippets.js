@@ -26,9 +26,13 @@ function literal(value, language, indent = "") {
 
 // A quoted here-document expands nothing and has no length limit, and no line of JSON can end it.
 export function curl(request, { baseUrl, needsKey, name }) {
-  const draws = request.modalities.includes("image");
+  const draws = request.modality !== "text";
+  const decoding =
+    request.modality === "image"
+      ? [`  base64 -d > ${name}.png`]
+      : ["  cat -n | while read -r n data; do", `    echo "$data" | base64 -d > ${name}-$n.png`, "  done"];
   // No text in the reply can match, as its quotes are escaped.
-  const saving = [`grep -o '"url":"data:[^"]*' \\`, `  ${name}.json | cut -d, -f2 |`, `  base64 -d > ${name}.png`];
+  const saving = [`grep -o '"url":"data:[^"]*' \\`, `  ${name}.json | cut -d, -f2 |`, ...decoding];
   return [
     `curl '${baseUrl.replaceAll("'", "%27")}/chat/completions' \\`,
     ...(needsKey ? [`  -H "Authorization: Bearer $${KEY_VARIABLE}" \\`] : []),
@@ -43,9 +47,26 @@ export function curl(request, { baseUrl, needsKey, name }) {
 }
 
 export function python(request, { baseUrl, needsKey, name }) {
-  const { model, messages, modalities, ...extra } = request;
-  const draws = modalities.includes("image");
-  const fields = Object.entries({ model, messages, modalities, extra_body: extra });
+  const { model, messages, ...extra } = request;
+  const draws = request.modality !== "text";
+  const fields = Object.entries({ model, messages, extra_body: extra });
+  const reading = {
+    text: ["print(message.content)"],
+    image: [
+      'data = message.content[0]["image_url"]["url"].partition(",")[2]',
+      `Path("${name}.png").write_bytes(base64.b64decode(data))`,
+    ],
+    interleaved: [
+      "pictures = 0",
+      "for part in message.content:",
+      '    if part["type"] == "text":',
+      '        print(part["text"])',
+      "    else:",
+      "        pictures += 1",
+      '        data = part["image_url"]["url"].partition(",")[2]',
+      `        Path(f"${name}-{pictures}.png").write_bytes(base64.b64decode(data))`,
+    ],
+  };
   return [
     ...(draws ? ["import base64"] : []),
     ...(needsKey ? ["import os"] : []),
@@ -59,12 +80,8 @@ export function python(request, { baseUrl, needsKey, name }) {
     "message = client.chat.completions.create(",
     ...fields.map(([field, value]) => `    ${field}=${literal(value, "python", "    ")},`),
     ").choices[0].message",
-    ...(draws
-      ? [
-          'data = message.content[0]["image_url"]["url"].partition(",")[2]',
-          `Path("${name}.png").write_bytes(base64.b64decode(data))\n`,
-        ]
-      : ["print(message.content)\n"]),
+    ...reading[request.modality],
+    "",
   ].join("\n");
 }
 

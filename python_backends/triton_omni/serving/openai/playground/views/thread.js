@@ -1,13 +1,14 @@
 // The list of turns. Its end stays in view, unless the reader has scrolled away from it.
 
-import { find, redraw } from "../dom.js";
-import { state } from "../state/state.js";
+import { find } from "../dom.js";
+import { findTurn, state } from "../state/state.js";
 import { newTurnNode, showTurn } from "./turn.js";
 
 const NEAR_END_PX = 8;
 
 const thread = find("#thread");
 const list = find("#turns");
+const nodes = new Map(); // by the turn's id
 let followsEnd = true;
 let lastTop = 0;
 
@@ -15,13 +16,15 @@ export function showThread() {
   const { turns } = state;
   find("#welcome").hidden = turns.length > 0;
   const hadFocus = list.contains(document.activeElement);
-  // Turns are only ever appended, or erased all at once.
-  redraw(list, [turns[0]?.id], () => []);
-  for (const turn of turns.slice(list.children.length)) {
-    list.append(newTurnNode(turn));
-    followsEnd = true;
-  }
-  turns.forEach((turn, index) => showTurn(list.children[index], turn));
+  for (const [id, node] of nodes) if (!findTurn(id) && nodes.delete(id)) node.remove();
+  turns.forEach((turn, index) => {
+    if (!nodes.has(turn.id)) {
+      // Another tab's turn may belong before this tab's last one, and does not move the reader.
+      nodes.set(turn.id, list.insertBefore(newTurnNode(turn), list.children[index] ?? null));
+      followsEnd ||= turn.id === state.running?.id || nodes.size === 1;
+    }
+    showTurn(nodes.get(turn.id), turn);
+  });
   if (hadFocus && !list.contains(document.activeElement)) find("#prompt").focus();
 }
 

@@ -2,11 +2,14 @@
 
 import { button, count, duration, element, find, redraw, say, thumbnail } from "../dom.js";
 import { cancel } from "../server/request.js";
-import { exchanges } from "../state/conversation.js";
+import { exchanges, isText, without } from "../state/conversation.js";
+import { runningOf } from "../state/following.js";
 import { canSend, change, inspectedTurn, state } from "../state/state.js";
 import { prepare, send } from "./composer.js";
 
 const TINY_SIDE = 128;
+const TAG = /(<\/?(?:think|answer)>|<image_(?:start|end)>)/;
+const STYLES = { "<think>": "reasoning", "<answer>": "conclusion", "</think>": "", "</answer>": "" };
 
 export function newTurnNode(turn) {
   const node = find("#turn").content.firstElementChild.cloneNode(true);
@@ -18,54 +21,89 @@ export function newTurnNode(turn) {
 }
 
 export function showTurn(node, turn) {
-  const part = (selector) => node.querySelector(selector);
-  const running = state.running?.id === turn.id ? state.running : null;
-  const { thought = "", answer = "" } = running ?? turn;
+  const inner = (selector) => node.querySelector(selector);
+  const running = runningOf(turn);
+  const { thought = "", parts } = running ?? turn;
   node.classList.toggle("inspected", turn === inspectedTurn());
 
-  const url = turn.picture?.url ?? running?.preview;
-  part(".frame").hidden = !(turn.picture || (running && turn.modality === "image"));
-  redraw(part(".frame"), [url, turn], () => (url ? [picture(part(".frame img"), url, turn)] : []));
-  part(".thought").hidden = !thought;
-  if (part(".thought p").textContent !== thought) {
-    part(".thought p").textContent = thought;
-    part(".thought p").scrollTop = part(".thought p").scrollHeight;
+  inner(".thought").hidden = !thought;
+  if (inner(".thought p").textContent !== thought) {
+    inner(".thought p").textContent = thought;
+    inner(".thought p").scrollTop = inner(".thought p").scrollHeight;
   }
-  say(part(".answer"), answer);
-  say(part(".error"), turn.error ?? "");
+  showParts(inner(".parts"), parts.filter(Boolean), turn);
+  say(inner(".error"), turn.error ?? "");
+  inner(".cause").hidden = !turn.cause;
+  say(inner(".cause p"), turn.cause ?? "");
 
-  part("progress").hidden = !running;
-  if (running?.progress) part("progress").value = running.progress;
+  inner("progress").hidden = !running;
+  if (running?.progress) inner("progress").value = running.progress;
+  else inner("progress").removeAttribute("value");
   const status = state.connection === "lost" ? "The server is not answering" : running?.status;
-  say(part(".state"), running ? status : outcome(turn));
-  redraw(part(".actions"), [turn, !running], () => (running ? [cancelButton()] : actions(turn)));
-  part(".again")?.setAttribute("aria-disabled", !canSend());
+  say(inner(".state"), running ? status : outcome(turn));
+  redraw(inner(".actions"), [turn.ending, !running], () => (running ? [cancelButton(turn)] : actions(turn)));
+  inner(".again")?.setAttribute("aria-disabled", !canSend());
 }
 
-// Reusing the element keeps the last preview on screen until the next picture has been decoded.
-function picture(shown, src, turn) {
-  const { width = state.model.max_side, height = state.model.max_side } = turn.info?.request ?? turn.settings;
+// Each part keeps its element, so that a preview stays on screen until the next picture has been decoded.
+function showParts(list, parts, turn) {
+  parts.forEach((part, index) => {
+    const className = isText(part) ? "answer" : "drawing";
+    if (list.children[index]?.className !== className) {
+      const node = isText(part)
+        ? element("p", { className, dir: "auto" })
+        : element("div", { className }, element("div", { className: "frame" }));
+      list.insertBefore(node, list.children[index] ?? null);
+    }
+    const node = list.children[index];
+    if (isText(part)) redraw(node, [part], () => (turn.modality === "interleaved" ? styled(part) : [part]));
+    else showPicture(node, part, index, turn);
+  });
+  while (list.children.length > parts.length) list.lastChild.remove();
+}
+
+// The tags that interleaving fine-tunes write are shown as styles. The turn keeps the exact text.
+function styled(text) {
+  let className = "";
+  return text.split(TAG).flatMap((piece, index) => {
+    if (index % 2) className = STYLES[piece] ?? className;
+    return index % 2 || !piece.trim() ? [] : element("span", { className }, piece.trim());
+  });
+}
+
+function showPicture(node, { name, url }, index, turn) {
+  const frame = node.firstChild;
+  const largest = state.model?.max_side;
+  const { width = largest, height = largest } = turn.info?.request ?? turn.settings;
   const className = Math.max(width, height) <= TINY_SIDE ? "tiny" : "";
-  return Object.assign(shown ?? element("img"), { src, alt: turn.picture ? turn.prompt : "Preview", className });
+  const image = { src: url, alt: name ? turn.prompt : "Preview", className };
+  redraw(frame, Object.values(image), () => (url ? [Object.assign(frame.firstChild ?? element("img"), image)] : []));
+  // A lone picture's buttons are among the turn's.
+  if (name && turn.modality === "interleaved" && frame === node.lastChild) {
+    node.append(element("div", { className: "uses" }, ...pictureActions(turn, { name, url }, index)));
+  }
 }
 
-function outcome({ info, picture, ending = "Interrupted" }) {
+function outcome({ info, parts, ending = "Interrupted" }) {
   if (!info) return ending;
-  const { width, height, temperature, lora } = info.request;
-  const facts = [picture ? `${width}×${height}` : count(info.usage.completion_tokens, "token")];
-  if (info.finish_reason === "length") facts.push("stopped at the token limit");
+  const { modality, width, height, temperature, lora } = info.request;
+  const draws = !parts.every(isText);
+  const facts = draws ? [`${width}×${height}`] : [];
+  if (modality !== "image") facts.push(count(info.usage.completion_tokens, "token"));
+  const endsWithPicture = modality === "interleaved" && draws && !isText(parts.at(-1));
+  if (info.finish_reason === "length") facts.push(`stopped at ${endsWithPicture ? "Max pictures" : "Max tokens"}`);
   if (lora) facts.push(`adapter ${lora}`);
-  if (picture || temperature > 0) facts.push(`seed ${info.seed}`);
+  if (draws || temperature > 0) facts.push(`seed ${info.seed}`);
   return [...facts, duration(info.timings_ms.total)].join(" · ");
 }
 
-function cancelButton() {
-  // The second click of a double click was aimed at the button that was here before, so it is ignored.
-  return Object.assign(button(({ detail }) => detail > 1 || cancel(), "Cancel"), { className: "cancel" });
-}
+const action = (label, title, onclick, className = "") => Object.assign(button(onclick, label), { title, className });
+
+const cancelButton = ({ id }) => action("Cancel", "Stop the work on the server", () => cancel(id), "cancel");
 
 function actions(turn) {
-  const action = (label, title, onclick, className = "") => Object.assign(button(onclick, label), { title, className });
+  const [first] = turn.parts;
+  const forPicture = turn.modality === "image" && first ? pictureActions(turn, first, 0) : [];
   const inspect = action("Inspect", "Show its spans, its time and its request", () => {
     change({ inspected: turn.id });
     find("#inspector").scrollIntoView({ block: "nearest" });
@@ -73,29 +111,27 @@ function actions(turn) {
   if (!turn.info) {
     const again = () => send({ ...turn, think: turn.settings.think });
     return [
+      ...forPicture,
       action("Try again", "Send it again, with the settings as they are now", again, "again"),
       action("Revise", "Add its prompt and pictures to the draft", () => prepare(revising(turn))),
       inspect,
     ];
   }
   const goOn = action("Continue", "Use the whole conversation up to here", () => prepare({ earlier: turn.id }));
-  if (!turn.picture) return [goOn, inspect];
+  return [...forPicture, goOn, inspect];
+}
+
+function pictureActions({ id }, picture, resultPart) {
+  const using = () =>
+    state.pictures.length ? { pictures: withDraftPictures([picture]) } : { result: id, resultPart, earlier: null };
   return [
-    action("Edit it", "Use this picture as a source", () => prepare({ modality: "image", ...using(turn) })),
-    action("Ask", "Ask about this picture", () => prepare({ modality: "text", ...using(turn) })),
-    goOn,
-    element("a", { className: "button", href: turn.picture.url, download: turn.picture.name }, "Save"),
-    inspect,
+    action("Edit it", "Use this picture as a source", () => prepare({ modality: "image", ...using() })),
+    action("Ask", "Ask about this picture", () => prepare({ modality: "text", ...using() })),
+    element("a", { className: "button", href: picture.url, download: picture.name }, "Save"),
   ];
 }
 
-const withDraftPictures = (pictures) => [
-  ...state.pictures,
-  ...pictures.filter(({ url }) => !state.pictures.some((added) => added.url === url)),
-];
-
-const using = ({ id, picture }) =>
-  state.pictures.length ? { pictures: withDraftPictures([picture]) } : { result: id, earlier: null };
+const withDraftPictures = (pictures) => [...state.pictures, ...without(pictures, state.pictures)];
 
 const revising = ({ prompt, pictures, earlier, modality, settings }) => ({
   prompt: state.prompt.includes(prompt) ? state.prompt : [state.prompt, prompt].filter(Boolean).join("\n"),
