@@ -23,6 +23,7 @@ from triton_omni.api.errors import RequestError
 
 _CHEAP = ("negative_prompt", "long_prompt", "describe", "transfer_special_token_continue")
 REQUESTS = {name: reference.request(name) for name in (*_CHEAP, *reference.SAMPLE, *reference.TRANSFER_CASES)}
+REQUESTS["interleaved"] = reference.request("interleaved_from_text")
 PICTURE = {"text_input": "a cat", "seed": 1, "width": 16, "height": 16, "num_inference_steps": 3}
 SLOW = {**PICTURE, "num_inference_steps": 150}
 LIGHT = {"picture": PICTURE, **{name: REQUESTS[name] for name in _CHEAP}}

@@ -29,6 +29,9 @@ def test_the_reference_cases(device, dtype, kernels, ar_device, record_property)
     names = list(reference.CASES) if device.type == "cuda" or os.environ.get("ALL_CASES") else SMALL
     with Pipeline(reference.CHECKPOINT, dtype=dtype, kernels=kernels, ar_device=ar_device) as pipeline:
         results = {name: pipeline.generate(**reference.request(name)) for name in names}
+        if names != SMALL and dtype == "float32":
+            for name in reference.INTERLEAVED:
+                reference.assert_parts_match(name, pipeline.generate(**reference.request(name)))
     same = [name for name in names if reference.assert_matches(name, results[name], dtype)]
     errors = [reference.latent_error(name, results[name].latent) for name in same if results[name].image]
     ran = results["text_to_image"].info["fingerprint"]["kernels"]

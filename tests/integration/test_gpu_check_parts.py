@@ -5,7 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from build_scripts.gpu_check.parts import adapter, graphs, memory, neighbours, preemption, previews, served
+from build_scripts.gpu_check.parts import (
+    adapter,
+    graphs,
+    interleaved,
+    memory,
+    neighbours,
+    preemption,
+    previews,
+    served,
+)
 from build_scripts.gpu_check.random_folder import random_folder
 from build_scripts.gpu_check.random_model import RandomCheckpoint, count_tokens
 from build_scripts.gpu_check.workload import Workload
@@ -15,6 +24,7 @@ from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.linear.low_rank import LowRank
 from triton_omni.bagel.model.offload import OffloadedExpert
+from triton_omni.dit import work
 from triton_omni.dit.stepper import Stepper
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the parts take minutes")
@@ -55,6 +65,13 @@ def test_a_preview_of_the_noisy_latent_fails(workload, monkeypatch):
     monkeypatch.setattr(Stepper, "estimate", lambda stepper: stepper.latent)
     (name,) = failed(previews.compare(workload))
     assert "from its expected picture" in name
+
+
+def test_noise_that_differs_between_runs_fails_interleaved(workload, monkeypatch):
+    monkeypatch.setattr(work, "draw_noise", lambda noise: torch.randn(noise.count))
+    rows = list(interleaved.compare(workload))
+    assert failed(rows) == ["An interleaved answer, beside another and alone"]
+    assert all(row.value >= 1 for row in rows if "between parts" in row.name)
 
 
 def test_a_layer_that_is_changed_on_its_way_fails_offloading(workload, monkeypatch):

@@ -7,7 +7,9 @@ import pytest
 
 from tests.support import routes, small
 from tests.support.server import run_command
+from tests.support.workload import CHAT, INTERLEAVED
 from triton_omni import Client
+from triton_omni.api.result import content_part
 
 EDIT = {
     "text_input": "make it é 🌙",
@@ -103,3 +105,13 @@ def test_a_photograph_sent_with_curls_default_content_type_crashes_nothing(small
 @pytest.mark.parametrize("port", ["http", "grpc"])
 def test_health_passes_on_either_port(small_server, port):
     assert run_command("health", "--url", getattr(small_server, port)).returncode == 0
+
+
+def test_the_parts_of_an_interleaved_answer_can_be_sent_back(small_server, small_pipeline):
+    expected, (_, answer) = small_pipeline.generate(**INTERLEAVED), routes.generate(small_server, INTERLEAVED)
+    assert json.loads(answer["parts"]) == [content_part(part, "png") for part in expected.contents]
+    assert (answer["text_output"], base64.b64decode(answer["image"])) == (expected.text, expected.files[-1])
+    messages = f'[{{"role": "assistant", "content": {answer["parts"]}}}]'
+    _, following = routes.generate(small_server, {**CHAT, "messages": messages})
+    assert [span["kind"] for span in json.loads(following["info"])["spans"]] == ["text", "vit"] * 3 + ["text"]
+    assert following["parts"] == ""

@@ -45,7 +45,7 @@ class TritonsOwnError(Exception):
 class Call:
     def __init__(self, server, route, inputs):
         self.route, self.events, self.info = route, [], None
-        self.previews = {}  # the files, by step
+        self.previews = {}  # the files, by part and step
         self._server, self._inputs = server, {**inputs, "return_latent": True}
         self._outcome, self._cancelled = Future(), False
         self._responses, self._socket = queue.SimpleQueue(), None
@@ -99,7 +99,7 @@ class Call:
                 if self.events[-1] in ("image", "done"):
                     file = response["image"] or file
                 if self.events[-1] == "preview":
-                    self.previews[self.info["step"]] = base64.b64decode(response["image"])
+                    self.previews[self.info["part"], self.info["step"]] = base64.b64decode(response["image"])
                 if self.events[-1] == "done":
                     latent = np.array(response["latent"], np.float32).tobytes()
                     return Bytes(text, base64.b64decode(file), latent)

@@ -16,6 +16,14 @@ CHAT = {"text_input": "hello", "modality": "text", "max_tokens": 6, "ignore_eos"
 # Together with `ENDLESS_FLAGS`, it runs until something stops it.
 ENDLESS_PICTURE = {**EDIT, "width": 16, "height": 16, "num_inference_steps": 1_000_000}
 ENDLESS_FLAGS = ("--max-steps", 1_000_000, "--timeout-ms", 2**31 - 1)
+# Random texts of this length nearly always have a byte that is no character.
+INTERLEAVED = {
+    **EDIT,
+    "modality": "interleaved",
+    "draw_marker": "\ufffd",
+    "max_tokens": 12,
+    "temperature": 50.0,
+}
 LONG_CHAT = {**CHAT, "max_tokens": 4096}  # fills the context, which takes many seconds
 
 _THINK = {**PICTURE, "think": True, "max_tokens": 10, "ignore_eos": True, "cfg_img_scale": 1.5}
@@ -59,6 +67,7 @@ def mixed(trigger):
         "edit_think": {**EDIT, **_THINK, **_SAMPLED, "images": [WIDE]},
         "sampled_beside": {**_THINK, **_SAMPLED, "kv_transfer_criteria": "prefill_finished"}
         | {"stop_after_transfer": False},
+        "interleaved": {**INTERLEAVED, "width": 32, "height": 32},
         "chat": CHAT,
         "sampled_chat": {**CHAT, **_SAMPLED, "seed": 4, "max_tokens": 20},
         "long_chat": {**CHAT, "text_input": LONG_PROMPT},

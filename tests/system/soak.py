@@ -66,7 +66,7 @@ class Answers:
         result = pipeline.generate(
             **self.requests[name], return_latent=True, previews=3, on_update=updates.append
         )
-        previews = {update.step: update.image_bytes for update in updates if update.event == "preview"}
+        previews = {(each.part, each.step): each.image_bytes for each in updates if each.event == "preview"}
         self.previews[_weights(result.info), name] = previews
         return result
 
@@ -80,7 +80,7 @@ class Answers:
 
 def _requests(pipeline):
     mixed = workload.mixed(workload.early_trigger(pipeline.generate))
-    adapted = itertools.product(["picture", "edit_think"], ADAPTERS)
+    adapted = itertools.product(["picture", "edit_think", "interleaved"], ADAPTERS)
     return mixed | {f"{name} with {lora}": {**mixed[name], "lora": lora} for name, lora in adapted}
 
 
@@ -92,6 +92,7 @@ class Soak:
     def __init__(self, server, answers, seed):
         self.server, self.answers, self.seed = server, answers, seed
         self.outcomes, self.violations, self.restores_s, self.previews = Counter(), [], [], 0
+        self.later_rounds = 0  # of interleaved answers that were right
         self.folders = [server.run_folder]
         self._usual_s = dict.fromkeys(answers.requests, 0.2)
         self._up, self._lock = threading.Event(), threading.Lock()
@@ -188,6 +189,7 @@ class Soak:
         with self._lock:
             self.outcomes[outcome] += 1
             self.previews += len(call.previews) if is_right else 0
+            self.later_rounds += len(call.info.get("rounds", [])[1:]) if is_right else 0
 
 
 def run(checkpoint, scratch, requests, seed=0, share_weights=False):
@@ -233,6 +235,7 @@ def run(checkpoint, scratch, requests, seed=0, share_weights=False):
     checks = {
         reloads: changed,
         f"{soak.previews} previews": soak.previews,
+        f"{soak.later_rounds} later rounds of interleaved answers": soak.later_rounds,
         f"{restarts} restarts; restored after {restores}": restarts == len(kills),
         f"overloaded, with {preemptions} preemptions": soak.outcomes["refused, as the server was full"],
         f"gauges: {gauges}": not any(gauges.values()),

@@ -13,6 +13,7 @@ from build_scripts.gpu_check.parts import (
     adapter,
     correctness,
     graphs,
+    interleaved,
     memory,
     neighbours,
     parallel,
@@ -47,6 +48,8 @@ def _rows(name: str, workload: Workload) -> Iterator[Row]:
             return previews.compare(workload)
         case "adapter":
             return adapter.compare(workload)
+        case "interleaved":
+            return interleaved.compare(workload)
         case "offloading":
             return memory.offloading(workload)
         case "memory":

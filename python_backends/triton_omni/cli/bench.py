@@ -28,6 +28,7 @@ _MEASURES = (
     "sharing",
     "span-cache",
     "step-cache",
+    "interleaving",
     "parallel",
     "memory",
     "footprint",

@@ -19,7 +19,7 @@ class Leases:
 
     def bytes_for(self, plan: RequestPlan) -> int:
         """The most bytes that a sample can have in the store."""
-        # A thought is stored as decoded, and as tokenised again.
+        # A thought is stored as decoded, and as tokenised again. Only invalid UTF-8 makes that much longer.
         thoughts = sum(isinstance(action, Thought) for action in plan.first_round.actions)
         a_round = thoughts * (2 * plan.max_tokens + 2) * self.token_bytes
         if plan.drawing:

@@ -34,6 +34,12 @@ def test_float32(float32_pipeline, name):
 
 
 @stand_in_only
+@pytest.mark.parametrize("name", ["interleaved_from_text", "interleaved_maze"])
+def test_interleaved(float32_pipeline, name):
+    reference.assert_parts_match(name, float32_pipeline.generate(**reference.request(name)))
+
+
+@stand_in_only
 def test_a_merged_adapter_reaches_the_engine(library, small_checkpoint, small_pipeline, tmp_path):
     adapter, inputs = (
         Trained(small_checkpoint, targets=BOTH_EXPERTS),

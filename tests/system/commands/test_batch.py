@@ -146,3 +146,37 @@ def test_a_server_that_is_gone_ends_the_run(batch):
     done = batch("a\n" * 99, url=f"127.0.0.1:{free_ports(1)[0]}")
     assert "no answer from a triton-omni server" in str(done.exception)
     assert "triton-omni: line" not in done.stderr
+
+
+INTERLEAVING = [
+    "--modality=interleaved",
+    "--draw-marker=\ufffd",
+    "--max-tokens=12",
+    "--temperature=50",
+    "--seed=1",
+]
+
+
+def test_an_interleaved_answers_pictures_are_kept_moved_and_set_aside_with_it(batch, small_server, tmp_path):
+    def contents(folder):
+        return {path.name[7:]: path.read_bytes() for path in (tmp_path / folder).glob("0*")}
+
+    assert batch("a maze", *INTERLEAVING).exit_code == 0
+    (record,), made = results(tmp_path / "out"), contents("out")
+    stem = record["file"][7:].removesuffix(".txt")
+    assert sorted(made) == [f"{stem}.1.png", f"{stem}.2.png", f"{stem}.3.png", f"{stem}.txt"]
+    assert (len(record["texts"]), "".join(record["texts"]).encode()) == (3, made[f"{stem}.txt"])
+
+    like = invoke(
+        generate, "--like", next(tmp_path.glob("out/*.2.png")), "-o", "a.png", "--url", small_server.grpc
+    )
+    assert like.stdout == "".join(f"{text}\n" for text in record["texts"])
+    assert [*map(pixels, sorted(tmp_path.glob("a.*")))] == [*map(pixels, sorted(tmp_path.glob("out/*.png")))]
+
+    assert "0 made and 1 kept" in batch("\na maze", *INTERLEAVING).stderr
+    assert contents("out") == made
+    for lost in ".2.png", ".txt":
+        (tmp_path / f"out/000002-{stem}{lost}").unlink()
+        assert "1 made and 0 kept" in batch("\na maze", *INTERLEAVING).stderr
+        assert contents("out") == made
+    assert len(contents("out/replaced")) == 6

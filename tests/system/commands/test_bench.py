@@ -118,6 +118,17 @@ def test_step_cache_times_an_exact_picture_and_a_cached_one_in_int8(measure, wit
     assert witness.seconds[3] <= figure.baseline <= witness.waited_s
 
 
+def test_interleaving_times_one_answer_and_its_rounds_as_requests(measure, witness):
+    uncached, cached, between = measure("interleaving")
+    assert witness.sent("modality")[1:] == ["interleaved"] * 8
+    assert [info["parts"].count("image") for info in witness.infos[2:]] == [3, *[1] * 6]
+    assert [bool(info["cached_tokens"]) for info in witness.infos[2:]] == [False] * 5 + [True] * 2
+    assert witness.seconds[2] <= uncached.baseline == cached.baseline
+    assert sum(witness.seconds[3:6]) <= uncached.value <= witness.waited_s
+    assert sum(witness.seconds[6:]) <= cached.value <= witness.waited_s
+    assert between.baseline < between.value < 1000 * witness.seconds[2] / 2
+
+
 GROWING = """
 import sys
 

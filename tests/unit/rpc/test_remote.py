@@ -8,7 +8,7 @@ import pytest
 from tests.support.rig import Started
 from tests.support.server import wait_until
 from triton_omni.api.errors import Overloaded, StageFailed
-from triton_omni.jobs.messages import Answer, Displaced, Failure, Finished, Stepped, TextJob, Tokens
+from triton_omni.jobs.messages import Answer, Displaced, Failure, Finished, Progress, Stepped, TextJob, Tokens
 from triton_omni.kv.store import store_full
 from triton_omni.rpc import wire
 from triton_omni.rpc.remote import RemoteWorker
@@ -94,6 +94,14 @@ def test_a_preview_that_finds_no_room_is_lost_before_any_answer(link):
     link.emit(Stepped("job", 1, 2, bytes(2000)))
     link.emit(Answer("job", {}, ("fits",)))
     assert job.ending().parts == ("fits",)
+
+
+def test_a_finished_picture_that_finds_no_room_fails_its_request(link):
+    link.carry = lambda reply: wire.encode(Failure.of(store_full())) if len(reply) > 1000 else None
+    job = link.start("job")
+    link.emit(Progress("job", {"event": "image"}, picture=bytes(2000)))
+    link.emit(Answer("job", {}, ("fits",)))
+    assert job.error_text() == str(store_full())
 
 
 def test_a_worker_is_found_again_after_several_polls_that_never_return(link):

@@ -16,13 +16,14 @@ from triton_omni.jobs.messages import Guidance
 from triton_omni.pipeline import Pipeline
 from triton_omni.pipeline.memory.needs import ar_need, dit_need
 from triton_omni.settings.planned import PlannedSettings
+from triton_omni.tools.bench.interleaving import interleaving
 from triton_omni.tools.bench.limits import Projections, linear_rate, projection_flops
 from triton_omni.tools.bench.memory import peak_during, servers_host_bytes
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.overload import overload
 from triton_omni.tools.bench.parallel import parallel
 from triton_omni.tools.bench.report import Measurement, ReportRow, Throughput
-from triton_omni.tools.bench.target import BenchTarget, at_once, chat, draw, seconds
+from triton_omni.tools.bench.target import BenchTarget, at_once, best_seconds, chat, draw, seconds
 
 _SHARE_STEPS, _EDIT_STEPS, _FULL_STEPS = 7, 3, 50
 _CLIENTS = (1, 2, 4, 8, 16)
@@ -94,18 +95,18 @@ def overhead(target: BenchTarget) -> Iterator[Measurement]:
         ]
         for server in client, pipeline:
             draw(server, target.side, 2, cfg_text_scale=1)
-        through_triton, in_process = target.best_seconds(*edits)
+        through_triton, in_process = best_seconds(target.repeats, *edits)
     torch.cuda.empty_cache()  # the next server needs the pipeline's memory
     yield Measurement(f"A {target.side}² edit through Triton, over Pipeline", through_triton, in_process, "s")
 
 
 def sharing(target: BenchTarget) -> Iterator[Measurement]:
     with target.serve(target.settings) as client:
-        works = partial(draw, client, _half(target), 4), partial(chat, client, 2 * target.tokens)
-        draw(client, _half(target), 2)
-        drawing, chatting, both = target.best_seconds(*works, partial(at_once, *works))
+        works = partial(draw, client, target.half_side, 4), partial(chat, client, 2 * target.tokens)
+        draw(client, target.half_side, 2)
+        drawing, chatting, both = best_seconds(target.repeats, *works, partial(at_once, *works))
     yield Measurement(
-        f"A {_half(target)}² picture and a chat at once, over in turn", both, drawing + chatting, "s"
+        f"A {target.half_side}² picture and a chat at once, over in turn", both, drawing + chatting, "s"
     )
 
 
@@ -131,23 +132,18 @@ def span_cache(target: BenchTarget) -> Iterator[Measurement]:
 def step_cache(target: BenchTarget) -> Iterator[Measurement]:
     def best(quantize: str | None, step_cache: float) -> float:
         with target.serve(target.settings.model_copy(update={"quantize": quantize})) as client:
-            draw(client, _half(target), 2)
-            return target.best_seconds(
-                partial(draw, client, _half(target), _FULL_STEPS, step_cache=step_cache)
+            draw(client, target.half_side, 2)
+            return best_seconds(
+                target.repeats, partial(draw, client, target.half_side, _FULL_STEPS, step_cache=step_cache)
             )[0]
 
     quantize = target.settings.quantize or ("int8" if target.settings.ar_engine == "pytorch" else None)
     yield Measurement(
-        f"An exact {_half(target)}² picture, over step_cache 0.5 with {quantize or 'no int8'}",
+        f"An exact {target.half_side}² picture, over step_cache 0.5 with {quantize or 'no int8'}",
         best(None, 0),
         best(quantize, 0.5),
         "s",
     )
-
-
-def _half(target: BenchTarget) -> int:
-    stride = target.config.latent_stride
-    return max(target.side // 2 // stride, 1) * stride
 
 
 def memory(target: BenchTarget) -> Iterator[Measurement]:
@@ -159,7 +155,7 @@ def memory(target: BenchTarget) -> Iterator[Measurement]:
         with target.serve(target.settings) as client:  # a fresh one, with little freed memory to reuse
             prompt = " a" * (tokens - 2)  # a token each, between two markers
             draw(client, target.config.latent_stride, 2)  # so that one-time allocations are not counted
-            return peak_during(partial(draw, client, _half(target), 2, prompt), target.device("dit")) / 1e6
+            return peak_during(partial(draw, client, target.half_side, 2, prompt), target.device("dit")) / 1e6
 
     name = f"Peak memory beyond the weights, {10 * short} tokens over {short}"
     yield Measurement(name, peak(10 * short), peak(short), "MB")
@@ -190,6 +186,7 @@ MEASURES: dict[str, Callable[[BenchTarget], Iterator[ReportRow]]] = {
     "sharing": sharing,
     "span-cache": span_cache,
     "step-cache": step_cache,
+    "interleaving": interleaving,
     "parallel": parallel,
     "memory": memory,
     "footprint": footprint,

@@ -12,7 +12,7 @@ from triton_omni.dit.parallel.share_pass import exchanged_bytes
 from triton_omni.tools.bench.limits import Projections
 from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.report import Measurement
-from triton_omni.tools.bench.target import BenchTarget, draw
+from triton_omni.tools.bench.target import BenchTarget, best_seconds, draw
 
 _STEPS = 7
 _GUIDED_BRANCHES = 2
@@ -47,7 +47,7 @@ def parallel(target: BenchTarget) -> Iterator[Measurement]:
         settings = target.settings.model_copy(update=placed)
         with patch.dict(os.environ, environment), target.serve(settings) as client:
             draw(client, side, 2)  # builds the kernels for these shapes
-            return target.best_seconds(partial(draw, client, side, _STEPS))[0]
+            return best_seconds(target.repeats, partial(draw, client, side, _STEPS))[0]
 
     ranks = len(devices)
     if gpus != 1:  # a model and settings for a GPU could take hours on a core, or not load there

@@ -37,6 +37,11 @@ class BenchTarget:
         return min(512, self.config.largest_side)
 
     @property
+    def half_side(self) -> int:
+        stride = self.config.latent_stride
+        return max(self.side // 2 // stride, 1) * stride
+
+    @property
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.settings.dtype)
         return dtype
@@ -49,10 +54,11 @@ class BenchTarget:
         pixels = np.random.default_rng(0).integers(256, size=(self.side, self.side, 3), dtype="u1")
         return Image.fromarray(pixels)
 
-    def best_seconds(self, *works: Callable[[], object]) -> list[float]:
-        """Return the best time of each. They take turns, so that a slow period affects them all alike."""
-        rounds = [[seconds(work) for work in works] for _ in range(self.repeats)]
-        return [min(times) for times in zip(*rounds, strict=True)]
+
+def best_seconds(repeats: int, *works: Callable[[], object]) -> list[float]:
+    """Return the best time of each. They take turns, so that a slow period affects them all alike."""
+    rounds = [[seconds(work) for work in works] for _ in range(repeats)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def seconds(work: Callable[[], object]) -> float:
