@@ -2,8 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -44,10 +44,11 @@ class Result:
 
     @classmethod
     def of(
-        cls, contents: Iterable[str | bytes], latent: NDArray[np.float32], info: dict[str, Any]
+        cls, contents: Sequence[str | bytes], latent: NDArray[np.float32], info: dict[str, Any]
     ) -> "Result":
-        whole = cls("", b"", latent, info, tuple(contents))
-        return replace(whole, text="".join(whole.texts), image_bytes=whole.files[-1] if whole.files else b"")
+        text = "".join(part for part in contents if isinstance(part, str))
+        last_file = next((part for part in reversed(contents) if isinstance(part, bytes)), b"")
+        return cls(text, last_file, latent, info, tuple(contents))
 
     @property
     def texts(self) -> list[str]:

@@ -74,6 +74,8 @@ def generate(
     if request.draws or output:
         _check_writable(path := output or Path("bagel.png"))
         if request.interleaves:
+            if path.exists() and not path.is_file():
+                raise SetupError(f"cannot write an interleaved answer to {path}: each picture needs a file")
             _check_writable(numbered(path, 1))
     server = choose_server(url, config, settings)
 
@@ -169,3 +171,5 @@ def _save(pictures: list[bytes], result: Result, request: Request, output: Path 
         click.echo(f"wrote {', '.join(map(str, files))} (seed {result.info['seed']})", err=True)
     elif request.draws:
         click.echo(f"the answer has no picture (seed {result.info['seed']})", err=True)
+    if request.interleaves and (stale := numbered(path, len(pictures) + 1)).exists():
+        click.echo(f"{stale} and any higher numbers are from an earlier answer", err=True)

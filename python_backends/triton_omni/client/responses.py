@@ -26,10 +26,10 @@ class ResponseReader:
                 self._files[update.part] = file
             return update
         del info["event"]
-        contents = (
+        contents = [
             "".join(self._pieces[part]) if kind == "text" else self._files.get(part, file)
             for part, kind in enumerate(info["parts"])
-        )
+        ]
         return Result.of(
             contents, np.array(outputs["latent"], np.float32).reshape(info["latent_shape"]), info
         )

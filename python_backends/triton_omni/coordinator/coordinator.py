@@ -25,7 +25,7 @@ from triton_omni.coordinator.generation import Generation, Stages
 from triton_omni.coordinator.image_decoder import ImageDecoder
 from triton_omni.coordinator.info import describe
 from triton_omni.coordinator.lease import Leases
-from triton_omni.coordinator.plan import RequestPlan
+from triton_omni.coordinator.plan import Drawing, RequestPlan
 from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.progress import PartProgress
 from triton_omni.coordinator.request_context import RequestContext
@@ -34,7 +34,6 @@ from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_keys import span_keys
 from triton_omni.coordinator.span_tree import SpanTree
 from triton_omni.jobs import intake
-from triton_omni.jobs.costs import Work
 from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, RequestJob, Sample
 from triton_omni.kv.store import ABANDONED
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
@@ -186,7 +185,7 @@ class Coordinator:
         names, priority = [context.id for context in samples], plan.request.priority
         admission = self._admission
         with self._lock:
-            if plan.drawing:
+            if plan.drawing and not plan.request.interleaves:
                 deadline, now = samples[0].deadline, time.monotonic()
                 admission.queue_pictures(names, plan.drawing.work, priority, deadline, now, replicas)
             granted = [each for name in names for each in admission.reserve(name, lease, priority)]
@@ -242,7 +241,7 @@ class Coordinator:
         handle: CacheHandle,
         progress: Callable[[int], PartProgress],
     ) -> Sample:
-        queue = partial(self._queue_next_picture, context, plan.request.priority)
+        queue = partial(self._queue_picture, context, plan.request.priority)
         generation = Generation(plan, sources, self._planner, self._stages, context, handle, progress, queue)
         parts = generation.run()
         with self._lock:
@@ -256,11 +255,14 @@ class Coordinator:
         info = describe(plan, self._planner, generation, parts, context, handle.hits, self._fingerprint)
         return Sample(context.group, info, parts)
 
-    def _queue_next_picture(self, context: RequestContext, priority: int, work: Work) -> None:
-        """Each picture of an interleaved answer waits its turn as a newcomer."""
+    def _queue_picture(self, context: RequestContext, priority: int, drawing: Drawing | None) -> None:
+        """An interleaved answer is in the queue of pictures only while it has one to draw."""
         with self._lock:
             self._admission.pictures.remove(context.id)
-            self._admission.pictures.add(context.id, work, priority, context.deadline)
+            if drawing:
+                self._admission.pictures.add(context.id, drawing.work, priority, context.deadline)
+                context.queued_part = drawing.part
+                context.report_position(self._admission.positions(self._stages.dit_replicas())[context.id])
             self._report_positions()
 
     def _note_step(self, name: str, step: int) -> None:

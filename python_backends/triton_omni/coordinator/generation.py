@@ -67,7 +67,7 @@ class Generation:
         context: RequestContext,
         cache: CacheHandle,
         progress: Callable[[int], PartProgress],
-        queue_picture: Callable[[Work], None],
+        queue_picture: Callable[[Drawing | None], None],
     ) -> None:
         self._plan, self._request, self._sources = plan, plan.request, sources
         self._planner, self._markers = planner, planner.tokenizer.markers
@@ -88,54 +88,62 @@ class Generation:
 
     def run(self) -> tuple[AnswerPart, ...]:
         """Return the answer's parts."""
-        current = self._plan.first_round
-        while (picture := self._run_round(current)) and self._request.interleaves:
-            assert current.drawing is not None
-            part, is_last = current.drawing.part, len(self.rounds) == self._plan.most_rounds
-            if not is_last:
-                current = self._planner.after(self._plan, current)
-                self._read_picture(picture, current)
-            self._pictures[part] = self._progress(part).picture(picture)  # encoded while its span is computed
-            if is_last:
-                self.finish_reason = "length"
-                break
-        self.tree.branches = {name: self.tree.branches[name] for name in self._wanted}
+        current: Round | None = self._plan.first_round
+        while current:
+            self._run_round(current)
+            current = self._follow(current) if self._request.interleaves else None
+        self.tree.branches = {
+            name: self.tree.branches[name] for name in self._wanted
+        }  # no other was computed
         texts = {part: transcript.finish() for part, transcript in self.transcripts.items()}
         parts: dict[int, AnswerPart] = {**texts, **self._pictures}
         return tuple(parts[part] for part in range(len(parts)))
 
-    def _run_round(self, current: Round) -> Picture | None:
-        """Return the round's picture. Only an action that adds spans holds up the next one."""
-        context, parts, drawn = self._context, set[int](), list[Picture]()
+    # Rounds
+
+    def _run_round(self, current: Round) -> None:
+        """Only an action that adds spans holds up the next one."""
+        context, parts, work = self._context, set[int](), None
         for action in current.actions:
             parts.add(action.part)
             match action:
-                case Thought() if not self._think(action):
-                    break
+                case Thought():
+                    if not self._think(action):
+                        break
                 case Reply():
                     self._reply(action)
                 case Drawing():
-                    drawn = self._draw(action)
+                    self._draw(action)
+                    work = action.work
         context.wait_for_all()
         for part in parts & self.transcripts.keys():
-            self.transcripts[part].finish()
             self.finish_reason = self.transcripts[part].finish_reason
 
         context.seconds["total"] = time.monotonic() - context.started
         before = sum((Counter(each.seconds) for each in self.rounds), Counter[str]())
         seconds = {phase: value - before[phase] for phase, value in context.seconds.items()}
-        drawing = current.drawing if drawn else None
-        branches = self._join(*(self._wanted if drawing else ["gen"]))
-        self.rounds.append(RoundRecord(sorted(parts), branches, seconds, drawing.work if drawing else None))
-        return drawn[0] if drawn else None
+        branches = self._join(*(self._wanted if work else ["gen"]))
+        self.rounds.append(RoundRecord(sorted(parts), branches, seconds, work))
 
-    def _read_picture(self, picture: Picture, following: Round) -> None:
+    def _follow(self, previous: Round) -> Round | None:
+        """Send the picture of an interleaved answer's round, and return the next round if there is one."""
+        part, following = previous.actions[-1].part, None
+        if not isinstance(picture := self._pictures.get(part), Picture):
+            return None
+        self._queue_picture(None)
+        if len(self.rounds) < self._plan.most_rounds:
+            following = self._planner.after(self._plan, previous)
+            self._read_picture(picture, following.reads)
+        else:
+            self.finish_reason = "length"
+        self._pictures[part] = self._progress(part).picture(picture)  # encoded while its span is computed
+        return following
+
+    def _read_picture(self, picture: Picture, spans: tuple[ImageSpan, ...]) -> None:
         """Add a picture to `gen`. It is read from its 8-bit pixels, as a source is, never from its latent."""
-        assert following.drawing is not None
-        self._queue_picture(following.drawing.work)
         with self._context.timing("read"):
             fitted = images.resize(picture.image, fit_for_vae(Size(*picture.size), self._planner.config))
-        for span in following.reads:
+        for span in spans:
             with self._context.timing("read"):
                 self._drawn_pixels[span.size] = images.resize(fitted, span.size).tobytes()
             self.tree.extend("gen", span)
@@ -202,8 +210,8 @@ class Generation:
         )
         transcript, request = self.transcripts[thought.part], self._request
         self._wait(lambda: bool(endings) or transcript.met_stop_string)
-        if transcript.met_stop_string or (
-            request.interleaves and request.draw_marker not in transcript.finish()
+        if request.interleaves and (
+            request.draw_marker not in transcript.finish() or transcript.met_stop_string
         ):
             return False
         ticket, decoded = _ticket(endings[0]), transcript.ids
@@ -211,8 +219,9 @@ class Generation:
             self._after_trigger[thought.part] = (*prefix, ticket)
 
         again = tokenizer.encode_with_markers(tokenizer.decode(decoded))
-        reserved = self._planner.later_tokens(self._plan, len(self.rounds))
-        if len(again) > (room := self._planner.longest_branch - reserved - slot_count(prefix) - 2):
+        if request.interleaves and len(again) > self._plan.max_tokens:
+            again = tuple(decoded)  # invalid UTF-8 can grow, and the rest of the room is the later rounds'
+        if len(again) > (room := self._planner.longest_branch - slot_count(prefix) - 2):
             again, transcript.finish_reason = again[:room], "length"
         kept = 0
         while kept < min(ticket.tokens - 1, len(again)) and decoded[kept] == again[kept]:
@@ -260,9 +269,10 @@ class Generation:
         context.start("ar", self._stages.ar, job, listen)
         return endings
 
-    def _draw(self, drawing: Drawing) -> list[Picture]:
-        """Start the denoising. The list that is returned receives the picture."""
-        self._wanted, drawn = [*self.tree.branches], list[Picture]()
+    def _draw(self, drawing: Drawing) -> None:
+        self._wanted = [*self.tree.branches]
+        if self._request.interleaves:  # any other picture has been in the queue since its admission
+            self._queue_picture(drawing)
         branches, request, context = self._join(*self._wanted), self._request, self._context
         progress = self._progress(drawing.part)
         job = DenoiseJob(
@@ -289,13 +299,11 @@ class Generation:
                     preview = Picture(drawing.size, event.preview, request.output_format)
                     progress.preview(event.step, event.steps, preview)
             elif isinstance(event, Finished) and event.outputs.keys() == job.output_keys.keys():
-                drawn.append(self._fetch(drawing, event.outputs))
-                self._pictures[drawing.part] = drawn[0]
+                self._pictures[drawing.part] = self._fetch(drawing, event.outputs)
             else:
                 raise StageFailed("dit: denoising ended without a picture")
 
         context.start("dit", self._stages.dit, job, listen)
-        return drawn
 
     def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture:
         store = self._stages.store

@@ -19,15 +19,13 @@ class Leases:
 
     def bytes_for(self, plan: RequestPlan) -> int:
         """The most bytes that a sample can have in the store."""
-        # A thought is stored as decoded, and as tokenised again. Only invalid UTF-8 makes that much longer.
+        # A thought is stored as decoded, and as tokenised again.
         thoughts = sum(isinstance(action, Thought) for action in plan.first_round.actions)
         a_round = thoughts * (2 * plan.max_tokens + 2) * self.token_bytes
         if plan.drawing:
             a_round += sum(plan.output_sizes(plan.drawing).values())
         size = self._bytes_of(SpanTree(plan.branches).spans) + plan.most_rounds * a_round
-        if plan.most_rounds > 1:
-            size += (plan.most_rounds - 1) * self._bytes_of(self.planner.after(plan, plan.first_round).reads)
-        return size
+        return size + (plan.most_rounds - 1) * self._bytes_of(self._picture_spans(plan))
 
     def check(self, plan: RequestPlan) -> None:
         """Refuse an answer that may not fit. For an interleaved one, say what would."""
@@ -51,7 +49,8 @@ class Leases:
         """Describe the limit that the plan is over, if there is one."""
         planner = self.planner
         if plan.request.interleaves:
-            tokens = plan.prompt_tokens + plan.max_tokens + 2 + planner.later_tokens(plan, 0)
+            pictures = (plan.most_rounds - 1) * sum(span.tokens for span in self._picture_spans(plan))
+            tokens = plan.prompt_tokens + plan.most_rounds * (plan.max_tokens + 2) + pictures
             if tokens > planner.longest_branch:
                 return f"{tokens} tokens: {planner.limit}"
         if (size := self.bytes_for(plan)) > self.store_bytes:
@@ -61,6 +60,10 @@ class Leases:
     def _most(self, too_many: int, plan_with: Callable[[int], RequestPlan]) -> int:
         """The largest count whose plan fits, or 0."""
         return bisect_left(range(1, too_many + 1), True, key=lambda n: bool(self._excess(plan_with(n))))
+
+    def _picture_spans(self, plan: RequestPlan) -> tuple[ImageSpan, ...]:
+        """The spans through which a round reads the previous picture. Nothing reads the last one."""
+        return self.planner.after(plan, plan.first_round).reads if plan.request.interleaves else ()
 
     def _bytes_of(self, spans: Iterable[Span]) -> int:
         return sum(

@@ -77,13 +77,6 @@ class Planner:
         drawing = replace(drawn, part=drawn.part + 2, noise=noise, work=work)
         return Round((Thought(drawn.part + 1), drawing), reads)
 
-    def later_tokens(self, plan: RequestPlan, number: int) -> int:
-        """The most that the rounds after round `number` add to `gen`. Nothing reads the last picture."""
-        if not (later := plan.most_rounds - 1 - number):
-            return 0
-        picture = sum(span.tokens for span in self.after(plan, plan.first_round).reads)
-        return later * (picture + plan.max_tokens + 2)
-
     def lora(self, request: Request) -> Lora | None:
         if not request.lora:
             if request.lora_scale != 1:

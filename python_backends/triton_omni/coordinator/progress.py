@@ -19,7 +19,6 @@ class PartProgress:
         self._last_step = 0
         self._previewed_steps: list[int] = []
         self._file = b""
-        context.part = part
 
     def begin_text(self) -> None:
         self._to_repeat = "".join(self._sent)

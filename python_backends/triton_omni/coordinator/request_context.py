@@ -62,7 +62,7 @@ class RequestContext:
         self.names = {"request_id": self.request_id, **({} if is_alone else {"sample": sample})}  # for `info`
         self.started = min(time.monotonic(), job.payload.arrived or math.inf)
         self.position: int | None = None  # in the queue of pictures, as last reported
-        self.part = 0  # the latest that has begun
+        self.queued_part = 0  # that `position` is about
         self.seconds: dict[str, float] = defaultdict(float)  # by phase; "dit" is all time on that device
         self.kernels: dict[str, str] = {}  # by stage
         self.leased = False
@@ -92,7 +92,7 @@ class RequestContext:
 
     def report_position(self, position: int) -> None:
         self.position = position
-        self.report("queued", part=self.part, position=position)
+        self.report("queued", part=self.queued_part, position=position)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -208,7 +208,7 @@ class Sample(Message, frozen=True):
     def to_result(self) -> Result:
         latents = b"".join(part.latent for part in self.parts if not isinstance(part, str))
         rows = np.frombuffer(latents, np.float32).reshape(self.info["latent_shape"]).copy()
-        contents = (part if isinstance(part, str) else part.encode() for part in self.parts)
+        contents = [part if isinstance(part, str) else part.encode() for part in self.parts]
         return Result.of(contents, rows, self.info)
 
 

@@ -6,10 +6,11 @@ from itertools import groupby
 
 import pytest
 
-from tests.support import reference
+from tests.support import small
 from tests.support.adapters import Trained
 from tests.support.calls import Bytes
 from tests.support.rig import join_transfers
+from tests.support.sampling import makes_draw
 from tests.support.server import wait_until
 from tests.support.workload import ENDLESS_PICTURE, INTERLEAVED
 from triton_omni.api.errors import Cancelled, InvalidArgument, Reason, StageFailed, Timeout
@@ -108,8 +109,8 @@ def test_a_refusal_names_exactly_what_would_fit(make_rig, limit, asked):
 
 
 def test_the_lease_covers_the_longest_answer_and_little_more(make_rig):
-    rig, inputs = make_rig(reference.CHECKPOINT, span_cache_bytes=0), reference.request("interleaved_maze")
-    readings, release = [], rig.store.release
+    rig, readings = make_rig(span_cache_bytes=0), []
+    release = rig.store.release
 
     def read_and_release(key):
         held = sum(file.stat().st_size for file in rig.folder.iterdir())
@@ -117,9 +118,19 @@ def test_the_lease_covers_the_longest_answer_and_little_more(make_rig):
         release(key)
 
     rig.store.release = read_and_release
-    assert len(rig.start(inputs).result().files) == inputs["max_pictures"]
+    assert len(rig.start({**INTERLEAVED, "ignore_eos": True}).result().files) == 3
     held, lease = max(readings)
-    assert 0.99 * lease < held <= lease
+    assert lease - 3 * INTERLEAVED["max_tokens"] * small.TOKEN_BYTES <= held <= lease
+
+
+def test_texts_that_would_grow_when_tokenised_again_are_read_whole_in_the_tightest_pool(make_rig, uncached):
+    inputs = {**INTERLEAVED, "ignore_eos": True, "max_tokens": 57}
+    rig = make_rig(kv_cache_tokens=320)
+    with pytest.raises(InvalidArgument, match="max_tokens 57"):
+        rig.answer({**inputs, "max_tokens": 58})
+    result = rig.start(inputs).result()
+    assert len(rig.coordinator._planner.tokenizer.encode(result.texts[0])) > 57
+    assert Bytes.of(result) == uncached(inputs)
 
 
 @pytest.mark.parametrize(
@@ -183,15 +194,17 @@ def test_running_again_after_a_loss_repeats_no_part(rig, uncached):
     rig.assert_idle()
 
 
-def test_a_later_picture_waits_its_turn_and_says_so(rig):
-    first = rig.gate(rig.dit._model.vae, "decode")
+def test_an_answer_is_in_the_queue_of_pictures_only_while_it_has_one_to_draw(rig):
+    writing = rig.gate(rig.runner, "run", makes_draw(INTERLEAVED["max_tokens"] + 3))  # in the second text
     request = rig.start({**INTERLEAVED, "max_pictures": 2})
-    first.wait()
+    writing.wait()
     other = rig.start({**ENDLESS_PICTURE, "priority": 1})
     wait_until(lambda: heard(other, "queued"))
-    first.open()
-    wait_until(lambda: len(heard(request, "queued")) > 1)
+    assert [event.info["position"] for event in heard(other, "queued")] == [0]
+    assert rig.coordinator._admission.pictures.order() == [f"{other.id}.0"]
+    writing.open()
+    wait_until(lambda: len(heard(request, "queued")) > 2)
     rig.coordinator.abort(other.id)
     request.result()
-    assert [event.info["position"] for event in heard(request, "queued")] == [0, 1, 0]
-    assert heard(request, "queued")[1].info["part"] > 0
+    places = [(event.info["part"], event.info["position"]) for event in heard(request, "queued")]
+    assert places[:3] == [(0, 0), (1, 0), (3, 1)]

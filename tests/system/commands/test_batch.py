@@ -173,6 +173,19 @@ def test_an_interleaved_answers_pictures_are_kept_moved_and_set_aside_with_it(ba
     assert like.stdout == "".join(f"{text}\n" for text in record["texts"])
     assert [*map(pixels, sorted(tmp_path.glob("a.*")))] == [*map(pixels, sorted(tmp_path.glob("out/*.png")))]
 
+    fewer = invoke(
+        generate,
+        "a maze",
+        *FLAGS,
+        *INTERLEAVING,
+        "--max-pictures=1",
+        "-o",
+        "a.png",
+        "--url",
+        small_server.grpc,
+    )
+    assert "a.2.png and any higher numbers are from an earlier answer" in fewer.stderr
+
     assert "0 made and 1 kept" in batch("\na maze", *INTERLEAVING).stderr
     assert contents("out") == made
     for lost in ".2.png", ".txt":

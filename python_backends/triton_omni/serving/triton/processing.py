@@ -11,6 +11,7 @@ from triton_omni.api.result import content_part
 from triton_omni.jobs.messages import Answer
 from triton_omni.rpc import wire
 from triton_omni.rpc.control import ControlServer, Status
+from triton_omni.runtime.metrics import count_failure
 from triton_omni.serving.triton.backend import tensors
 from triton_omni.serving.triton.backend.base import BackendModel
 
@@ -34,10 +35,11 @@ class Preprocess(_Watched):
         payload = tensors.read_payload(request, self.settings, self.metrics)
         declared = {each["name"] for each in self.config["input"]}
         if payload.inputs.get("modality") == "interleaved" and "max_pictures" not in declared:
-            raise InvalidArgument(
-                "modality is 'interleaved': this model repository is too old to have the output parts; "
-                "render it again, or call bagel_stream"
+            error = InvalidArgument(
+                "modality is 'interleaved': this model repository is too old for that; render it again"
             )
+            count_failure(self.metrics, tensors.request_id(request), "interleaved", error)
+            raise error
         return tensors.reply(wire.encode(payload))
 
 
