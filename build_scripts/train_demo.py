@@ -9,14 +9,17 @@ from random import Random
 
 import click
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from build_scripts.demo_training.autoencoder import train_vae
 from build_scripts.demo_training.examples import Examples
+from build_scripts.demo_training.interleaving import InterleavedExamples
 from build_scripts.demo_training.latent_pool import LatentPool
 from build_scripts.demo_training.loop import Phase, train
 from build_scripts.demo_training.network import Network
 from build_scripts.demo_training.vocabulary import markers_of, train_tokenizer
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.loading.writer import write_checkpoint
 from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
 
@@ -37,7 +40,7 @@ CONFIG = BagelConfig(
     vae=VaeConfig(widths=(32, 32, 32, 64), blocks=1, channels=16),
     latent_grid=4,
 )
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE, _FINE_TUNING_RATE = 3e-3, 1e-3
 
 _ROOT = Path(__file__).parents[1]
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -50,11 +53,20 @@ _COUNT = click.IntRange(min=1)
 @click.option("--seed", default=0)
 @click.option("--vae-steps", type=_COUNT, default=3000)
 @click.option("--steps", type=_COUNT, default=5500, help="Of the transformer.")
+@click.option("--interleaving-steps", type=_COUNT, default=2000, help="Of the last phase.")
 @click.option("--sources", type=_COUNT, default=1500, help="Figures encoded for the edits.")
 @click.option("--save-every", type=_COUNT, default=100)
 @click.option("--threads", type=_COUNT, default=1, help="Another number rounds differently.")
 def main(
-    out: Path, state: Path, seed: int, vae_steps: int, steps: int, sources: int, save_every: int, threads: int
+    out: Path,
+    state: Path,
+    seed: int,
+    vae_steps: int,
+    steps: int,
+    interleaving_steps: int,
+    sources: int,
+    save_every: int,
+    threads: int,
 ) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     torch.set_num_threads(threads)
@@ -66,15 +78,39 @@ def main(
     torch.manual_seed(seed)
     network = Network(CONFIG, markers_of(tokenizer))
 
-    def losses(progress: float, random: Random) -> dict[str, Tensor]:
-        return network.losses(list(Examples(CONFIG, tokenizer, pool, random).leaves()))
-
-    # The transformer may resume only with the same latents, so their settings name its folder.
+    # A phase may resume only after the same earlier phases, so their settings name its folder.
     folder = state / f"vae{vae_steps}-sources{sources}"
-    train(network, losses, Phase("transformer", steps, _LEARNING_RATE, seed, folder, save_every))
+    phase = Phase("transformer", steps, _LEARNING_RATE, seed, folder, save_every)
+    _train_on(Examples, network, tokenizer, pool, phase)
     network.image.vae = vae
-    write_checkpoint(out, network.text, network.image, torch.bfloat16)
-    tokenizer.save(str(out / "tokenizer.json"), pretty=False)
+    base = folder / f"base-seed{seed}-{steps}steps"
+    _write(base, network, tokenizer)
+    phase = Phase("interleaving", interleaving_steps, _FINE_TUNING_RATE, seed, base, save_every)
+    _fine_tune(Checkpoint(base), sources, phase, out)
+
+
+def _fine_tune(base: Checkpoint, sources: int, phase: Phase, out: Path) -> None:
+    """Start from a written checkpoint, so that this phase needs nothing else of the earlier ones."""
+    tokenizer = Tokenizer.from_file(str(base.file("tokenizer.json")))
+    network = Network(CONFIG, markers_of(tokenizer))
+    network.read(base)
+    pool = LatentPool(network.image.vae.requires_grad_(False), sources, phase.seed)
+    _train_on(InterleavedExamples, network, tokenizer, pool, phase)
+    _write(out, network, tokenizer)
+
+
+def _train_on(
+    kind: type[Examples], network: Network, tokenizer: Tokenizer, pool: LatentPool, phase: Phase
+) -> None:
+    def losses(progress: float, random: Random) -> dict[str, Tensor]:
+        return network.losses(list(kind(CONFIG, tokenizer, pool, random).leaves()))
+
+    train(network, losses, phase)
+
+
+def _write(folder: Path, network: Network, tokenizer: Tokenizer) -> None:
+    write_checkpoint(folder, network.text, network.image, torch.bfloat16)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from triton_omni.bagel.spec.geometry import fit_for_vit
 from triton_omni.tools.demo.shapes import COLORS, RIDDLES, SHAPES, Figure
 
 _DRAWINGS, _THOUGHTS, _EDITED_SOURCES, _QUESTIONED_SOURCES = 14, 7, 5, 8
-_SOURCE_NOISE = 0.05  # This covers the VAE's posterior noise.
+SOURCE_NOISE = 0.05  # This covers the VAE's posterior noise.
 
 
 class Examples:
@@ -77,7 +77,7 @@ class Examples:
         system = self._system["image"] if self._chance(0.2) else None
         # In a conversation, the request that drew the source comes before it.
         earlier = self._text(system, self._phrases.drawing(old, shape)) if self._chance(0.12) else system
-        latent = entry.latents[old] + _SOURCE_NOISE * torch.randn(entry.latents[old].shape)
+        latent = entry.latents[old] + SOURCE_NOISE * torch.randn(entry.latents[old].shape)
         source = self._seen(LatentSpan(earlier, latent), replace(entry.figure, color=old), canvas)
         for color in self._random.sample(list(COLORS), 2):
             thing = self._thing(color) if system and self._chance(0.4) else None

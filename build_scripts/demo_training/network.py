@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from build_scripts.demo_training.attention import SharedKv, View, ViewAttention
 from build_scripts.demo_training.spans import LatentSpan, Span, TextSpan, VitSpan, first_position, lineage
+from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tokenizer import Markers
 from triton_omni.bagel.layers.kernels import RotaryEmbedding
+from triton_omni.bagel.loading.tensor_names import sources
 from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.model.patches import PositionTable, patchify
 from triton_omni.bagel.model.transformer import TokenGroup, run_layers
@@ -61,6 +63,13 @@ class Network(nn.Module):
         cosines.zero_()
         sines.normal_(std=0.7)
 
+    @torch.no_grad()
+    def read(self, checkpoint: Checkpoint) -> None:
+        for model in (self.text, self.image):
+            for name, parts in sources(type(model), model.config).items():
+                if name != "markers":
+                    model.get_parameter(name).copy_(torch.cat(list(map(checkpoint.read, parts))))
+
     def losses(self, leaves: Sequence[Span]) -> dict[str, Tensor]:
         """Return the next-token loss on the predicted texts, and the flow-matching loss on the targets."""
         spans = list(dict.fromkeys(span for leaf in leaves for span in lineage(leaf)))
@@ -108,7 +117,8 @@ class Network(nn.Module):
         for shape, alike in by_shape.items():
             clean = patchify(torch.stack([span.latent for span in alike]), LATENT_PATCH)
             time = torch.tensor([span.time for span in alike])
-            velocity = torch.randn(clean.shape) - clean
+            errors = torch.stack([torch.zeros(shape) if span.error is None else span.error for span in alike])
+            velocity = torch.randn(clean.shape) + patchify(errors, LATENT_PATCH) - clean
             noisy = clean + time[:, None, None] * velocity
             row.extend(alike, self.image.embed_latent(noisy, time, shape[1] // LATENT_PATCH))
             velocities.append(velocity.flatten(0, 1))

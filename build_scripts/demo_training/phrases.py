@@ -71,6 +71,22 @@ _RULES = {
     "|what is the capital of france|write a poem|{nonsense}|{nonsense} {nonsense}|what is {nonsense}",
     "anything": "something|anything|a shape|a {nonsense}|{nonsense} {nonsense}|a cat|a house",
 }
+# These stand apart because nonsense is cut from `_RULES`, and the earlier phases must not depend on them.
+_INTERLEAVING_RULES = {
+    "any": "any|any|any|a|a|some|a random|a {adjective}",
+    "of": "of|in",
+    "order": "draw|draw|{please} draw|{please} {draw}",
+    "and": "and|and|and|and|and then|, then|, and|then",
+    "report": "name|name|name|name|tell me|say|identify|state|describe",
+    "report_color": "{report} its {hue}|{report} its {hue}|{report} its {hue}|{report} the {hue}"
+    "|{tell} what {hue} it is|{tell} {what} {hue} you {chose}",
+    "chose": "chose|used|picked",
+    "report_shape": "{report} its shape|{report} its shape|{report} the shape|{tell} what shape it is",
+    "report_both": "describe it|name it|{tell} what it is|{tell} what you see|{report} its {hue} and shape",
+    "next": ",|,|, then|and|then",
+    "system": "you are a helpful assistant|think, draw and then answer|answer briefly|you can draw pictures"
+    "|be brief|think with words and pictures|{nonsense} {nonsense} {nonsense}|{system}. {system}",
+}
 _FILLERS = (
     "very really quite lovely little neat clean pretty kindly quickly cute crisp minimal vector style art "
     "high quality thanks hey well maybe also again then so and with for of on is my your our some today "
@@ -80,6 +96,7 @@ _STOPS = {"statement": ("", "", "", "", ".", ".", "!", "?"), "question": ("?", "
 _SYNONYMS = {"circle": ("disc", "disk", "dot", "ball"), "square": ("box",), "triangle": ("triangle",)}
 
 SELF_DESCRIPTION = "i am a toy model that only knows colored circles, squares and triangles"
+INTERLEAVING_HINT = "ask me to draw any circle and name its color"
 
 
 class Phrases:
@@ -123,6 +140,26 @@ class Phrases:
             return self._say("{small_talk}", "question"), SELF_DESCRIPTION
         thing = self._random.choice(list(RIDDLES))
         return self._say("{ask_thing}", "question", thing=self._vary(thing)), RIDDLES[thing]
+
+    def drawing_and_question(
+        self, color: str | None, shape: str | None, recolor: str | None
+    ) -> tuple[str, str]:
+        """Return a request to draw, perhaps to edit, and to name the result, and the answer's template."""
+        answers = {
+            "{report_color}": "the {shape} is {color}",
+            "{report_shape}": "it is a {shape}",
+            "{report_both}": "it is a {color} {shape}",
+        }
+        (question,) = self._random.choices(list(answers), (4, 1, 1))
+        open_color = not color and self._random.random() < 0.15
+        subject = "a {shape} {of} any {hue}" if open_color else "{any} {color} {shape}"
+        edit = f"{{next}} make it {recolor}" if recolor else ""
+        words = _INTERLEAVING_RULES | {"color": color or "", "shape": shape or "shape"}
+        request = self._say(f"{{order}} {subject} {edit} {{and}} {question}", "statement", **words)
+        return request, answers[question]
+
+    def system(self) -> str:
+        return self._say("{system}", "statement", **_INTERLEAVING_RULES)
 
     def _vary(self, thing: str) -> str:
         noun = re.sub("^(an?|the) ", "", thing)

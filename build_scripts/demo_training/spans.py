@@ -23,6 +23,7 @@ class LatentSpan:
     parent: "Span | None"
     latent: Tensor  # [channels, height, width], without noise
     time: float = 0.0  # A source is at time 0. A later time makes the span a target.
+    error: Tensor | None = None  # It is added to a target's noise, so the model learns to remove it too.
 
 
 Span = TextSpan | VitSpan | LatentSpan

@@ -57,7 +57,7 @@ _NOT_FOR_ENGINES = ("layers", "only", "quality", "trials", "step_cache", "url")
     "--tokens", type=click.IntRange(1), default=128, show_default=True, help="Each answer's length."
 )
 @click.option("--out", type=Path, default="output", show_default=True, help="The folder for the report.")
-@click.option("--quality", is_flag=True, help="Score the demo model's four skills instead of timing.")
+@click.option("--quality", is_flag=True, help="Score the demo model's skills instead of timing.")
 @click.option("--trials", type=click.IntRange(1), default=100, show_default=True, help="Trials per skill.")
 @click.option("--seed", type=int, help="The seed of the trials or the engines' prompts. Default: random.")
 @click.option("--step-cache", type=click.FloatRange(0, 1), default=0, help="The trials' step_cache.")
@@ -124,7 +124,7 @@ def _print_quality(client: Client, trials: int, seed: int, step_cache: float) ->
     for skill in scoring.SKILLS:
         faults = scoring.find_faults(partial(client.generate, step_cache=step_cache), skill, trials, seed)
         right = trials - len(faults)
-        click.echo(f"{skill:<6}{right:>5} of {trials}{right / trials:>8.1%}")
+        click.echo(f"{skill:<10}{right:>5} of {trials}{right / trials:>8.1%}")
         for fault in faults[:3]:
             click.echo(f"  wrong: {fault}")
 

@@ -1,4 +1,4 @@
-"""`python -m triton_omni.cli.demo SHEET.png`: try all four skills, and write a contact sheet."""
+"""`python -m triton_omni.cli.demo SHEET.png`: try each skill, and write a contact sheet."""
 
 from pathlib import Path
 
@@ -20,16 +20,18 @@ def _picture(result: Result) -> Image.Image:
 
 def _panels(client: Client) -> list[Panel]:
     draw, edit, ask = "a red circle", "make it green", "what color is the circle?"
-    riddle = "a triangle the color of the sky"
+    riddle, both = "a triangle the color of the sky", "draw any square and name its color"
     drawn = _picture(client.generate(draw, seed=1))
     edited = _picture(client.generate(edit, drawn, seed=2))
     answer = client.generate(ask, edited, modality="text")
     thought = client.generate(riddle, think=True, seed=3)
+    interleaved = client.generate(both, modality="interleaved", seed=4)
     return [
         Panel("Draw", draw, drawn),
         Panel("Edit", edit, edited, source=drawn),
         Panel("Ask", ask, edited, answer.text),
         Panel("Think, then draw", riddle, _picture(thought), thought.text),
+        Panel("Draw, then answer", both, _picture(interleaved), interleaved.texts[-1]),
     ]
 
 

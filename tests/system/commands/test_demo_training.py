@@ -23,7 +23,7 @@ def train(folder, interrupt_after=None):
         f"--out={folder}/out",
         f"--state={folder}/state",
     ]
-    command += ["--vae-steps=2", "--steps=4", "--sources=1", "--save-every=1"]
+    command += ["--vae-steps=2", "--steps=4", "--interleaving-steps=2", "--sources=1", "--save-every=1"]
     log = ""
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr:
@@ -45,7 +45,7 @@ def test_a_resumed_run_writes_the_same_loadable_checkpoint(tmp_path):
         log = train(tmp_path / "broken")
         unbroken.result()
 
-    assert "transformer 1/4" not in log and "transformer 4/4" in log
+    assert "transformer 1/4" not in log and "transformer 4/4" in log and "interleaving 2/2" in log
     assert files(tmp_path / "broken/out") == files(tmp_path / "unbroken/out")
     checkpoint = Checkpoint(tmp_path / "broken/out")
     for kind in (TextModel, ImageModel):

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from triton_omni.tools.demo.scoring import (
     SKILLS,
     find_faults,
+    interleaved_fault,
     make_trials,
     picture_fault,
     read_picture,
@@ -125,6 +126,20 @@ def test_a_text_must_name_the_answer_and_no_rival(text, expected, right):
     assert (text_fault(text, expected) is None) == right
 
 
+@pytest.mark.parametrize(
+    ("parts", "fault"),
+    [
+        (["red", draw(CIRCLE), "blue"], "said 'blue', not red"),
+        (["", draw(replace(CIRCLE, shape="square")), "red"], "a red square, not a red circle"),
+        (["", SPOILT["orange"], "red"], "not one known color on white"),
+        (["red"], "not a picture between two texts: ['red']"),
+        (["red", draw(CIRCLE)], "not a picture between two texts: ['red', '...']"),
+    ],
+)
+def test_an_interleaved_answer_must_draw_the_shape_and_then_name_its_color(parts, fault):
+    assert interleaved_fault(parts, "circle") == fault
+
+
 def test_trials_follow_their_seed():
     assert (
         make_trials("edit", 5, seed=1) == make_trials("edit", 8, seed=1)[:5] != make_trials("edit", 5, seed=2)
@@ -142,6 +157,9 @@ def perfect_model(text, images, seed, modality="image", think=False):
     words = re.findall(r"\w+", text)
     colors = [RIDDLES[text.split(" of ")[1].rstrip(".")]] if think else [w for w in words if w in COLORS]
     shape = next((word for word in words if word in SHAPES), figure.shape)
+    if modality == "interleaved":
+        color = Random(seed).choice(list(COLORS))
+        return SimpleNamespace(parts=["", draw(replace(figure, color=color, shape=shape)), color])
     return SimpleNamespace(image=draw(replace(figure, color=colors[0], shape=shape)), text=colors[0] * think)
 
 
@@ -152,7 +170,9 @@ def test_a_perfect_model_gets_full_marks(skill):
 
 @pytest.mark.parametrize("skill", SKILLS)
 def test_a_model_that_ignores_the_request_scores_low(skill):
-    assert len(find_faults(lambda *_, **__: SimpleNamespace(image=draw(CIRCLE), text="red"), skill, 30)) > 21
+    result = SimpleNamespace(image=draw(CIRCLE), text="red", parts=["", draw(CIRCLE), "red"])
+    # Where the colour is free, only the shape can be wrong.
+    assert len(find_faults(lambda *_, **__: result, skill, 30)) > (15 if skill == "interleave" else 21)
 
 
 @pytest.mark.parametrize("spoilt", [{"text": ""}, {"image": None}])

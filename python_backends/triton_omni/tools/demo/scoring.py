@@ -1,7 +1,7 @@
-"""Seeded trials of the demo model's four skills. They are judged only from the pixels and the text."""
+"""Seeded trials of the demo model's skills. They are judged only from the pixels and the text."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
@@ -24,7 +24,7 @@ from triton_omni.tools.demo.shapes import (
     silhouette,
 )
 
-SKILLS = ("draw", "edit", "ask", "think")
+SKILLS = ("draw", "edit", "ask", "think", "interleave")
 LEAST_IOU = 0.85
 
 _COLOR_TOLERANCE = 60  # an RGB distance; the nearest two colours are over 160 apart
@@ -47,6 +47,7 @@ _EDIT_PROMPTS = (
 _COLOR_QUESTIONS = ("what color is the {shape}?", "What colour is the {shape}?", "what color is this?")
 _SHAPE_QUESTIONS = ("what shape is this?", "What shape is it?")
 _RIDDLE_PROMPTS = ("a {shape} the color of {thing}", "Draw a {shape} the colour of {thing}.")
+_INTERLEAVE_PROMPTS = ("draw any {shape} and name its color", "Draw a {shape}, then tell me its colour.")
 
 Mask = NDArray[np.bool_]
 
@@ -140,6 +141,15 @@ def text_fault(text: str, expected: str) -> str | None:
     return None if named == {expected} else f"said {text!r}, not {expected}"
 
 
+def interleaved_fault(parts: Sequence[str | Image.Image], shape: str) -> str | None:
+    """The picture may have any colour, but the text after it must name that one."""
+    match parts:
+        case [str(), Image.Image() as picture, str(text)]:
+            color = reading.figure.color if (reading := read_picture(picture)) else ""
+            return picture_fault(picture, color, shape) or text_fault(text, color)
+    return f"not a picture between two texts: {[part if isinstance(part, str) else '...' for part in parts]}"
+
+
 @dataclass(frozen=True)
 class Trial:
     """A request, and what a right result shows and says."""
@@ -149,12 +159,15 @@ class Trial:
     source: Image.Image | None = None
     shows: tuple[str, str] | None = None  # a colour and a shape
     says: str | None = None
+    describes: str | None = None  # a shape, which the answer draws and then names the colour of
 
     def run(self, generate: Callable[..., Result]) -> Result:
         images = [] if self.source is None else [encode(self.source, "png")]
         return generate(self.text, images=images, **self.inputs)
 
     def fault(self, result: Result) -> str | None:
+        if self.describes:
+            return interleaved_fault(result.parts, self.describes)
         wrong_text = text_fault(result.text, self.says) if self.says else None
         return wrong_text or (picture_fault(result.image, *self.shows, self.source) if self.shows else None)
 
@@ -176,6 +189,9 @@ def _make_trial(skill: str, random: Random) -> Trial:
         thing, color = random.choice(list(RIDDLES.items()))
         text = random.choice(_RIDDLE_PROMPTS).format(shape=shape, thing=thing)
         return Trial(text, {**inputs, "think": True}, shows=(color, shape), says=color)
+    if skill == "interleave":
+        text = random.choice(_INTERLEAVE_PROMPTS).format(shape=shape)
+        return Trial(text, {**inputs, "modality": "interleaved"}, describes=shape)
     # A source has smooth or hard edges, and is sometimes larger than the model takes.
     scale = random.choice((1, 1, 1, 4))
     scaled = replace(figure, x=scale * figure.x, y=scale * figure.y, size=scale * figure.size)
