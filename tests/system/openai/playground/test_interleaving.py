@@ -23,7 +23,7 @@ from tests.system.openai.playground.user import (
 )
 from tests.system.openai.support import PICTURES, data_url, picture_part, text_part
 
-QUESTION, SYSTEM = "what color is grass?", "\n a \n\n"
+EXAMPLE, SYSTEM = "draw any circle and name its color", "\n a \n\n"
 DRAWS_TWICE = {"draw_marker": "e", "max_pictures": 2}  # each of the demo model's texts has that letter
 
 # Lets a test deliver a reply one chunk at a time.
@@ -55,16 +55,17 @@ def test_an_answer_is_shown_inspected_copied_kept_and_continued(page, server, tm
     page.get_by_label("Think").check()
     set_up_mode(page, system=SYSTEM, **DRAWS_TWICE)
     expect(page.get_by_label("Think")).to_be_hidden()
+    turn = next_turn(page)
     with page.expect_request(CHAT) as sent:
-        turn = send(page, "Interleave", QUESTION)
+        press(page, f"Interleave {EXAMPLE}")
     system = {"role": "system", "content": SYSTEM}
     assert sent.value.post_data_json["messages"][0] == system
     inputs = {"messages": json.dumps([system]), "modality": "interleaved", **DRAWS_TWICE, **SETTINGS}
-    expected = server.client.generate(QUESTION, **inputs)
+    expected = server.client.generate(EXAMPLE, **inputs)
     texts, files = expected.parts[::2], list(expected.files)
-    shown = parts_shown(turn)
-    assert shown[1::2] == list(map(data_url, files))
-    assert len(shown) == 4
+    shown = parts_shown(ended(turn))
+    assert texts[0] == f"<think>{shown[0]}</think><image_start>"
+    assert shown[1:] == [data_url(files[0]), texts[1], data_url(files[1])]
     expect(turn.locator(".state")).to_contain_text("stopped at Max pictures")
 
     rounds = page.locator("#rounds details")
@@ -95,7 +96,7 @@ def test_an_answer_is_shown_inspected_copied_kept_and_continued(page, server, tm
         expect(send(page, "Ask", "what shape is this?").locator(".error")).to_be_hidden()
     history = [text_part(texts[0]), picture_part(files[0]), text_part(texts[1]), picture_part(files[1])]
     assert [message["content"] for message in sent.value.post_data_json["messages"][:2]] == [
-        QUESTION,
+        EXAMPLE,
         history,
     ]
 
@@ -139,7 +140,7 @@ def test_the_advice_on_an_answer_that_cannot_fit_works(page):
         ({"max_pictures": 200, "max_tokens": 5000}, r"Max pictures to (1) and Max tokens to (\d+)"),
     ]:
         set_up_mode(page, **settings)
-        failed = send(page, "Interleave", QUESTION)
+        failed = send(page, "Interleave", "what color is grass?")
         words = failed.locator(".error").text_content()
         values = re.search(f"In Settings, set {advice}, then press Try again", words)
         assert values, words
