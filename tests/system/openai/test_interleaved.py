@@ -13,6 +13,7 @@ INPUTS = reference.INTERLEAVED[CASE]["request"]
 TURNS = [*json.loads(INPUTS["messages"]), {"role": "user", "content": INPUTS["text_input"]}]
 EXTRA = {name: INPUTS[name] for name in INPUTS.keys() - {"messages", "text_input", "modality"}}
 ASKED = {"model": "bagel-interleaved", "messages": TURNS, "extra_body": EXTRA}
+AS_BAGEL = {**ASKED, "model": "bagel", "extra_body": {**EXTRA, "modality": "interleaved"}}
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +23,11 @@ def expected(keyless_server):
     return result.contents
 
 
-def test_its_own_model_gives_markdown_that_a_stream_adds_up_to(keyless_server, expected):
+@pytest.mark.parametrize("streaming", [ASKED, AS_BAGEL], ids=["its own model", "bagel"])
+def test_a_stream_adds_up_to_the_markdown_of_its_own_model(keyless_server, expected, streaming):
     first, file, last = expected
     (whole,) = keyless_server.sdk.chat.completions.create(**ASKED).choices
-    with keyless_server.sdk.chat.completions.stream(**ASKED) as stream:
+    with keyless_server.sdk.chat.completions.stream(**streaming) as stream:
         chunks = [event.chunk for event in stream if event.type == "chunk"]
         (streamed,) = stream.current_completion_snapshot.choices
     for choice in whole, streamed:
@@ -39,8 +41,7 @@ def test_its_own_model_gives_markdown_that_a_stream_adds_up_to(keyless_server, e
 
 def test_either_form_can_be_sent_back_as_history(keyless_server, expected):
     chat, (first, file, last) = keyless_server.sdk.chat.completions, expected
-    as_list = {**ASKED, "model": "bagel", "extra_body": {**EXTRA, "modality": "interleaved"}}
-    listed, markdown = (chat.create(**asked).choices[0].message for asked in (as_list, ASKED))
+    listed, markdown = (chat.create(**asked).choices[0].message for asked in (AS_BAGEL, ASKED))
     assert listed.content == [text_part(first), picture_part(file), text_part(last)]
     answers = [
         keyless_server.chat("and then?", [*TURNS, turn], max_tokens=6)

@@ -222,7 +222,8 @@ def _news(call: Call, update: Update) -> dict[str, Any]:
 def _content(call: Call, parts: Sequence[str | bytes], first_picture: int = 0) -> dict[str, Any]:
     """vLLM-Omni's clients expect a list of parts as `content`. LiteLLM and chat pages need a string."""
     listed = [content_part(part, call.request.output_format) for part in parts]
-    if not call.model.modality:
+    # OpenAI's SDK silently drops a list that follows a string in a stream.
+    if not (call.model.modality or (call.streams and call.request.interleaves)):
         return {"content": listed} if listed else {}
     pictures = [each for each in listed if "image_url" in each]
     # Each picture of an interleaved answer brings its own blank lines, so that a stream adds up to the whole.

@@ -73,7 +73,8 @@ async function stream(turn) {
 }
 
 // Parts are kept at the server's indices, which skip an empty text. Only an interleaved answer has several.
-function newsIn({ choices: [{ delta }], part, queue, progress, preview, info }, { thought, parts }, turn) {
+function newsIn({ choices: [{ delta }], modality, part, queue, progress, preview, info }, running, turn) {
+  const { thought, parts } = running;
   const interleaved = turn.modality === "interleaved";
   const index = interleaved ? part : 0;
   const withPart = (content) => Object.assign([...parts], { [index]: content });
@@ -85,9 +86,10 @@ function newsIn({ choices: [{ delta }], part, queue, progress, preview, info }, 
     const status = `Denoising, step ${progress.step + 1} of ${progress.steps + 1}`;
     return { status, progress: progress.step / progress.steps, parts: withPart(parts[index] ?? {}) };
   }
-  if (Array.isArray(delta.content)) {
+  if (modality === "image") {
+    const [{ image_url: { url } }] = delta.images ?? delta.content;
     const name = `${resultName(turn)}${interleaved ? `-${(index + 1) / 2}` : ""}.png`;
-    return { status: "Answering", progress: 0, parts: withPart({ name, url: delta.content[0].image_url.url }) };
+    return { status: "Answering", progress: 0, parts: withPart({ name, url }) };
   }
   const news = delta.role ? { status: "Queued" } : {};
   if (delta.reasoning_content) Object.assign(news, { status: "Thinking", thought: thought + delta.reasoning_content });
