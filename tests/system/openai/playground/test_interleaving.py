@@ -10,6 +10,7 @@ from tests.system.openai.playground.user import (
     CHAT,
     SETTINGS,
     begin,
+    begin_endless,
     choose,
     ended,
     files_shown,
@@ -132,6 +133,13 @@ def test_parts_appear_in_their_places_and_outlast_a_cancellation(page):
     assert parts_shown(ended(turn)) == parts_shown(other) == shown[:3]
     press(turn, "Edit it")
     assert files_shown(page.locator("#context")) == [PICTURES[0]]
+
+
+def test_a_reload_keeps_the_text_before_an_unfinished_picture(page):
+    turn = begin_endless(page, "Interleave", EXAMPLE)
+    (text, _), other = parts_shown(turn), open_tab(page.context, page.url)
+    page.reload()
+    assert [parts_shown(ended(tab.locator(".turn"))) for tab in (page, other)] == [[text]] * 2
 
 
 def test_the_advice_on_an_answer_that_cannot_fit_works(page):

@@ -1,5 +1,5 @@
-// Runs one request at a time. Streamed updates stay in `state.running`. The turn gets the reply so far with each
-// finished picture, so that a reload loses none, and at the end.
+// Runs one request at a time. Streamed updates stay in `state.running`. The turn gets the reply so far before and
+// after each picture, so that a reload loses no finished part, and at the end.
 
 import { count } from "../dom.js";
 import { randomId, randomWord } from "../random.js";
@@ -59,8 +59,9 @@ async function stream(turn) {
     const request = { ...requestOf(turn), ...previews, prompt_cache_key: CACHE_SCOPE };
     for await (const chunk of streamChat(request, controller.signal)) {
       silentS = 0;
+      const beginsPicture = (chunk.queue || chunk.progress) && !state.running.progress;
       change({ running: { ...state.running, ...newsIn(chunk, state.running, turn) } });
-      if (chunk.modality === "image") change({ turns: withReply(turn) });
+      if (beginsPicture || chunk.modality === "image") change({ turns: withReply(turn) });
     }
     return { ending: "Done", info: state.running.info };
   } catch (thrown) {
