@@ -151,9 +151,9 @@ def parse_request(inputs: Mapping[str, object]) -> Request:
     return request
 
 
-def modality_label(given: object, default: str = "image") -> str:
+def modality_label(given: object) -> str:
     """The modality under which a request is counted, even if it is refused."""
-    return str(given) if given in get_args(Modality) else default
+    return str(given) if given in get_args(Modality) else "image"
 
 
 def _check_interleaved(request: Request) -> None:

@@ -164,8 +164,10 @@ def _save(pictures: list[bytes], result: Result, request: Request, output: Path 
     path = output or Path(f"bagel-{result.info['request_id']}.{request.output_format}")
     if request.interleaves:
         files = {numbered(path, number): picture for number, picture in enumerate(pictures, 1)}
+    elif pictures:
+        files = {path: pictures[0]}
     else:
-        files = {path: pictures[0] if pictures else result.text.encode()} if pictures or output else {}
+        files = {path: result.text.encode()} if output else {}
     write_in_place(latent_file(path, result) | files)
     if files:
         click.echo(f"wrote {', '.join(map(str, files))} (seed {result.info['seed']})", err=True)

@@ -7,8 +7,8 @@ from tests.system.openai.support import PICTURES, QUICK, data_url, files_in
 
 
 def test_the_model_is_listed(server):
-    model, drawing = server.sdk.models.list()
-    assert drawing.id == "bagel-image"
+    model, *drawing = server.sdk.models.list()
+    assert [each.id for each in drawing] == ["bagel-image", "bagel-interleaved"]
     assert (model.id, model.object, model.max_side, model.demo_notice) == ("bagel", "model", 64, None)
     assert server.sdk.models.retrieve("ByteDance-Seed/BAGEL-7B-MoT").id == "bagel"
     with pytest.raises(openai.NotFoundError, match="gpt-image-1"):

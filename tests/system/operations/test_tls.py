@@ -76,7 +76,8 @@ def test_mutual_tls_under_any_name_and_a_certificate_renewed_before_a_restart(sm
         coordinator = server.run_folder / "control-coordinator"
         instruct(coordinator, Instruction(refuse_new=Failure.of(Overloaded("closed for the test"))))
         assert (server.call("/v1/models")[0].status, server.call("/health")[0].status) == (200, 503)
-        assert "/health fails: overloaded: closed for the test" in server.log
+        line = "/health fails: overloaded: closed for the test"
+        wait_until(lambda: line in server.log, what="the cause in the log")  # which another thread writes
 
 
 def test_routes_that_cannot_call_triton_end_the_start(small_checkpoint, authority):

@@ -18,11 +18,12 @@ def changes(server, action):
 
 def test_gauges_and_counters_exist_and_read_zero_from_the_start(tight_server):
     outcomes = ["success", "invalid_argument", "overloaded", "timeout", "stage_failed", "cancelled"]
+    modalities = ["image", "text", "interleaved"]
     copies = ["kv_transfers_total", "kv_transfer_bytes_total", "kv_transfer_failures_total"]
     expected = [
         *IDLE_GAUGES,
         *(f'requests_waiting{{stage="{stage}"}}' for stage in ("store", "ar", "dit")),
-        *(f'requests_total{{modality="{m}",outcome="{o}"}}' for m in ("image", "text") for o in outcomes),
+        *(f'requests_total{{modality="{m}",outcome="{o}"}}' for m in modalities for o in outcomes),
         *(f'{name}{{direction="{direction}"}}' for name in copies for direction in ("load", "save")),
         "stale_completions_total",
         "preemptions_total",

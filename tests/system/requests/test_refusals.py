@@ -26,7 +26,7 @@ def history(*content, role="user", **extra):
 
 
 WRONG = [
-    ({"modality": "video"}, "modality is 'video': must be 'image' or 'text'"),
+    ({"modality": "video"}, "modality is 'video': must be 'image', 'text' or 'interleaved'"),
     ({"seed": -2}, "seed is -2"),
     ({"width": 40}, "width is 40: must be a multiple of 16"),
     ({"width": 0}, "width is 0"),
