@@ -84,7 +84,6 @@ class Generation:
         # An interleaved answer may never draw, so its guidance branches wait until a text asks for a picture.
         self._wanted = ["gen"] if self._request.interleaves else [*plan.branches]
         self._drawn_pixels: dict[Size, bytes] = {}  # the last picture, at the size of each of its spans
-        self._reply_bytes = 0
 
     def run(self) -> tuple[AnswerPart, ...]:
         """Return the answer's parts."""
@@ -92,9 +91,8 @@ class Generation:
         while current:
             self._run_round(current)
             current = self._follow(current) if self._request.interleaves else None
-        self.tree.branches = {
-            name: self.tree.branches[name] for name in self._wanted
-        }  # no other was computed
+        # `info` must not list a branch that was never computed.
+        self.tree.branches = {name: self.tree.branches[name] for name in self._wanted}
         texts = {part: transcript.finish() for part, transcript in self.transcripts.items()}
         parts: dict[int, AnswerPart] = {**texts, **self._pictures}
         return tuple(parts[part] for part in range(len(parts)))
@@ -306,10 +304,10 @@ class Generation:
         context.start("dit", self._stages.dit, job, listen)
 
     def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture:
-        store = self._stages.store
-        self._reply_bytes += sum(blob.size for blob in outputs.values())
+        store, size = self._stages.store, sum(blob.size for blob in outputs.values())
+        pictures = len(self._pictures) + 1  # all have this size
         # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
-        store.require_room(_REPLY_COPIES * self._reply_bytes + _REGION_GROWTH_BYTES)
+        store.require_room(_REPLY_COPIES * pictures * size + _REGION_GROWTH_BYTES)
         data = {name: store.get(blob).tobytes() for name, blob in outputs.items()}
         return Picture(drawing.size, data["pixels"], self._request.output_format, data.get("latent", b""))
 

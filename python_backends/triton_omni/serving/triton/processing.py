@@ -33,14 +33,16 @@ class Preprocess(_Watched):
 
     def respond(self, request: Any) -> Any:
         payload = tensors.read_payload(request, self.settings, self.metrics)
-        declared = {each["name"] for each in self.config["input"]}
-        if payload.inputs.get("modality") == "interleaved" and "max_pictures" not in declared:
+        if payload.inputs.get("modality") == "interleaved" and not self._declares("max_pictures"):
             error = InvalidArgument(
                 "modality is 'interleaved': this model repository is too old for that; render it again"
             )
             count_failure(self.metrics, tensors.request_id(request), "interleaved", error)
             raise error
         return tensors.reply(wire.encode(payload))
+
+    def _declares(self, name: str) -> bool:
+        return any(each["name"] == name for each in self.config["input"])
 
 
 class Postprocess(_Watched):
