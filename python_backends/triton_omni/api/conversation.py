@@ -23,10 +23,24 @@ class TextPart(Struct, frozen=True, tag=True):
 
 class ImagePart(Struct, frozen=True, tag=True):
     field: _Field
-    data: bytes  # as it was sent: a file, base64 or a `data:` URL
+    data: bytes  # as it was sent: a file, base64 or a URL
+    history: bool = False  # it is from a turn before the last
 
 
-Part = TextPart | ImagePart
+class DroppedImage(Struct, frozen=True, tag=True):
+    """A picture of the history that the model does not read, so that the rest fits."""
+
+    field: _Field
+
+
+class MaskPart(Struct, frozen=True, tag=True):
+    """Marks where the picture that is being edited may change."""
+
+    field: _Field
+    data: bytes
+
+
+Part = TextPart | ImagePart | DroppedImage | MaskPart
 
 
 class _Text(Struct, tag="text"):

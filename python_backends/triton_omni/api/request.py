@@ -1,4 +1,4 @@
-"""A request's inputs: their names, defaults and allowed values. `images` travel beside them."""
+"""A request's inputs: their names, defaults and allowed values. `images` and `mask` travel beside them."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_args
@@ -13,11 +13,13 @@ from pydantic import (
     ValidationError,
 )
 
+from triton_omni.api import json_inputs
 from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.validation import explain, without_unset
 
 HEALTH = b"health"  # the `message` that asks a model whether it can serve
 DEFAULT_PRIORITY = 3
+LARGEST_OUTPUT_SIDE = 4096
 # Requests share cached KV only if these inputs are the same. They change no output, and may be secret.
 CACHE_SCOPE = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
@@ -55,7 +57,7 @@ _ROUNDED = AfterValidator(_as_float32)
 _Fraction = Annotated[_Float, Field(ge=0, le=1), _ROUNDED]
 _Scale = Annotated[_Float, Field(ge=0, le=1000), _ROUNDED]
 _Strength = Annotated[_Float, Field(ge=-100, le=100), _ROUNDED]
-_Shift = Annotated[_Scale, _such_that(lambda x: x >= 1e-6, "must be greater than 0 (at least 1e-06)")]
+_Positive = Annotated[_Scale, _such_that(lambda x: x >= 1e-6, "must be greater than 0 (at least 1e-06)")]
 _Interval = Annotated[tuple[_Fraction, _Fraction], _such_that(lambda x: x[0] <= x[1], "must be ascending")]
 _ONE_OR_SEVERAL = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -64,7 +66,11 @@ _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 # Other servers' clients write -1 for "not set".
 _Seed = Annotated[int, Field(ge=-1, le=2**63 - 1), AfterValidator(lambda x: None if x == -1 else x)]
 _TopK = Annotated[int, Field(ge=-1, le=2**31 - 1), AfterValidator(lambda x: max(x, 0))]
-_Side = Annotated[int, Field(ge=16, le=2**31 - 1, multiple_of=16)]
+_Side = Annotated[int, Field(ge=16, le=LARGEST_OUTPUT_SIDE)]
+_Penalty = Annotated[_Float, Field(ge=-2, le=2), _ROUNDED]
+_Biases = Annotated[_Text, json_inputs.json_text(json_inputs.read_logit_bias)]
+_ResponseFormat = Annotated[_Text, json_inputs.json_text(json_inputs.read_response_format)]
+_StructuredOutputs = Annotated[_Text, json_inputs.json_text(json_inputs.read_structured_outputs)]
 
 
 class Request(BaseModel):
@@ -74,6 +80,7 @@ class Request(BaseModel):
 
     text_input: _Text = Field(description="The prompt, instruction or question.")
     messages: _Text = Field("", description="Earlier turns, as OpenAI chat JSON.")
+    answer_prefix: _Text = Field("", description="The start of the answer, which the model continues.")
     modality: Modality = Field("image", description="What to answer with.")
     negative_prompt: _Text = Field("", description="What the picture should be steered away from.")
     think: bool = Field(False, description="Let the model think before it answers or draws.")
@@ -83,7 +90,7 @@ class Request(BaseModel):
     num_inference_steps: int = Field(
         50, ge=2, le=2**31 - 1, description="Points in time; n points make n - 1 updates."
     )
-    timestep_shift: _Shift = Field(3.0, description="Above 1, more steps are spent at high noise.")
+    timestep_shift: _Positive = Field(3.0, description="Above 1, more steps are spent at high noise.")
     cfg_text_scale: _Scale = Field(4.0, description="Guidance by the prompt; 1 turns all guidance off.")
     cfg_img_scale: _Scale | None = Field(None, description="Guidance by the sources. Default: 1; edits 2.")
     cfg_interval: _Interval | None = Field(
@@ -95,6 +102,17 @@ class Request(BaseModel):
     temperature: _Scale = Field(0.0, description="0 is greedy.")
     top_p: _Fraction = Field(1.0, description="Sample from the likeliest tokens that add up to this.")
     top_k: _TopK = Field(0, description="Sample from so many tokens at most; 0 is all.")
+    min_p: _Fraction = Field(0.0, description="Drop tokens below this share of the likeliest's probability.")
+    frequency_penalty: _Penalty = Field(0.0, description="Taken off a logit for each use of its token.")
+    presence_penalty: _Penalty = Field(0.0, description="Taken off a logit once its token has been used.")
+    repetition_penalty: _Positive = Field(1.0, description="Above 1, tokens seen so far become less likely.")
+    logit_bias: _Biases = Field("", description="A JSON object of what to add to each token id's logit.")
+    logprobs: bool = Field(False, description="Also return each token's log-probability.")
+    top_logprobs: int = Field(0, ge=0, le=20, description="With logprobs, so many likeliest tokens too.")
+    response_format: _ResponseFormat = Field("", description="OpenAI's JSON object that asks for JSON.")
+    structured_outputs: _StructuredOutputs = Field(
+        "", description="A JSON object with the json schema, regex or choice that the answer must match."
+    )
     stop: _Stops = Field((), description="A string that ends a text answer.")
     ignore_eos: bool = Field(False, description="Decode past <|im_end|>.")
     cache_salt: _Text = Field("", description="Requests may share cached KV only under one salt.")
@@ -113,6 +131,7 @@ class Request(BaseModel):
     lora_scale: _Strength = Field(1.0, description="How strongly the adapter acts.")
     previews: int = Field(0, ge=0, le=3, description="How often a stream shows the picture as it forms.")
     output_format: ImageFormat = Field("png", description="The picture's file format.")
+    output_compression: int = Field(95, ge=0, le=100, description="The quality of a JPEG or WebP picture.")
     timeout_ms: _Count | None = Field(
         None, description="The deadline, queueing included. Default: the server's."
     )
@@ -128,6 +147,15 @@ class Request(BaseModel):
     @property
     def interleaves(self) -> bool:
         return self.modality == "interleaved"
+
+    @property
+    def constraint(self) -> json_inputs.Constraint | None:
+        asked = json_inputs.read_response_format(self.response_format)
+        return asked or json_inputs.read_structured_outputs(self.structured_outputs)
+
+    @property
+    def constraint_name(self) -> str:
+        return "response_format" if self.response_format else "structured_outputs"
 
     @property
     def cache_scope(self) -> tuple[str, ...]:
@@ -148,12 +176,26 @@ def parse_request(inputs: Mapping[str, object]) -> Request:
         raise InvalidArgument(explain(error, Request, "input")) from None
     if request.interleaves:
         _check_interleaved(request)
+    if request.response_format or request.structured_outputs:
+        _check_constrained(request)
+    if request.top_logprobs and not request.logprobs:
+        raise InvalidArgument(f"top_logprobs is {request.top_logprobs}: it needs logprobs to be true")
     return request
 
 
 def modality_label(given: object) -> str:
     """The modality under which a request is counted, even if it is refused."""
     return str(given) if given in get_args(Modality) else "image"
+
+
+def _check_constrained(request: Request) -> None:
+    name = request.constraint_name
+    if request.response_format and request.structured_outputs:
+        raise InvalidArgument("response_format is given with structured_outputs: give only one of them")
+    if request.draws:
+        raise InvalidArgument(f"{name} needs modality text: it cannot constrain an answer that draws")
+    if request.ignore_eos:
+        raise InvalidArgument(f"{name} needs ignore_eos to be off, as nothing can follow a whole match")
 
 
 def _check_interleaved(request: Request) -> None:

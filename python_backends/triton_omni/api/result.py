@@ -28,6 +28,7 @@ class Update:
     index: int = 0
     image_bytes: bytes = field(default=b"", repr=False)  # the file of a preview or a picture
     part: int = 0
+    logprobs: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of the tokens since the last text
 
     @property
     def image(self) -> Image.Image | None:
@@ -70,7 +71,7 @@ class Result:
 
 def to_update(info: dict[str, Any], text: str, file: bytes) -> Update:
     numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index", "part")}
-    return Update(info["event"], text, image_bytes=file, **numbers)
+    return Update(info["event"], text, image_bytes=file, logprobs=tuple(info.get("logprobs", ())), **numbers)
 
 
 def content_part(part: str | bytes, image_format: str) -> dict[str, Any]:

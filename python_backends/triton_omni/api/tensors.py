@@ -21,4 +21,5 @@ def _spec(schema: dict[str, Any]) -> TensorSpec:
 
 
 _FIELDS = {name: _spec(schema) for name, schema in Request.model_json_schema()["properties"].items()}
-INPUTS = {"text_input": _FIELDS["text_input"], "images": TensorSpec("BYTES", -1), **_FIELDS}
+_FILES = {"images": TensorSpec("BYTES", -1), "mask": TensorSpec("BYTES")}
+INPUTS = {"text_input": _FIELDS["text_input"], **_FILES, **_FIELDS}

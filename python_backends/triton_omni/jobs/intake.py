@@ -56,7 +56,7 @@ def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Setting
 
 
 def _is_in_messages(part: Part) -> bool:
-    return isinstance(part, TextPart) or part.field.startswith("messages")
+    return isinstance(part, TextPart) or not part.field.startswith(("image", "mask"))
 
 
 def _within_text_limit(parts: Iterable[Part], settings: Settings) -> Iterator[Part]:

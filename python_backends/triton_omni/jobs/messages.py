@@ -36,6 +36,15 @@ class SamplingParams(Struct, frozen=True):
     seed: int = 0
     first_draw: int = 0
     top_k: int = 0
+    min_p: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    prompt_ids: tuple[int, ...] = ()  # each once, and only with a `repetition_penalty`
+    earlier_ids: tuple[int, ...] = ()  # what earlier jobs have decoded of this text
+    top_logprobs: int | None = None  # None returns no log-probabilities at all
+    grammar: str = ""  # llguidance's; such a text is decoded by one job
 
 
 class TextJob(StageJob, frozen=True, kw_only=True):
@@ -134,6 +143,13 @@ class RequestJob(Message, frozen=True, kw_only=True):
     trace: dict[str, str] = {}  # W3C's headers, if Triton traces it with OpenTelemetry
 
 
+class Logprobs(Struct, frozen=True):
+    """A token's log-probability, and the likeliest tokens with theirs, in descending order."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
 class Tokens(Message, frozen=True):
     """Newly confirmed tokens. A stop token is included."""
 
@@ -142,6 +158,7 @@ class Tokens(Message, frozen=True):
     # `Finished` has these two as well, but a job that is stopped early never sends it.
     kernels: str = ""
     seconds: dict[str, float] = {}  # so far
+    logprobs: tuple[Logprobs, ...] = ()  # one for each id, if the job asks for them
 
 
 class Stepped(Message, frozen=True):
