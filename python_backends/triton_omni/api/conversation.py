@@ -85,8 +85,13 @@ def parse_turns(messages: str | list[Any]) -> list[Turn]:
         ) from None
 
 
-def parts_of(turns: Sequence[Turn], first_index: int = 0) -> Iterator[Part]:
+def parts_of(turns: Sequence[Turn], first_index: int = 0, history: bool = True) -> Iterator[Part]:
     """Yield the parts in the order in which the model reads them. A caller can stop at its limit."""
+    for part in _read_turns(turns, first_index):
+        yield ImagePart(part.field, part.data, history) if isinstance(part, ImagePart) else part
+
+
+def _read_turns(turns: Sequence[Turn], first_index: int) -> Iterator[Part]:
     for index, turn in enumerate(turns, first_index):
         field = f"messages[{index}]"
         if turn.tool_calls or turn.function_call:

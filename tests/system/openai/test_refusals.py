@@ -57,7 +57,6 @@ def test_generations(server, fields, param, words):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"mask": PICTURES[0]}, "mask", "not supported"),
         ({"image": b"no picture"}, "image", "PNG, JPEG or WebP"),
         ({"image": [PICTURES[0], PICTURES[0][:200]]}, "image[1]", "damaged"),
         ({"image": PICTURES[0] + bytes(100_000)}, "image", "max_image_bytes"),
@@ -77,8 +76,8 @@ def test_edits(server, fields, param, words):
     [
         ({"tool_choice": "required"}, "tool_choice", "not supported"),
         ({"earlier": [{"role": "tool", "tool_call_id": "1", "content": ""}]}, "messages[0]", "tool"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-        ({"presence_penalty": 0.5}, "presence_penalty", "not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format", "json_object"),
+        ({"presence_penalty": 2.5}, "presence_penalty", "less than or equal to 2"),
         ({"modalities": ["audio"]}, "modalities", "text, image"),
         ({"content": [text_part("see"), REMOTE]}, "messages[0].content[1]", "fetches no URL"),
         ({"earlier": [{"role": "user", "content": [REMOTE]}]}, "messages[0].content[0]", "fetches no URL"),
@@ -222,7 +221,7 @@ def test_a_refused_chat_is_counted_under_the_modality_that_it_asked_for(server):
     wait_for_earlier_counts(server)
     images, texts = counts()
     for fields in ({"modalities": ["image"]}, {"model": "bagel-image"}, {}):
-        server.call("/v1/chat/completions", {"messages": [USER], "logprobs": True, **fields})
+        server.call("/v1/chat/completions", {"messages": [USER], "audio": {}, **fields})
     wait_until(lambda: sum(counts()) >= images + texts + 3)
     assert counts() == [images + 2, texts + 1]
 

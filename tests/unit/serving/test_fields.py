@@ -6,6 +6,7 @@ import json
 import pytest
 from starlette.requests import Request
 
+from triton_omni.api.conversation import ImagePart, MaskPart
 from triton_omni.api.errors import SetupError
 from triton_omni.serving.openai.http.body import read_fields
 from triton_omni.serving.openai.routes import chat, pictures
@@ -62,7 +63,9 @@ every_route = pytest.mark.parametrize("read", [drawing, chatting, in_a_form])
         ({"seed": -1}, {}, []),
         ({"seed": -2}, {"seed": 2**63 - 2}, []),
         ({"seed": -(2**63)}, {"seed": 0}, []),
-        ({"top_k": -1, "top_p": 0, "min_p": 0.0, "repetition_penalty": 1.0}, {"top_k": 0, "top_p": 0}, []),
+        ({"top_k": -1, "top_p": 0}, {"top_k": 0, "top_p": 0}, []),
+        ({"min_p": 0.5, "repetition_penalty": 1.5}, {"min_p": 0.5, "repetition_penalty": 1.5}, []),
+        ({"output_compression": 9}, {"output_compression": 9}, ["output_compression"]),
         ({"chat_template_kwargs": {"enable_thinking": True}}, {"think": True}, []),
         ({"chat_template_kwargs": {"enable_thinking": False}, "think": False}, {"think": False}, []),
         ({"max_think_tokens": 9, "do_sample": True}, {"max_tokens": 9, "temperature": 0.3}, []),
@@ -102,7 +105,7 @@ def test_fields_become_inputs(read, fields, inputs, ignored):
         ({"do_sample": "perhaps"}, "do_sample", "true or false"),
         ({"do_sample": False, "temperature": 1}, "temperature", "contradicts do_sample"),
         ({"num_outputs_per_prompt": 11}, "num_outputs_per_prompt", "from 1"),
-        ({"min_p": 0.1}, "min_p", "top_k and top_p only"),
+        ({"mask_image": "AAAA"}, "mask_image", "transparent, not white"),
         ({"vae_use_tilling": True}, "vae_use_tilling", "not a known field"),
     ],
     ids=str,
@@ -230,6 +233,21 @@ def test_a_preference_is_found_among_others(prefer, minimal):
 )
 def test_what_a_refused_chat_asked_for(fields, modality):
     assert chat.guess_modality(fields, SETTINGS) == modality
+
+
+@pytest.mark.parametrize("mask", ["BBBB", b"BBBB", {"image_url": "BBBB"}])
+def test_a_mask_follows_the_pictures_of_the_history_and_of_the_last_turn(mask):
+    turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "AAAA"}}]}
+    earlier, last = ImagePart("messages[0].content[0]", b"AAAA", history=True), MaskPart("mask", b"BBBB")
+    edit = drawing(messages=[turn], url="AAAA", mask=mask)
+    assert edit.parts == (earlier, ImagePart("url", b"AAAA"), last)
+    edit = chatting(model="bagel-image", messages=[turn, turn], mask=mask)
+    assert edit.parts == (earlier, ImagePart("messages[1].content[0]", b"AAAA"), last)
+
+
+def test_compression_counts_only_for_a_picture_that_has_a_quality():
+    asked = {"output_format": "jpeg", "output_compression": 9}
+    assert (drawing(**asked).ignored, chatting(**asked).ignored) == ([], ["output_compression"])
 
 
 def test_chat_does_not_suggest_the_input_that_messages_gives():

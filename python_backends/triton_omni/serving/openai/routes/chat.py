@@ -14,30 +14,16 @@ from triton_omni.api.result import Result, Update, content_part, data_url
 from triton_omni.serving.openai.backend import Events
 from triton_omni.serving.openai.routes.replies import extras
 from triton_omni.serving.openai.wire.errors import ApiError, invalid, translate, unsupported
-from triton_omni.serving.openai.wire.fields import (
-    PICTURE_HINTS,
-    PLAIN_SAMPLING,
-    Call,
-    Fields,
-    Unsupported,
-    flattened,
-)
+from triton_omni.serving.openai.wire.fields import PICTURE_HINTS, Call, Fields, Unsupported, flattened
 from triton_omni.serving.openai.wire.models import find_model
 from triton_omni.serving.openai.wire.thoughts import ThoughtSplitter
 from triton_omni.serving.openai.wire.vllm_fields import take_vllm_fields
 from triton_omni.settings import Settings
 
 _NO_TOOLS = "BAGEL calls no tools"
-_NO_LOGPROBS = "the server returns no probabilities"
 _UNSUPPORTED: Unsupported = {
     "web_search_options": ((), _NO_TOOLS),
     "audio": ((), "BAGEL answers with text or a picture"),
-    "response_format": (({"type": "text"},), "decoding is not constrained"),
-    "frequency_penalty": ((0,), PLAIN_SAMPLING),
-    "presence_penalty": ((0,), PLAIN_SAMPLING),
-    "logit_bias": (({},), PLAIN_SAMPLING),
-    "logprobs": ((False,), _NO_LOGPROBS),
-    "top_logprobs": ((0,), _NO_LOGPROBS),
     "moderation": ((), "this server filters nothing"),
 }
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -118,7 +104,7 @@ def _take_messages(fields: Fields) -> None:
             raise invalid(
                 f"{last}.role", f"{last}.role is {quote(final.role)}: the last turn must be the user's"
             )
-        before_prompt, prompt = split_off_prompt(parts_of([final], len(earlier)))
+        before_prompt, prompt = split_off_prompt(parts_of([final], len(earlier), history=False))
     except RequestError as error:
         raise translate(error, {}) from None
     fields.conversation = chain(parts_of(earlier), before_prompt)

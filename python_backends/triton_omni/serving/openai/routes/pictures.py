@@ -14,12 +14,9 @@ from triton_omni.serving.openai.wire.thoughts import ThoughtSplitter
 from triton_omni.serving.openai.wire.vllm_fields import take_vllm_fields
 from triton_omni.settings import Settings
 
-_WHOLE_PICTURE = "BAGEL redraws the whole picture; say in the prompt what to change"
 _UNSUPPORTED: Unsupported = {
-    "mask": ((), _WHOLE_PICTURE),
-    "mask_image": ((), _WHOLE_PICTURE),
-    "url": ((), "the server fetches no URL; send the file as image"),
-    "response_format": (("b64_json",), "the server stores no pictures, so it can only be b64_json"),
+    # The input of that name constrains a text, and `info.request` has it empty.
+    "response_format": (("b64_json", ""), "the server stores no pictures, so it can only be b64_json"),
     "background": (("auto", "opaque"), "BAGEL's pictures are opaque"),
     "moderation": (("auto", "low"), "this server filters nothing"),
 }
@@ -34,6 +31,7 @@ def read(given: dict[str, Any], settings: Settings, *, edit: bool) -> Call:
     fields.rename("prompt", "text_input")
     fields.rename("partial_images", "previews")
     fields.take_sources("image")
+    fields.take_sources("url")
     call = fields.finish()
     if edit and not fields.sources:
         raise invalid("image", "image is required: send the picture to edit")

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from triton_omni.api.conversation import ImagePart, Part, parse_turns, parts_of
+from triton_omni.api.conversation import ImagePart, MaskPart, Part, parse_turns, parts_of
 from triton_omni.api.errors import RequestError, quote
 from triton_omni.api.request import CACHE_SCOPE, Request
 from triton_omni.api.tensors import INPUTS
@@ -28,11 +28,10 @@ HARMLESS = (
     "service_tier",
     "store",
 )
-PICTURE_HINTS = ("complexity", "input_fidelity", "output_compression", "quality", "style")
+PICTURE_HINTS = ("complexity", "input_fidelity", "quality", "style")
 
 # For each field that cannot be honoured: the values that ask for nothing, and what to do about the others.
 Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
-PLAIN_SAMPLING = "sampling has temperature, top_k and top_p only"
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Fields:
         self._names: dict[str, str] = {}
         self.conversation: Iterable[Part] = ()  # it is read only as far as the limits allow
         self.sources: list[ImagePart] = []
+        self.masks: list[MaskPart] = []
         self.ignored: list[str] = []
         self.model = find_model(self.take("model", "bagel"), settings)
         self.set("lora", self.model.lora, "model")
@@ -99,15 +99,18 @@ class Fields:
         given = self.take(name, [])
         for index, source in enumerate(given if isinstance(given, list) else [given]):
             field = f"{name}[{index}]" if isinstance(given, list) else name
-            if isinstance(source, dict) and source.get("file_id"):
-                raise unsupported(f"{field}.file_id", "this server stores no files; send the picture itself")
-            file = source.get("image_url") if isinstance(source, dict) else source
-            if not isinstance(file, str | bytes):
-                raise invalid(field, f"{field} is {quote(file)}: must be a file, base64 or a data: URL")
-            self.sources.append(ImagePart(field, file.encode() if isinstance(file, str) else file))
+            self.sources.append(ImagePart(field, _file(source, field)))
+
+    def set_mask(self, given: object, field: str) -> None:
+        if given is None:
+            return
+        if self.masks:
+            raise invalid(field, f"{field} is given with {self.masks[0].field}: give only one of them")
+        self.masks.append(MaskPart(field, _file(given, field)))
 
     def finish(self) -> Call:
         self.take_sources("images")
+        self.set_mask(self.take("mask"), "mask")
         self._take_size()
         self._take_seed()
         self._take_cache_scope()
@@ -123,12 +126,15 @@ class Fields:
         try:
             if isinstance(self._inputs.get("messages"), list):
                 self.conversation = parts_of(parse_turns(self._inputs.pop("messages")))
-            checked = intake.check(self._inputs, chain(self.conversation, self.sources), self._settings)
+            parts = chain(self.conversation, self.sources, self.masks)
+            checked = intake.check(self._inputs, parts, self._settings)
         except RequestError as error:
             raise translate(error, self._names) from None
         request = checked.request
         if request.previews and not streams:
             request = request.model_copy(update={"previews": 0})
+        if self.is_set("output_compression") and (request.output_format == "png" or not request.draws):
+            self.ignored.append(self._names["output_compression"])
 
         count = _count(count, self._names.get("n", "n"), request, self._settings)
         if (request.seed or 0) + count > 2**63:
@@ -170,6 +176,15 @@ class Fields:
             raise invalid("size", f"size is {quote(size)}: must be auto or WIDTHxHEIGHT, such as 512x512")
         self.set("width", int(sides[1]), "size.width")
         self.set("height", int(sides[2]), "size.height")
+
+
+def _file(given: object, field: str) -> bytes:
+    if isinstance(given, dict) and given.get("file_id"):
+        raise unsupported(f"{field}.file_id", "this server stores no files; send the picture itself")
+    file = given.get("image_url") if isinstance(given, dict) else given
+    if not isinstance(file, str | bytes):
+        raise invalid(field, f"{field} is {quote(file)}: must be a file, base64 or a URL")
+    return file.encode() if isinstance(file, str) else file
 
 
 def _as_json(value: object, field: str) -> str:

@@ -4,13 +4,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from triton_omni.api.errors import quote
 from triton_omni.serving.openai.wire.errors import invalid, unknown
-from triton_omni.serving.openai.wire.fields import PLAIN_SAMPLING, Fields, Unsupported
+from triton_omni.serving.openai.wire.fields import Fields, Unsupported
 
 # ComfyUI's node sends these with other models' defaults, and vLLM-Omni's BAGEL does not read them either.
 _HINTS = ("guidance_scale", "true_cfg_scale", "vae_use_slicing", "vae_use_tiling")
 _UNSUPPORTED: Unsupported = {
-    "min_p": ((0,), PLAIN_SAMPLING),
-    "repetition_penalty": ((1,), PLAIN_SAMPLING),
+    "mask_image": ((), "send mask, a picture that is transparent, not white, where it may change"),
     "mm_processor_kwargs": (
         ({}, {"use_audio_in_video": False}),
         "give width and height as keys of their own",
