@@ -16,7 +16,7 @@ import msgspec
 import psutil
 from PIL import Image
 
-from triton_omni.api.conversation import ImagePart
+from triton_omni.api.conversation import ImagePart, MaskPart
 from triton_omni.api.errors import InvalidArgument, StageFailed
 from triton_omni.api.images import LARGE_PIXELS, Size
 from triton_omni.bagel.spec.config import BagelConfig
@@ -116,6 +116,22 @@ class ImageDecoder:
         self, context: RequestContext, file: ImagePart, file_digest: bytes
     ) -> tuple[Size, Image.Image]:
         """Return the upright size, and the image at the size from which its spans are made."""
+        size, fitted = self.read(context, file)
+        with self._lock:
+            self._sizes[file_digest] = size
+            if len(self._sizes) > self._most:
+                del self._sizes[next(iter(self._sizes))]
+        return size, fitted
+
+    def read(
+        self, context: RequestContext, file: ImagePart | MaskPart, wanted: Size | None = None
+    ) -> tuple[Size, Image.Image]:
+        """Return the upright size, and a picture's RGB or a mask's alpha, at `wanted` or the VAE's size."""
+
+        def fitted(upright: Size) -> Size:
+            return wanted or fit_for_vae(upright, self._config)
+
+        is_mask = isinstance(file, MaskPart)
         with ExitStack() as cleanup:
             shared = cleanup.enter_context(memory_file("image"))
             shared.write(file.data)
@@ -125,18 +141,13 @@ class ImageDecoder:
                 worker = self._hand_over(context, file.field, [theirs.fileno(), shared.fileno()])
             reader = cleanup.enter_context(closing(_Reader(context, connection, file.field, worker)))
             stored = reader.receive(Header).size
-            with self._room_for(reader, file.field, stored):
-                fit = Fit(*(fit_for_vae(size, self._config) for size in (stored, Size(*reversed(stored)))))
+            with self._room_for(reader, file.field, stored, wanted or stored):
+                fit = Fit(fitted(stored), fitted(Size(*reversed(stored))), is_mask)
                 with suppress(ConnectionError):  # its last message says why
                     connection.send(msgspec.msgpack.encode(fit))
                 size = reader.receive(Done).upright
             shared.seek(0)
-            fitted = Image.frombytes("RGB", fit_for_vae(size, self._config), shared.read())
-        with self._lock:
-            self._sizes[file_digest] = size
-            if len(self._sizes) > self._most:
-                del self._sizes[next(iter(self._sizes))]
-        return size, fitted
+            return size, Image.frombytes("L" if is_mask else "RGB", fitted(size), shared.read())
 
     def _hand_over(self, context: RequestContext, field: str, descriptors: list[int]) -> _Worker:
         """Queue a file for the worker, and wait if its queue, which holds a few hundred, is full."""
@@ -151,13 +162,13 @@ class ImageDecoder:
                     raise
 
     @contextmanager
-    def _room_for(self, reader: "_Reader", field: str, size: Size) -> Iterator[None]:
+    def _room_for(self, reader: "_Reader", field: str, size: Size, wanted: Size) -> Iterator[None]:
         pixels, sides = math.prod(size), f"{size.width}x{size.height}"
         check_limit(field, pixels, f"pixels ({sides})", self.settings, "max_image_pixels")
         if max(size) > _LONGEST_SIDE:
             raise InvalidArgument(f"{field} is {sides}: the limit for a side is {_LONGEST_SIDE} pixels")
         largest = min(self.settings.max_image_pixels, LARGE_PIXELS)  # none gets more memory than that
-        size_class = int(math.log(largest / min(pixels, largest), 4))
+        size_class = int(math.log(largest / min(max(pixels, math.prod(wanted)), largest), 4))
         decodes = self._decodes[min(size_class, _SIZE_CLASSES - 1)]
         while not decodes.acquire(timeout=_CHECK_S):
             reader.check_in_queue()

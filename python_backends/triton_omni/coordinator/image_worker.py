@@ -20,7 +20,7 @@ from PIL import AvifImagePlugin, Image
 
 from triton_omni.api import images
 from triton_omni.api.errors import InvalidArgument, RequestError
-from triton_omni.api.images import Size
+from triton_omni.api.images import Size, masks
 from triton_omni.jobs.messages import Failure, Message
 
 MESSAGE_BYTES = 4096
@@ -29,6 +29,7 @@ HEARTBEAT_S = 0.5
 _HEADER_S, _PIXELS_A_SECOND = 2.0, 2_000_000  # of processor time; ordinary files need under a tenth
 _URGENT_S = 0.3  # after this long, a reader lowers its priority below the stages'
 _SPARE_BYTES, _BYTES_A_PIXEL = 192 << 20, 32  # a turned, transparent WebP needs the most
+_BYTES_A_FITTED_PIXEL = 12
 _STACK_BYTES = 2 << 20
 _WEBP_CANVASES = 8 << 28  # reserved for the header's size, and not touched before that has been checked
 
@@ -44,6 +45,7 @@ class Header(Message, frozen=True):
 class Fit(Message, frozen=True):
     as_stored: Size
     if_turned: Size
+    is_mask: bool = False  # its alpha is wanted, in place of RGB
 
 
 class Done(Message, frozen=True):
@@ -74,10 +76,15 @@ class _Child:
         fit = msgspec.msgpack.decode(self._connection.recv(MESSAGE_BYTES), type=Fit)
         pixels = min(stored.width * stored.height, images.LARGE_PIXELS)
         self._allow_seconds(pixels / _PIXELS_A_SECOND)
-        _allow_bytes(4 * len(data) + _BYTES_A_PIXEL * pixels)
-        images.draft(image)
-        upright, turned = images.decode(image, self._field), images.was_turned(image)
-        fitted = images.resize(upright, fit.if_turned if turned else fit.as_stored)
+        fitted_bytes = _BYTES_A_FITTED_PIXEL * fit.as_stored.width * fit.as_stored.height
+        _allow_bytes(4 * len(data) + _BYTES_A_PIXEL * pixels + fitted_bytes)
+        if fit.is_mask:
+            upright, resize = masks.decode(image, data, self._field), masks.to_alpha
+        else:
+            images.draft(image, max(fit.as_stored))
+            upright, resize = images.decode(image, self._field, max(fit.as_stored)), images.resize
+        turned = images.was_turned(image)
+        fitted = resize(upright, fit.if_turned if turned else fit.as_stored)
         os.ftruncate(self._file, os.pwrite(self._file, fitted.tobytes(), 0))
         self._send(Done(Size(*reversed(stored)) if turned else stored))
 

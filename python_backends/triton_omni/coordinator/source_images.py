@@ -3,16 +3,21 @@
 import hashlib
 import threading
 from collections.abc import Sequence
+from typing import TypeVar
 
+from msgspec.structs import replace
 from PIL import Image
 
 from triton_omni.api import images
-from triton_omni.api.conversation import ImagePart
+from triton_omni.api.conversation import ImagePart, MaskPart
+from triton_omni.api.errors import InvalidArgument
 from triton_omni.api.images import Size
 from triton_omni.coordinator.image_decoder import ImageDecoder
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_keys import digest
 from triton_omni.jobs.intake import check_limit
+
+_File = TypeVar("_File", ImagePart, MaskPart)
 
 
 class SourceImages:
@@ -44,11 +49,22 @@ class SourceImages:
                 self._decode(source, context)
         return images.resize(self._fitted[source], size).tobytes()
 
-    def _unwrap(self, file: ImagePart, context: RequestContext) -> ImagePart:
+    def masked(self, source: int, mask: MaskPart, size: Size, context: RequestContext) -> Image.Image:
+        """Return the source at `size` in RGBA, with alpha 0 where it is to be edited and 255 elsewhere."""
+        mask_size, alpha = self._decoder.read(context, self._unwrap(mask, context), size)
+        source_size, picture = self._decoder.read(context, self._files[source], size)
+        if mask_size != source_size:
+            given, needed = (f"{width}x{height}" for width, height in (mask_size, source_size))
+            field = self._files[source].field
+            raise InvalidArgument(f"{mask.field} is {given}: must be the size of {field}, which is {needed}")
+        picture.putalpha(alpha)
+        return picture
+
+    def _unwrap(self, file: _File, context: RequestContext) -> _File:
         context.check(f"reading {file.field}")
         data = images.unwrap(file.data, file.field)
         check_limit(file.field, len(data), "bytes long", self._decoder.settings, "max_image_bytes")
-        return ImagePart(file.field, data)
+        return replace(file, data=data)
 
     def _decode(self, source: int, context: RequestContext) -> Size:
         size, self._fitted[source] = self._decoder.decode(context, self._files[source], self.digests[source])

@@ -1,5 +1,8 @@
 """Each form in which people send a picture gives the result of its clean equivalent."""
 
+import io
+
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -47,3 +50,12 @@ def test_resizing_takes_its_passes_in_one_order_whatever_pillows_version(size, f
 
     monkeypatch.setattr(Image.Image, "resize", as_before_13)
     assert images.resize(RGB, Size(*size)).tobytes() == expected.tobytes()
+
+
+def test_the_quality_sets_a_lossy_files_size_and_error_and_png_ignores_it():
+    for image_format in "jpeg", "webp":
+        files = [images.encode(RGB, image_format, quality) for quality in (0, 50, 100)]
+        errors = [np.abs(np.asarray(Image.open(io.BytesIO(file)), int) - RGB).mean() for file in files]
+        assert len(files[0]) < len(files[1]) < len(files[2])
+        assert errors[0] > errors[1] > errors[2]
+    assert images.encode(RGB, "png", 0) == images.encode(RGB, "png")

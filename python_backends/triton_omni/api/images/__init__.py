@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
 
 from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.images import colour, formats
@@ -20,7 +20,6 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
 LARGE_PIXELS = 64_000_000  # a picture with more pixels is shrunk before anything else is done to it
 
-_SHRINK = 4  # a large picture then is still over twice as wide as the model sees it
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,9 +30,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Higher PNG levels take three times as long for a tenth off the size.
-# After PNG's filters a photograph has few repeats to search for: runs alone are quicker, and no larger.
-_SAVE_OPTIONS = {"png": {"compress_type": zlib.Z_RLE}, "jpeg": {"quality": 95}, "webp": {"quality": 95}}
 
 
 class Size(NamedTuple):
@@ -85,14 +81,24 @@ def ends_properly(file: bytes) -> bool:
     return file.endswith(ending)
 
 
-def draft(image: Image.Image) -> None:
+def draft(image: Image.Image, longest_side: int) -> None:
     """Have a large JPEG shrink while it is decoded, so that it is never in memory whole."""
     if image.format in ("JPEG", "MPO") and image.width * image.height > LARGE_PIXELS:
-        image.draft(None, (image.width // _SHRINK, image.height // _SHRINK))
+        factor = _shrink_factor(image, longest_side)
+        image.draft(None, (image.width // factor, image.height // factor))
 
 
-def decode(image: Image.Image, field: str) -> Image.Image:
-    """Return the first frame, upright, in 8-bit sRGB, with transparency flattened on white."""
+def decode(image: Image.Image, field: str, longest_side: int = 0) -> Image.Image:
+    """Return the first frame, upright, in 8-bit sRGB, with transparency flattened on white.
+
+    A large picture is shrunk, and less so if the caller needs a `longest_side` of thousands.
+    """
+    load(image, field)
+    profile = image.info.get("icc_profile") or colour.profile_from_codes(image, field)
+    return upright(_flatten(colour.to_srgb(_shrink(_to_8_bits(image), longest_side), profile)), image)
+
+
+def load(image: Image.Image, field: str) -> None:
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         _check_tiff(image, field)
     try:
@@ -102,10 +108,12 @@ def decode(image: Image.Image, field: str) -> Image.Image:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidArgument(f"{field} is damaged: {quote(str(error))}") from None
-    profile = image.info.get("icc_profile") or colour.profile_from_codes(image, field)
-    flat = _flatten(colour.to_srgb(_shrink(_to_8_bits(image)), profile))
+
+
+def upright(pixels: Image.Image, image: Image.Image) -> Image.Image:
+    """Turn `pixels`, which were made from `image`, as its EXIF says."""
     turn = _UPRIGHT.get(_orientation(image))
-    return flat if turn is None else flat.transpose(turn)
+    return pixels if turn is None else pixels.transpose(turn)
 
 
 def was_turned(image: Image.Image) -> bool:
@@ -122,13 +130,16 @@ def resize(image: Image.Image, size: Size) -> Image.Image:
     return image.resize(between, Image.Resampling.BICUBIC).resize(size, Image.Resampling.BICUBIC)
 
 
-def encode(image: Image.Image, image_format: ImageFormat) -> bytes:
+def encode(image: Image.Image, image_format: ImageFormat, quality: int = 95) -> bytes:
+    # Higher PNG levels take three times as long for a tenth off the size.
+    # After PNG's filters a photograph has few repeats to search for: runs alone are quicker, and no larger.
+    options = {"compress_type": zlib.Z_RLE} if image_format == "png" else {"quality": quality}
     file = io.BytesIO()
-    image.save(file, image_format, icc_profile=None, **_SAVE_OPTIONS[image_format])
+    image.save(file, image_format, icc_profile=None, **options)
     return file.getvalue()
 
 
-def open_header(file: bytes, field: str) -> Image.Image:
+def open_header(file: bytes, field: str) -> ImageFile.ImageFile:
     name = formats.readable(file) or "PNG"
     try:
         return Image.open(io.BytesIO(file), formats=[name])
@@ -153,12 +164,16 @@ def _check_tiff(image: TiffImagePlugin.TiffImageFile, field: str) -> None:
         raise InvalidArgument(f"{field} is a TIFF file of measurements: save it with 8 or 16 unsigned bits")
 
 
-def _shrink(image: Image.Image) -> Image.Image:
+def _shrink_factor(image: Image.Image, longest_side: int) -> int:
+    return 4 if max(image.size) >= 4 * longest_side else 2
+
+
+def _shrink(image: Image.Image, longest_side: int) -> Image.Image:
     if image.width * image.height <= LARGE_PIXELS:
         return image
     if image.mode not in ("L", "LA", "RGB", "RGBA", "CMYK") or "transparency" in image.info:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    return image.reduce(_SHRINK)
+    return image.reduce(_shrink_factor(image, longest_side))
 
 
 def _orientation(image: Image.Image) -> int:
