@@ -45,7 +45,7 @@ class Tokenizer:
         self._literal.encode_special_tokens = True
         self._added = {id: token.content for id, token in self._literal.get_added_tokens_decoder().items()}
         self.markers = Markers(*(self.encode_with_markers(name)[0] for name in MARKER_NAMES))
-        rows = checkpoint.config.transformer.vocabulary
+        self.vocabulary = rows = checkpoint.config.transformer.vocabulary  # the logits' width
         if (largest := max(self._literal.get_vocab().values())) >= rows:
             raise SetupError(f"{path} has ids up to {largest}, but the model embeds only {rows}")
 
@@ -62,6 +62,11 @@ class Tokenizer:
         if token in self._added:
             return str(self._added[token]).encode()
         return bytes(_BYTE_OF[letter] for letter in self._literal.id_to_token(token) or "")
+
+    def special_ids(self) -> set[int]:
+        """Return the tokens that stand for no text, such as the markers. A thought's tags are text."""
+        added, tags = self._literal.get_added_tokens_decoder(), (THOUGHT_OPENING, THOUGHT_CLOSING)
+        return {id for id, token in added.items() if token.special and token.content not in tags}
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.spell, tokens)).decode(errors="replace")

@@ -1,0 +1,35 @@
+"""A script that compiles the grammar on its standard input, and prints llguidance's error if there is one.
+
+llguidance's own limits miss some small schemas: a chain of `$ref`s overflows the stack, and thousands of
+optional properties take minutes. So each grammar is first tried in a process that may die.
+"""
+
+import resource
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+LIMITS = LLParserLimits(verbose_errors=False)
+
+_CPU_S, _MEMORY_BYTES = 1, 1 << 29
+_STACK_BYTES = 1 << 20  # less than any thread of the AR stage has
+
+
+def _try(grammar: str) -> None:
+    matcher = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    sys.stdout.buffer.write(matcher.get_error().encode())
+
+
+if __name__ == "__main__":
+    for kind, most in (
+        (resource.RLIMIT_CPU, _CPU_S),
+        (resource.RLIMIT_DATA, _MEMORY_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        resource.setrlimit(kind, (most, most))
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(_try, sys.stdin.read()).result()
