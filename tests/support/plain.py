@@ -51,16 +51,17 @@ class PlainBagel:
             spans.insert(0, self._latent(latent, 0.0, image.height // 16))
         return spans
 
-    def greedy(self, context, count):
-        ids = [self.tokenizer.markers.text_start]
-        for _ in range(count):
-            hidden = self._forward([*context, self.ids(ids)])[-1]
-            ids.append(int((self.weights["language_model.lm_head.weight"] @ hidden).argmax()))
-        return ids[1:]
+    def logits(self, context, ids):
+        return self.weights["language_model.lm_head.weight"] @ self._forward([*context, self.ids(ids)])[-1]
 
-    def velocity(self, context, latent, rows):
-        """At t = 1, the first step."""
-        hidden = self._forward([*context, self._latent(latent, 1.0, rows)])[-len(latent) - 1 : -1]
+    def greedy(self, context, count, prefix=""):
+        ids = [self.tokenizer.markers.text_start, *self.tokenizer.encode(prefix)]
+        for _ in range(count):
+            ids.append(int(self.logits(context, ids).argmax()))
+        return ids[-count:]
+
+    def velocity(self, context, latent, rows, time=1.0):
+        hidden = self._forward([*context, self._latent(latent, time, rows)])[-len(latent) - 1 : -1]
         return functional.linear(hidden, self.weights["llm2vae.weight"], self.weights["llm2vae.bias"])
 
     def _latent(self, latent, time, rows):

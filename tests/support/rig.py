@@ -158,9 +158,10 @@ class Rig(contextlib.ExitStack):
 
     def start(self, inputs, samples=1):
         """Give the coordinator a request."""
-        fields = {name: value for name, value in inputs.items() if name != "images"}
+        fields = {name: value for name, value in inputs.items() if name not in ("images", "mask")}
+        mask = inputs["mask"].encode() if "mask" in inputs else None
         payload = intake.make_payload(
-            {**fields, "return_latent": True}, inputs.get("images", []), self.settings
+            {**fields, "return_latent": True}, inputs.get("images", []), self.settings, mask=mask
         )
         name, payload = f"request-{next(self._ids)}", replace(payload, call=CallInfo(samples))
         return Started(self.coordinator, RequestJob(id=name, request_id=name, payload=payload))

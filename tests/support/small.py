@@ -31,6 +31,13 @@ def noise_image(seed=0, size=(64, 48)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
+def mask(size, box):
+    """A mask that marks `box`."""
+    image = Image.new("RGBA", size, "black")
+    image.paste((0, 0, 0, 0), box)
+    return image
+
+
 def as_file(image, image_format="PNG", **options):
     file = io.BytesIO()
     image.save(file, image_format, **options)

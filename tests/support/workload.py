@@ -1,9 +1,12 @@
 """Requests for the small checkpoint."""
 
+import base64
+
 from tests.support import small
 
 RED = small.as_file(small.noise_image(1, (64, 64)))
 WIDE = small.as_file(small.noise_image(2, (64, 32)))
+CORNER = base64.b64encode(small.as_file(small.mask((64, 32), (0, 0, 20, 20)))).decode()  # of `WIDE`
 LONG_PROMPT = "0123456789" * 28  # a token a digit, so more than one chunk
 TIGHT_POOL = 320  # tokens: the long prompt, or at most two of the edits of `mixed`
 
@@ -64,12 +67,17 @@ def mixed(trigger):
         "edit": edit,
         "edit_resized": {**edit, "images": [WIDE], "width": 16, "height": 32},
         "edit_of_two": {**edit, "images": [WIDE, RED], "width": 32, "height": 32},
+        "edit_masked": {**EDIT, "images": [WIDE], "mask": CORNER, "width": 50, "height": 25},
         "edit_think": {**EDIT, **_THINK, **_SAMPLED, "images": [WIDE]},
         "sampled_beside": {**_THINK, **_SAMPLED, "kv_transfer_criteria": "prefill_finished"}
         | {"stop_after_transfer": False},
         "interleaved": {**INTERLEAVED, "width": 32, "height": 32},
         "chat": CHAT,
         "sampled_chat": {**CHAT, **_SAMPLED, "seed": 4, "max_tokens": 20},
+        "penalised_chat": {**CHAT, **_SAMPLED, "seed": 6, "max_tokens": 20, "min_p": 0.05, "logprobs": True}
+        | {"frequency_penalty": 0.5, "repetition_penalty": 1.5, "logit_bias": '{"40": 3}'},
+        "constrained_chat": {**CHAT, **_SAMPLED, "seed": 7, "max_tokens": 20, "ignore_eos": False}
+        | {"structured_outputs": '{"regex": "[a-z]{9}-[0-9]{5}"}'},
         "long_chat": {**CHAT, "text_input": LONG_PROMPT},
         "question": {**CHAT, "images": [RED]},
         "question_think": {**CHAT, **_SAMPLED, "seed": 5, "images": [WIDE], "think": True},

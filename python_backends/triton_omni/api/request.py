@@ -19,7 +19,7 @@ from triton_omni.api.validation import explain, without_unset
 
 HEALTH = b"health"  # the `message` that asks a model whether it can serve
 DEFAULT_PRIORITY = 3
-LARGEST_OUTPUT_SIDE = 4096
+SMALLEST_OUTPUT_SIDE, LARGEST_OUTPUT_SIDE = 16, 4096
 # Requests share cached KV only if these inputs are the same. They change no output, and may be secret.
 CACHE_SCOPE = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
@@ -66,7 +66,7 @@ _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 # Other servers' clients write -1 for "not set".
 _Seed = Annotated[int, Field(ge=-1, le=2**63 - 1), AfterValidator(lambda x: None if x == -1 else x)]
 _TopK = Annotated[int, Field(ge=-1, le=2**31 - 1), AfterValidator(lambda x: max(x, 0))]
-_Side = Annotated[int, Field(ge=16, le=LARGEST_OUTPUT_SIDE)]
+_Side = Annotated[int, Field(ge=SMALLEST_OUTPUT_SIDE, le=LARGEST_OUTPUT_SIDE)]
 _Penalty = Annotated[_Float, Field(ge=-2, le=2), _ROUNDED]
 _Biases = Annotated[_Text, json_inputs.json_text(json_inputs.read_logit_bias)]
 _ResponseFormat = Annotated[_Text, json_inputs.json_text(json_inputs.read_response_format)]

@@ -59,6 +59,11 @@ class Result:
     def files(self) -> list[bytes]:
         return [part for part in self.contents if isinstance(part, bytes)]
 
+    @property
+    def logprobs(self) -> list[dict[str, Any]]:
+        """With the input `logprobs`, OpenAI's entry for each token."""
+        return list(self.info.get("logprobs", ()))
+
     @cached_property
     def image(self) -> Image.Image | None:
         return _open(self.image_bytes)

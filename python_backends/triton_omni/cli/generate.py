@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from triton_omni.api import images
 from triton_omni.api.errors import SetupError
-from triton_omni.api.images.sources import read_sources
+from triton_omni.api.images.sources import read_mask, read_sources
 from triton_omni.api.request import Request, parse_request
 from triton_omni.api.result import Result, Update
 from triton_omni.cli import metadata
@@ -31,8 +31,9 @@ def input_flags(command: Callback) -> Callback:
     image = click.option(
         "--image", "sources", type=Path, multiple=True, metavar="FILE", help="A source image. Repeats."
     )
+    mask = click.option("--mask", type=Path, metavar="FILE", help="Edit only where this has alpha 0.")
     names = [name for name in Request.model_fields if name not in ("text_input", "previews")]
-    return image(flags(Request, names)(command))
+    return image(mask(flags(Request, names)(command)))
 
 
 def read_image_flags(paths: tuple[Path, ...]) -> list[bytes]:
@@ -50,6 +51,7 @@ def read_image_flags(paths: tuple[Path, ...]) -> list[bytes]:
 def generate(
     text: str | None,
     sources: tuple[Path, ...],
+    mask: Path | None,
     output: Path | None,
     like: Path | None,
     with_metadata: bool,
@@ -65,10 +67,10 @@ def generate(
     typed = given({"output_format": output and _FORMATS.get(output.suffix.lower()), "text_input": text})
     typed |= given(values)
     # Everything is checked first, because a model can take minutes to load.
-    recipe = metadata.read(like, bool(sources), "messages" in typed) if like else None
+    recipe = metadata.read(like, bool(sources), "messages" in typed, bool(mask)) if like else None
     inputs: dict[str, Any] = (recipe.request if recipe else {}) | typed
     request = parse_request(inputs)
-    files = read_image_flags(sources)
+    files, mask_file = read_image_flags(sources), read_mask(mask)
     if request.draws and output and output.suffix and "output_format" not in typed:
         raise SetupError(f"cannot write {output}: end it in {', '.join(_FORMATS)}, or give --output-format")
     if request.draws or output:
@@ -80,8 +82,8 @@ def generate(
     server = choose_server(url, config, settings)
 
     with connect(server) as client, closing(_Display(shows_text=not as_json)) as display:
-        result = client.generate(images=files, on_update=display.show, **inputs)
-    pictures = metadata.embed(result, request, len(files)) if with_metadata else result.files
+        result = client.generate(images=files, mask=mask_file, on_update=display.show, **inputs)
+    pictures = metadata.embed(result, request, len(files), bool(mask)) if with_metadata else result.files
     _save(pictures, result, request, output)
     if recipe and not recipe.has_the_model_of(result):
         other = "another model, adapter, precision, engine or set of kernels"

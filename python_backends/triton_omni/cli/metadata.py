@@ -31,6 +31,7 @@ class Recipe(msgspec.Struct, omit_defaults=True):
     images: int  # a count, as source images and earlier turns are too large and too private to store
     messages: bool
     lora: dict[str, Any] | None = None  # with the digest, as the name may later mean another adapter
+    mask: bool = False
 
     def has_the_model_of(self, result: Result) -> bool:
         """An adapter with another name is not a difference, because the caller chose it."""
@@ -41,14 +42,16 @@ class Recipe(msgspec.Struct, omit_defaults=True):
         return alike and same_weights(stored.get("weights", ""), current["weights"]) and not replaced
 
 
-def embed(result: Result, request: Request, source_count: int) -> list[bytes]:
+def embed(result: Result, request: Request, source_count: int, has_mask: bool = False) -> list[bytes]:
     """Return each picture's file with the recipe of the whole answer inside."""
     left_out = {*WITHOUT_EFFECT, "return_latent"}
     if request.kv_transfer_criteria is None:  # so that its default still follows `think` under `--like`
         left_out.add("kv_transfer_criteria")
     inputs = {name: value for name, value in result.info["request"].items() if name not in left_out}
     info = result.info
-    recipe = Recipe(inputs, info["fingerprint"], source_count, bool(request.messages), info.get("lora"))
+    recipe = Recipe(
+        inputs, info["fingerprint"], source_count, bool(request.messages), info.get("lora"), has_mask
+    )
     text = json.dumps(msgspec.to_builtins(recipe)).encode("ascii")
     if request.output_format == "png":
         return [_into_png(file, text) for file in result.files]
@@ -57,8 +60,8 @@ def embed(result: Result, request: Request, source_count: int) -> list[bytes]:
     return [_into_webp(file, text, inputs["width"], inputs["height"]) for file in result.files]
 
 
-def read(path: Path, has_images: bool, has_messages: bool) -> Recipe:
-    """Read a picture's recipe. Raise if it needs source images or earlier turns that the caller lacks."""
+def read(path: Path, has_images: bool, has_messages: bool, has_mask: bool = False) -> Recipe:
+    """Read a picture's recipe. Raise if it needs sources, turns or a mask that the caller lacks."""
     try:
         _, found, rest = path.read_bytes().partition(_KEY)
     except OSError as error:
@@ -74,6 +77,8 @@ def read(path: Path, has_images: bool, has_messages: bool) -> Recipe:
         raise SetupError(f"{path} does not carry its source images ({recipe.images}); give them with --image")
     if recipe.messages and not has_messages:
         raise SetupError(f"{path} does not carry its earlier turns; give them with --messages")
+    if recipe.mask and not has_mask:
+        raise SetupError(f"{path} does not carry its mask; give it with --mask")
     return recipe
 
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from triton_omni.api.errors import Overloaded, SetupError, StageFailed, quote
-from triton_omni.api.images.sources import Source, read_sources
+from triton_omni.api.images.sources import Source, read_mask, read_sources
 from triton_omni.api.names import DEFAULT_NAME, checked_name
 from triton_omni.api.request import parse_request
 from triton_omni.api.result import Result, Update
@@ -55,17 +55,20 @@ class Client:
         text_input: str,
         images: Source | Iterable[Source] | None = None,
         *,
+        mask: Source | None = None,
         on_update: Callable[[Update], object] | None = None,
         **inputs: object,
     ) -> Result:
         """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""
         request = parse_request({**inputs, "text_input": text_input})
-        files = read_sources(images)
+        given, files = request.given(), read_sources(images)
+        if (mask_file := read_mask(mask)) is not None:
+            given["mask"] = mask_file
         give_up_at, pause_s = time.monotonic() + self._retry_s, _FIRST_PAUSE_S
         while True:
             reader, may_repeat = ResponseReader(), True
             try:
-                with closing(self._stream(request.given(), files)) as responses:
+                with closing(self._stream(given, files)) as responses:
                     for event in map(reader.read, responses):
                         if isinstance(event, Result):
                             return event

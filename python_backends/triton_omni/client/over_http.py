@@ -38,6 +38,8 @@ class HttpTransport:
     ) -> Generator[dict[str, Any], None, None]:
         if files := [images.unwrap(source, f"images[{index}]") for index, source in enumerate(sources)]:
             inputs = {**inputs, "images": [base64.b64encode(file).decode() for file in files]}
+        if "mask" in inputs:
+            inputs = {**inputs, "mask": base64.b64encode(images.unwrap(inputs["mask"], "mask")).decode()}
         # No timeout here: the server ends the request at its deadline.
         with self._post(f"{model}/generate_stream", inputs, None) as response:
             if response.headers.get_content_type() != "text/event-stream":

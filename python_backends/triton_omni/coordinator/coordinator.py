@@ -14,11 +14,10 @@ from contextlib import closing
 from functools import cache, partial
 from typing import get_args
 
-from triton_omni.api.conversation import ImagePart, TextPart
 from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, RequestError, StageFailed, blame
 from triton_omni.api.request import Modality, modality_label
-from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.grammar import Grammars
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.generation import Generation, Stages
@@ -27,10 +26,10 @@ from triton_omni.coordinator.info import describe
 from triton_omni.coordinator.lease import Leases
 from triton_omni.coordinator.plan import Drawing, RequestPlan
 from triton_omni.coordinator.planner import Planner
+from triton_omni.coordinator.preparation import Prepared, Preparer
 from triton_omni.coordinator.progress import PartProgress
 from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.shared_cache import CacheHandle, SharedCache
-from triton_omni.coordinator.source_images import SourceImages
 from triton_omni.coordinator.span_keys import span_keys
 from triton_omni.coordinator.span_tree import SpanTree
 from triton_omni.jobs import intake
@@ -56,7 +55,6 @@ class Coordinator:
             Tokenizer(checkpoint),
             longest_branch=min(context, pool),
             longest_branch_reason="kv_cache_tokens" if pool < context else "the model's context length",
-            size_advice=f". {demo.NOTICE}" if checkpoint.folder == demo.CHECKPOINT else "",
             adapters={name: adapter.digest for name, adapter in checkpoint.adapters.items()},
         )
         token_bytes = self._config.transformer.kv_bytes(1, settings.value_bytes)
@@ -68,6 +66,9 @@ class Coordinator:
         self._threads: list[threading.Thread] = []
         self._cache = SharedCache(stages.store, settings.span_cache_bytes, store_bytes, metrics, stages.agree)
         self.decoder = ImageDecoder(self._config, settings, remembers=self._cache.is_on)
+        self._preparer = Preparer(
+            self._planner, self._leases, self.decoder, Grammars(self._planner.tokenizer)
+        )
         self._admission_changed([])
         # An alert cannot see the first increase of a counter that did not exist before.
         for modality, outcome in itertools.product(get_args(Modality), ("success", *ERRORS)):
@@ -139,15 +140,15 @@ class Coordinator:
         running: dict[Future[Sample], RequestContext] = {}
         modality = checked.request.modality
         try:
-            sources, plans = self._plan(checked, samples)
-            for context, plan in zip(samples, plans, strict=True):
+            prepared = self._preparer.prepare(checked, samples[0], len(samples))
+            for context, plan in zip(samples, prepared.plans, strict=True):
                 context.seconds["read"] = time.monotonic() - context.started
-                generate = partial(self._generate, context, plan, sources, checked.request.seed is not None)
+                generate = partial(self._generate, context, plan, prepared, checked.request.seed is not None)
                 try:
                     running[in_thread(f"request-{context.id}", generate)] = context
                 except RuntimeError as error:
                     raise _no_thread(error) from None
-            self._enqueue(samples, plans)  # the threads wait for the leases that this asks for
+            self._enqueue(samples, prepared.plans)  # the threads wait for the leases that this asks for
             for done in as_completed(running):
                 context, sample = running.pop(done), done.result()
                 self._leave([context])  # first, so that a client who has its answer finds the place free
@@ -162,22 +163,6 @@ class Coordinator:
             for context in self._leave(samples):
                 count_failure(self._metrics, context.request_id, modality, failure)
             emit(Failed.of(job.id, failure))
-
-    def _plan(
-        self, checked: intake.CheckedRequest, samples: list[RequestContext]
-    ) -> tuple[SourceImages, list[RequestPlan]]:
-        context, parts = samples[0], checked.parts
-        request = checked.request.model_copy(update={"timeout_ms": context.timeout_ms})
-        files = [part for part in parts if isinstance(part, ImagePart)]
-        if files:  # what is wrong with the rest is refused before any file is read
-            self._planner.plan(request, [part.text for part in parts if isinstance(part, TextPart)])
-        sources = SourceImages(files, request.cache_scope, self.decoder, context)
-        sizes = iter(sources.upright_sizes(context))
-        earlier = [part.text if isinstance(part, TextPart) else next(sizes) for part in parts]
-        first = self._planner.plan(request, earlier)
-        self._leases.check(first)
-        others = (request.model_copy(update={"seed": first.seed + i}) for i in range(1, len(samples)))
-        return sources, [first, *(self._planner.plan(other, earlier) for other in others)]
 
     def _enqueue(self, samples: list[RequestContext], plans: list[RequestPlan]) -> None:
         """After this nothing is refused, so the first `queued` event speaks for all samples."""
@@ -213,17 +198,17 @@ class Coordinator:
     # A sample's thread
 
     def _generate(
-        self, context: RequestContext, plan: RequestPlan, sources: SourceImages, seed_was_given: bool
+        self, context: RequestContext, plan: RequestPlan, prepared: Prepared, seed_was_given: bool
     ) -> Sample:
         ABANDONED.set(context.interrupted)  # for this thread's own copies, of pixels
         with context.timing("queue"):
             context.wait(lambda: context.leased, "queue for the KV store")
 
-        keys = span_keys(SpanTree(plan.branches), plan.request, sources.digests, seed_was_given)
+        keys = span_keys(SpanTree(plan.branches), plan.request, prepared.sources.digests, seed_was_given)
         progress = cache(partial(PartProgress, context, partial(self._note_step, context.id)))
         # The sample's own keys are released first, as the cache may then fill the room that they took.
         with self._cache.acquire(context, self._leases.bytes_for(plan), keys) as handle, closing(context):
-            run = partial(self._run, context, plan, sources, handle, progress)
+            run = partial(self._run, context, plan, prepared, handle, progress)
             try:
                 return run()
             except StageFailed as error:
@@ -237,12 +222,22 @@ class Coordinator:
         self,
         context: RequestContext,
         plan: RequestPlan,
-        sources: SourceImages,
+        prepared: Prepared,
         handle: CacheHandle,
         progress: Callable[[int], PartProgress],
     ) -> Sample:
         queue = partial(self._queue_picture, context, plan.request.priority)
-        generation = Generation(plan, sources, self._planner, self._stages, context, handle, progress, queue)
+        generation = Generation(
+            plan,
+            prepared.sources,
+            prepared.canvas,
+            self._planner,
+            self._stages,
+            context,
+            handle,
+            progress,
+            queue,
+        )
         parts = generation.run()
         with self._lock:
             for each in generation.rounds:
@@ -252,7 +247,9 @@ class Coordinator:
                         each.work, denoising_s, each.seconds["dit"] - denoising_s
                     )
         context.seconds["total"] = time.monotonic() - context.started
-        info = describe(plan, self._planner, generation, parts, context, handle.hits, self._fingerprint)
+        info = describe(
+            plan, self._planner, generation, parts, context, handle.hits, self._fingerprint, prepared.dropped
+        )
         return Sample(context.group, info, parts)
 
     def _queue_picture(self, context: RequestContext, priority: int, drawing: Drawing | None) -> None:

@@ -3,17 +3,20 @@
 import codecs
 from collections.abc import Sequence
 
-from triton_omni.bagel.files.tokenizer import THOUGHT_CLOSING, THOUGHT_OPENING, Tokenizer
+from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.coordinator.thoughts import ThoughtParser
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], thinks: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str], thinks: bool = False, prefix: str = ""
+    ) -> None:
         """With `thinks`, stop strings apply to the answer, and not to a thought in tags before it."""
         self.ids: list[int] = []
         self.stopped = False
         self._tokenizer, self._stop = tokenizer, stop
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._before_answer, self._in_thought = thinks and bool(stop), False
+        self._thoughts = ThoughtParser(thinks and bool(stop), prefix)
         self._released: list[str] = []
         self._held = ""  # could still turn out to begin a stop string
 
@@ -33,25 +36,9 @@ class Detokenizer:
         return "" if self.stopped else self._release(self._decoder.decode(b"", final=True), final=True)
 
     def _release(self, new: str, final: bool) -> str:
-        text, self._held = self._held + new, ""
-        thought, text = self._split_off_thought(text, final)
-        self._released.append(thought + (self._until_stop(text, final) if text else ""))
+        tagged, _, answer = self._thoughts.split(new, final)
+        self._released.append(tagged + self._until_stop(self._held + answer, final))
         return self._released[-1]
-
-    def _split_off_thought(self, text: str, final: bool) -> tuple[str, str]:
-        if not self._before_answer:
-            return "", text
-        self._in_thought |= text.lstrip().startswith(THOUGHT_OPENING)
-        if self._in_thought and THOUGHT_CLOSING not in text:
-            end = len(text) if final else max(0, len(text) - len(THOUGHT_CLOSING))  # the tag may have begun
-        elif THOUGHT_OPENING.startswith(text.lstrip()) and not final:
-            end = 0
-        else:
-            self._before_answer = False
-            end = text.index(THOUGHT_CLOSING) + len(THOUGHT_CLOSING) if self._in_thought else 0
-            return text[:end], text[end:]
-        self._held = text[end:]
-        return text[:end], ""
 
     def _until_stop(self, text: str, final: bool) -> str:
         if found := [text.index(stop) for stop in self._stop if stop in text]:

@@ -1,15 +1,19 @@
 """Runs a plan's rounds. An action waits for the spans that it reads, decodes or draws, and may add spans."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from PIL import Image
+
 from triton_omni.api import images
 from triton_omni.api.errors import Reason, StageFailed
 from triton_omni.api.images import Size
-from triton_omni.bagel.spec.geometry import fit_for_vae
+from triton_omni.bagel.spec.geometry import fit_for_vae, latent_cells
+from triton_omni.coordinator.canvas import Canvas
 from triton_omni.coordinator.plan import Drawing, Reply, RequestPlan, Round, Thought
 from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.progress import PartProgress
@@ -25,6 +29,7 @@ from triton_omni.jobs.messages import (
     Event,
     Finished,
     ImageSpanJob,
+    Inpainting,
     Picture,
     PictureFile,
     Stepped,
@@ -62,6 +67,7 @@ class Generation:
         self,
         plan: RequestPlan,
         sources: SourceImages,
+        canvas: Canvas,
         planner: Planner,
         stages: Stages,
         context: RequestContext,
@@ -69,7 +75,7 @@ class Generation:
         progress: Callable[[int], PartProgress],
         queue_picture: Callable[[Drawing | None], None],
     ) -> None:
-        self._plan, self._request, self._sources = plan, plan.request, sources
+        self._plan, self._request, self._sources, self._canvas = plan, plan.request, sources, canvas
         self._planner, self._markers = planner, planner.tokenizer.markers
         self._stages, self._context, self._cache, self._progress = stages, context, cache, progress
         self._queue_picture = queue_picture
@@ -83,6 +89,7 @@ class Generation:
         self.finish_reason = "stop"
         # An interleaved answer may never draw, so its guidance branches wait until a text asks for a picture.
         self._wanted = ["gen"] if self._request.interleaves else [*plan.branches]
+        self._drawn: dict[int, Image.Image] = {}  # by part, before the canvas has finished them
         self._drawn_pixels: dict[Size, bytes] = {}  # the last picture, at the size of each of its spans
 
     def run(self) -> tuple[AnswerPart, ...]:
@@ -131,16 +138,16 @@ class Generation:
         self._queue_picture(None)
         if len(self.rounds) < self._plan.most_rounds:
             following = self._planner.after(self._plan, previous)
-            self._read_picture(picture, following.reads)
+            self._read_picture(self._drawn.pop(part), following.reads)
         else:
             self.finish_reason = "length"
         self._pictures[part] = self._progress(part).picture(picture)  # encoded while its span is computed
         return following
 
-    def _read_picture(self, picture: Picture, spans: tuple[ImageSpan, ...]) -> None:
+    def _read_picture(self, picture: Image.Image, spans: tuple[ImageSpan, ...]) -> None:
         """Add a picture to `gen`. It is read from its 8-bit pixels, as a source is, never from its latent."""
         with self._context.timing("read"):
-            fitted = images.resize(picture.image, fit_for_vae(Size(*picture.size), self._planner.config))
+            fitted = images.resize(picture, fit_for_vae(Size(*picture.size), self._planner.config))
         for span in spans:
             with self._context.timing("read"):
                 self._drawn_pixels[span.size] = images.resize(fitted, span.size).tobytes()
@@ -203,22 +210,23 @@ class Generation:
         prefix, markers, tokenizer = self._join("gen")["gen"], self._markers, self._planner.tokenizer
         # As a trigger, the closing marker is just the thought's natural end.
         triggers = () if self._plan.trigger == markers.text_end else (self._plan.trigger,)
+        opening, begun = (self._plan.opening, self._request.answer_prefix) if thought.part == 0 else ((), "")
         endings = self._decode(
-            thought.part, prefix, (markers.text_start,), triggers, self._context.open_key()
+            thought.part, prefix, (markers.text_start, *opening), triggers, self._context.open_key()
         )
         transcript, request = self.transcripts[thought.part], self._request
         self._wait(lambda: bool(endings) or transcript.met_stop_string)
         if request.interleaves and (
-            request.draw_marker not in transcript.finish() or transcript.met_stop_string
+            request.draw_marker not in begun + transcript.finish() or transcript.met_stop_string
         ):
             return False
-        ticket, decoded = _ticket(endings[0]), transcript.ids
-        if decoded and decoded[-1] in triggers:
+        ticket, decoded = _ticket(endings[0]), (*opening, *transcript.ids)
+        if transcript.ids and decoded[-1] in triggers:
             self._after_trigger[thought.part] = (*prefix, ticket)
 
-        again = tokenizer.encode_with_markers(tokenizer.decode(decoded))
-        if request.interleaves and len(again) > self._plan.max_tokens:
-            again = tuple(decoded)  # invalid UTF-8 can grow, and the rest of the room is the later rounds'
+        again = (*opening, *tokenizer.encode_with_markers(tokenizer.decode(transcript.ids)))
+        if request.interleaves and len(again) > len(opening) + self._plan.max_tokens:
+            again = decoded  # invalid UTF-8 can grow, and the rest of the room is the later rounds'
         if len(again) > (room := self._planner.longest_branch - slot_count(prefix) - 2):
             again, transcript.finish_reason = again[:room], "length"
         kept = 0
@@ -231,7 +239,8 @@ class Generation:
 
     def _reply(self, reply: Reply) -> None:
         if (begun := self.transcripts.get(reply.part)) is None:
-            self._decode(reply.part, self._join("gen")["gen"], (*reply.question, self._markers.text_start))
+            ids = (*reply.question, self._markers.text_start, *self._plan.opening)
+            self._decode(reply.part, self._join("gen")["gen"], ids)
         elif prefix := self._after_trigger.get(reply.part):
             if len(begun.ids) < self._plan.max_tokens:
                 self._decode(reply.part, prefix, (self._plan.trigger,))
@@ -250,7 +259,7 @@ class Generation:
         if part not in self.transcripts:
             draws = sum(len(each.ids) + 1 for each in self.transcripts.values())
             self.transcripts[part] = Transcript(
-                self._plan, self._planner.tokenizer, self._progress(part), draws
+                self._plan, self._planner.tokenizer, self._progress(part), draws, self._prompt_ids(ids)
             )
         transcript, context, endings = self.transcripts[part], self._context, list[Event]()
         sampling = transcript.sampling(triggers)
@@ -260,12 +269,20 @@ class Generation:
             if not isinstance(event, Tokens):
                 endings.append(event)
                 return
-            transcript.add(event.ids, sampling)
+            transcript.add(event, sampling)
             if transcript.met_stop_string:
                 context.stop(job.id)
 
         context.start("ar", self._stages.ar, job, listen)
         return endings
+
+    def _prompt_ids(self, last: tuple[int, ...]) -> tuple[int, ...]:
+        """The tokens that a new text has read, which only a repetition penalty needs."""
+        if self._request.repetition_penalty == 1:
+            return ()
+        spans = (self.tree.spans[number] for number in self.tree.branches["gen"])
+        of_a_picture = self._markers.image_start, self._markers.image_end
+        return tuple(set(last).union(*(s.ids if isinstance(s, TextSpan) else of_a_picture for s in spans)))
 
     def _draw(self, drawing: Drawing) -> None:
         self._wanted = [*self.tree.branches]
@@ -273,6 +290,7 @@ class Generation:
             self._queue_picture(drawing)
         branches, request, context = self._join(*self._wanted), self._request, self._context
         progress = self._progress(drawing.part)
+        inpainting = self._publish_mask(drawing.size) if self._plan.masked else None
         job = DenoiseJob(
             **context.header(),
             branches=branches,
@@ -288,13 +306,14 @@ class Generation:
             priority=request.priority,
             group=context.group,
             lora=self._plan.lora,
+            inpainting=inpainting,
         )
 
         def listen(event: Event) -> None:
             if isinstance(event, Stepped):
                 progress.step(event.step, event.steps)
                 if event.preview:
-                    preview = Picture(drawing.size, event.preview, request.output_format)
+                    preview = self._finish(Image.frombytes("RGB", drawing.size, event.preview))
                     progress.preview(event.step, event.steps, preview)
             elif isinstance(event, Finished) and event.outputs.keys() == job.output_keys.keys():
                 self._pictures[drawing.part] = self._fetch(drawing, event.outputs)
@@ -303,13 +322,25 @@ class Generation:
 
         context.start("dit", self._stages.dit, job, listen)
 
+    def _publish_mask(self, size: Size) -> Inpainting:
+        with self._context.timing("read"):
+            cells = latent_cells(size, self._planner.config)
+            data = self._canvas.source_pixels(size), self._canvas.marked_cells(cells)
+        return Inpainting(*(self._stages.store.put(self._context.open_key(), each) for each in data))
+
+    def _finish(self, drawn: Image.Image, latent: bytes = b"") -> Picture:
+        request, pixels = self._request, self._canvas.finish(drawn).tobytes()
+        return Picture(self._canvas.size, pixels, request.output_format, request.output_compression, latent)
+
     def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture:
         store, size = self._stages.store, sum(blob.size for blob in outputs.values())
+        size += 3 * math.prod(self._canvas.size) - outputs["pixels"].size
         pictures = len(self._pictures) + 1  # all have this size
         # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
         store.require_room(_REPLY_COPIES * pictures * size + _REGION_GROWTH_BYTES)
         data = {name: store.get(blob).tobytes() for name, blob in outputs.items()}
-        return Picture(drawing.size, data["pixels"], self._request.output_format, data.get("latent", b""))
+        drawn = self._drawn[drawing.part] = Image.frombytes("RGB", drawing.size, data["pixels"])
+        return self._finish(drawn, data.get("latent", b""))
 
 
 def _ticket(event: Event) -> Ticket:

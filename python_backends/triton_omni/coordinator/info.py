@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+from triton_omni.api.request import Request
 from triton_omni.coordinator.generation import Generation
 from triton_omni.coordinator.plan import Reply, RequestPlan
 from triton_omni.coordinator.planner import Planner
@@ -12,6 +13,11 @@ from triton_omni.jobs.messages import AnswerPart
 from triton_omni.jobs.ticket import Prefix, next_position, slot_count
 
 _PHASES = ("read", "queue", "prefill", "decode", "transfer", "denoise", "preview", "vae", "total")
+# A stored model repository may not declare these inputs, and must still accept `info.request`.
+_OPTIONAL = (
+    *("answer_prefix", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
+    *("logprobs", "top_logprobs", "response_format", "structured_outputs", "output_compression"),
+)
 
 
 def describe(
@@ -22,6 +28,7 @@ def describe(
     context: RequestContext,
     cached: Container[int],
     identity: Mapping[str, str],
+    dropped: Sequence[str],
 ) -> dict[str, Any]:
     tree, request, latent_size = generation.tree, plan.request, planner.config.latent_size
     question = next((each.question for each in plan.first_round.actions if isinstance(each, Reply)), ())
@@ -29,7 +36,9 @@ def describe(
     if question:  # it has no ticket, but the answer did read it
         tree.extend("gen", TextSpan(question))
     latents = [part.latent for part in parts if not isinstance(part, str)]
-    unused = set() if request.interleaves else {"max_pictures", "draw_marker"}
+    unused = {name for name in _OPTIONAL if getattr(request, name) == Request.model_fields[name].default}
+    if not request.interleaves:
+        unused |= {"max_pictures", "draw_marker"}
     effective = request.model_dump(mode="json", exclude={"messages", *unused}, exclude_none=True)
     info = {
         **context.names,
@@ -48,6 +57,12 @@ def describe(
         "spans": tree.outline(cached),
         "latent_shape": [sum(map(len, latents)) // (4 * latent_size), latent_size],
     }
+    if plan.drawing:
+        info["drawn"] = plan.drawing.size._asdict()
+    if dropped:
+        info["dropped_images"] = list(dropped)
+    if request.logprobs:
+        info["logprobs"] = [entry for each in generation.transcripts.values() for entry in each.logprobs]
     if request.interleaves:
         info["rounds"] = [
             {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from triton_omni.api.errors import InvalidArgument
+from triton_omni.bagel.spec.geometry import latent_cells
 from triton_omni.coordinator.plan import RequestPlan, Thought
 from triton_omni.coordinator.planner import Planner
 from triton_omni.coordinator.span_tree import ImageSpan, Span, SpanTree
@@ -24,7 +25,11 @@ class Leases:
         a_round = thoughts * (2 * plan.max_tokens + 2) * self.token_bytes
         if plan.drawing:
             a_round += sum(plan.output_sizes(plan.drawing).values())
+            if plan.masked:
+                cells = latent_cells(plan.drawing.size, self.planner.config)
+                a_round += 3 * math.prod(plan.drawing.size) + math.prod(cells)
         size = self._bytes_of(SpanTree(plan.branches).spans) + plan.most_rounds * a_round
+        size += thoughts * 2 * len(plan.opening) * self.token_bytes
         return size + (plan.most_rounds - 1) * self._bytes_of(self._picture_spans(plan))
 
     def check(self, plan: RequestPlan) -> None:

@@ -30,7 +30,7 @@ class Drawing:
     """Denoise a picture from all branches."""
 
     part: int
-    size: Size
+    size: Size  # as it is drawn; the request has the size of the file
     noise: Noise
     guidance: Guidance
     work: Work
@@ -62,6 +62,9 @@ class RequestPlan:
     max_tokens: int  # of each text, as far as the context allows; 0 if nothing is decoded
     trigger: int
     lora: Lora | None
+    opening: tuple[int, ...] = ()  # the ids of `answer_prefix`, which the first text goes on from
+    masked: bool = False
+    grammar: str = ""
 
     @property
     def drawing(self) -> Drawing | None:

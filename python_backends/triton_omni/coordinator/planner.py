@@ -8,10 +8,10 @@ from dataclasses import field as dataclass_field
 
 from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.images import Size
-from triton_omni.api.request import Request
+from triton_omni.api.request import LARGEST_OUTPUT_SIDE, SMALLEST_OUTPUT_SIDE, Request
 from triton_omni.bagel.files.tokenizer import THINK_PROMPTS, Tokenizer
 from triton_omni.bagel.spec.config import BagelConfig
-from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit
+from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit, size_to_draw
 from triton_omni.coordinator.plan import Action, Drawing, Reply, RequestPlan, Round, Thought
 from triton_omni.coordinator.span_tree import ImageSpan, Span, TextSpan
 from triton_omni.jobs.costs import Work, count_passes
@@ -26,43 +26,60 @@ class Planner:
     tokenizer: Tokenizer
     longest_branch: int
     longest_branch_reason: str
-    size_advice: str = ""
     adapters: Mapping[str, str] = dataclass_field(default_factory=dict)  # their digests, by name
 
     @property
     def limit(self) -> str:
         return f"the limit, {self.longest_branch_reason}, is {self.longest_branch}"
 
-    def plan(self, request: Request, context: Sequence[str | Size]) -> RequestPlan:
-        """`context` is what comes before the prompt: texts, and the sizes of upright source images."""
+    def plan(
+        self,
+        request: Request,
+        context: Sequence[str | Size],
+        first_source: int = 0,
+        masked: Size | None = None,
+    ) -> RequestPlan:
+        """`context` is what comes before the prompt: texts, and the sizes of upright source images.
+
+        The sources are numbered from `first_source`. `masked` is the size of the one that has a mask.
+        """
         fitted = [fit_for_vae(item, self.config) for item in context if isinstance(item, Size)]
         seed = secrets.randbits(32) if request.seed is None else request.seed
-        size = self._output_size(request, fitted)
+        size = self._output_size(request, fitted, masked)
         guidance = _guidance(request, editing=request.interleaves or (request.draws and bool(fitted)))
         request = _with_defaults(request, seed, size, guidance)
         lora = self.lora(request)
 
         system = [self._text("think", THINK_PROMPTS[request.modality])] if request.think else []
-        earlier = self._context_spans(context, seed if request.draws else None, lora)
+        earlier = self._context_spans(context, first_source, seed if request.draws else None, lora)
         prompt = self._text("text_input", request.text_input)
-        prompt_tokens = sum(span.tokens for span in [*system, *earlier, prompt])
+        begun = self._text("answer_prefix", request.answer_prefix)
+        opening = begun.ids[1:-1]
+        # Where no thought goes on from the prefix, a picture reads it as a whole text.
+        said = [begun] if opening and request.modality == "image" and not request.think else []
+        prompt_tokens = (
+            sum(span.tokens for span in [*system, *earlier, prompt]) + len(opening) + 2 * len(said)
+        )
         max_tokens = self._room_to_decode(request, prompt_tokens, earlier)
 
         actions: tuple[Action, ...] = (Reply(0, prompt.ids),)
         branches: dict[str, tuple[Span, ...]] = {"gen": (*system, *earlier)}
         if request.draws:
             branches = self._guided_branches(request, guidance, system, earlier, prompt)
-            work = self._work(request, guidance, size, prompt_tokens, branches)
-            noise = self._noise(seed, _last_noise(earlier), size)
-            drawing = Drawing(1 if max_tokens else 0, size, noise, guidance, work)
+            branches["gen"] += tuple(said)
+            drawn = size_to_draw(size, self.config)
+            work = self._work(request, guidance, drawn, prompt_tokens, branches)
+            noise = self._noise(seed, _last_noise(earlier), drawn)
+            drawing = Drawing(1 if max_tokens else 0, drawn, noise, guidance, work)
             before = (Thought(0),) if _waits_for_thought(request) else ()
             beside = (Reply(0),) if request.think and not request.stop_after_transfer else ()
             actions = (*before, drawing, *beside)
         rounds = request.max_pictures if request.interleaves else 1
         trigger = self._trigger(request.kv_transfer_token)
-        return RequestPlan(
+        plan = RequestPlan(
             request, seed, branches, Round(actions), rounds, prompt_tokens, max_tokens, trigger, lora
         )
+        return replace(plan, opening=opening, masked=masked is not None)
 
     def after(self, plan: RequestPlan, previous: Round) -> Round:
         """Plan the next round of an interleaved answer, as ThinkMorph runs it.
@@ -120,22 +137,23 @@ class Planner:
         passes = count_passes(steps, request.timestep_shift, request.step_cache, guidance.interval, distinct)
         return Work(size.patches(self.config.latent_stride), tokens, steps, passes)
 
-    def _output_size(self, request: Request, fitted: Sequence[Size]) -> Size:
-        largest, stride = self.config.largest_side, self.config.latent_stride
-        default = fitted[-1] if fitted else Size(largest, largest)
+    def _output_size(self, request: Request, fitted: Sequence[Size], masked: Size | None) -> Size:
+        largest = self.config.largest_side
+        default = masked or (fitted[-1] if fitted else Size(largest, largest))
         size = Size(request.width or default.width, request.height or default.height)
-        for field, side in zip(size._fields, size, strict=True):
-            if side > largest or side % stride:
-                allowed = f"a multiple of {stride}, at most {largest} for this model"
-                raise InvalidArgument(f"{field} is {side}: must be {allowed}{self.size_advice}")
+        if masked and not SMALLEST_OUTPUT_SIDE <= min(size) <= max(size) <= LARGEST_OUTPUT_SIDE:
+            raise InvalidArgument(
+                f"mask is for a picture of {masked.width}x{masked.height}: a result's sides must be from "
+                f"{SMALLEST_OUTPUT_SIDE} to {LARGEST_OUTPUT_SIDE}, so give a width and a height"
+            )
         return size
 
     def _context_spans(
-        self, context: Sequence[str | Size], seed: int | None, lora: Lora | None
+        self, context: Sequence[str | Size], first_source: int, seed: int | None, lora: Lora | None
     ) -> list[Span]:
         """`seed` is None if nothing is drawn. Then the model sees the sources through the ViT alone."""
         spans: list[Span] = []
-        sources = itertools.count()
+        sources = itertools.count(first_source)
         for size, items in itertools.groupby(context, lambda item: item if isinstance(item, Size) else None):
             if isinstance(size, Size):
                 for _ in items:

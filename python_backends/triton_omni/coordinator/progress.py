@@ -1,6 +1,7 @@
 """Tells a client how one part of its answer is coming along."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.coordinator.request_context import RequestContext
@@ -16,21 +17,26 @@ class PartProgress:
         self._context, self._on_step, self._part = context, on_step, part
         self._sent: list[str] = []
         self._to_repeat = ""  # what an earlier run has sent, and this one has not yet reached
+        self._logprobs_sent = self._logprobs_reached = 0
         self._last_step = 0
         self._previewed_steps: list[int] = []
         self._file = b""
 
     def begin_text(self) -> None:
-        self._to_repeat = "".join(self._sent)
+        self._to_repeat, self._logprobs_reached = "".join(self._sent), 0
 
-    def text(self, text: str) -> None:
+    def text(self, text: str, logprobs: Sequence[dict[str, Any]] = ()) -> None:
         repeated, new = text[: len(self._to_repeat)], text[len(self._to_repeat) :]
         if not self._to_repeat.startswith(repeated):  # two runs can differ, as on unlike replicas
             raise StageFailed(_DIVERGED)
         self._to_repeat = self._to_repeat[len(repeated) :]
-        if new:
+        unsent = logprobs[max(self._logprobs_sent - self._logprobs_reached, 0) :]
+        self._logprobs_reached += len(logprobs)
+        self._logprobs_sent += len(unsent)
+        if new or unsent:
             self._sent.append(new)
-            self._context.report("text", new, part=self._part)
+            details: dict[str, Any] = {"logprobs": unsent} if unsent else {}
+            self._context.report("text", new, part=self._part, **details)
 
     def end_text(self, text: str) -> None:
         self.text(text)

@@ -86,7 +86,7 @@ class RequestContext:
         self._inbox.put(None)
 
     def report(
-        self, event: str, text: str = "", preview: bytes = b"", picture: bytes = b"", **details: int
+        self, event: str, text: str = "", preview: bytes = b"", picture: bytes = b"", **details: object
     ) -> None:
         self._emit(Progress(self.group, {"event": event, **self.names, **details}, text, preview, picture))
 

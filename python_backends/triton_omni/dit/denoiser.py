@@ -10,7 +10,7 @@ from triton_omni.device.copies import upload
 from triton_omni.dit.guidance import branches_at, combine, draw_noise, schedule
 from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass
 from triton_omni.dit.step_cache import Forecast, computed_steps
-from triton_omni.dit.stepper import Stepper
+from triton_omni.dit.stepper import MaskedSource, Stepper
 from triton_omni.jobs.messages import DenoiseJob
 
 
@@ -23,13 +23,14 @@ class Denoiser:
         model: ImageModel,
         contexts: Mapping[str, BranchKv],
         make_pass: MakePass = SpanPass,
+        source: MaskedSource | None = None,
     ) -> None:
         device, config = model.markers.device, model.config
         self._model, self._guidance, self._contexts = model, job.guidance, contexts
         self._lora = job.lora
         self.steps, self._step_cache = job.time_points - 1, job.step_cache
         noise = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
-        self.stepper = Stepper(noise, schedule(job.time_points, job.timestep_shift))
+        self.stepper = Stepper(noise, schedule(job.time_points, job.timestep_shift), source)
         self._times_on_device = upload(self.stepper.times, device)
         rows, columns = (side // config.latent_stride for side in reversed(job.size))
         self._places = model.latent_positions(rows, columns)

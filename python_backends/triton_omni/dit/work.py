@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -16,10 +17,12 @@ from triton_omni.api.images import Size
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.patches import patchify, unpatchify
 from triton_omni.bagel.spec.config import LATENT_PATCH
+from triton_omni.bagel.spec.geometry import latent_cells
 from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.span_pass import MakePass, make_branch_kvs
+from triton_omni.dit.stepper import MaskedSource
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.vae_memory import VaeOutOfMemory, within_memory
 from triton_omni.jobs.messages import DenoiseJob, Finished, ImageSpanJob, Stepped
@@ -45,6 +48,9 @@ class _Work(Generic[_Job]):
         self.model.image_expert.make_room()
         return within_memory(vae, self.spans.evict)
 
+    def _encode(self, pixels: Tensor, noise: Tensor) -> Tensor:
+        return patchify(self._run_vae(lambda: self.model.vae.encode(pixels, noise)), LATENT_PATCH)
+
 
 class ImageSpanWork(_Work[ImageSpanJob]):
     def load(self) -> Iterator[Turn]:
@@ -61,12 +67,10 @@ class ImageSpanWork(_Work[ImageSpanJob]):
             (context,) = make_branch_kvs(model, [(prefix, next_position(job.prefix))], size.patches(stride))
             del prefix
             rgb = upload(rgb, device)
-        pixels = (rgb.view(1, size.height, size.width, 3).permute(0, 3, 1, 2) / 255 - 0.5) / 0.5
+        pixels = _from_rgb(rgb, size)
         if job.noise is not None:
             with watch.timing("vae"):
-                noise = upload(draw_noise(job.noise), device)
-                latent = self._run_vae(lambda: model.vae.encode(pixels, noise))
-                latent = patchify(latent, LATENT_PATCH)
+                latent = self._encode(pixels, upload(draw_noise(job.noise), device))
         with watch.timing("prefill"):
             if job.noise is None:
                 expert, patches = model.text_expert, model.vit(pixels.to(model.markers.dtype))
@@ -94,7 +98,9 @@ class DenoiseWork(_Work[DenoiseJob]):
         distinct = dict.fromkeys(self.job.branches.values())
         with self.watch.timing_host("transfer"):
             loaded = {path: self.spans.load(path, device, spans) for path in distinct}
-        return self._turns(self._updates(loaded))
+            blobs = msgspec.structs.astuple(self.job.inpainting) if self.job.inpainting else ()
+            inpainting = [torch.from_numpy(self.spans.blobs.get(blob)) for blob in blobs]
+        return self._turns(self._updates(loaded, inpainting))
 
     def _turns(self, updates: Generator[Turn, None, Tensor]) -> Iterator[Turn]:
         job, model, watch = self.job, self.model, self.watch
@@ -116,7 +122,9 @@ class DenoiseWork(_Work[DenoiseJob]):
 
         yield save
 
-    def _updates(self, loaded: dict[Prefix, list[Tensor]]) -> Generator[Turn, None, Tensor]:
+    def _updates(
+        self, loaded: dict[Prefix, list[Tensor]], inpainting: list[Tensor]
+    ) -> Generator[Turn, None, Tensor]:
         """Branches with the same tickets get the same context."""
         job, model, watch = self.job, self.model, self.watch
         patches = Size(*job.size).patches(model.config.latent_stride)
@@ -124,9 +132,10 @@ class DenoiseWork(_Work[DenoiseJob]):
             made = make_branch_kvs(model, [(kv, next_position(path)) for path, kv in loaded.items()], patches)
         contexts = dict(zip(loaded, made, strict=True))
         del loaded
+        source = self._encode_source(*inpainting) if inpainting else None
         with watch.timing("denoise"):
             branches = {name: contexts[path] for name, path in job.branches.items()}
-            denoiser = Denoiser(job, model, branches, self.make_pass)
+            denoiser = Denoiser(job, model, branches, self.make_pass, source)
         preview_after = [denoiser.steps * k // (job.previews + 1) for k in range(1, job.previews + 1)]
         # A forecast step costs next to nothing, so it waits for no turn of its own.
         for steps in denoiser.turns():
@@ -136,6 +145,15 @@ class DenoiseWork(_Work[DenoiseJob]):
             if steps.stop < denoiser.steps and any(count - 1 in steps for count in preview_after):
                 yield [Stepped(job.id, steps.stop, denoiser.steps, self._preview(denoiser))]
         return denoiser.stepper.latent
+
+    def _encode_source(self, rgb: Tensor, marked: Tensor) -> MaskedSource:
+        """Take the posterior's mean, so that a mask draws nothing from the request's generator."""
+        size, config, device = Size(*self.job.size), self.model.config, self.model.markers.device
+        with self.watch.timing("vae"):
+            no_noise = torch.zeros(self.job.noise.count, device=device)
+            latent = self._encode(_from_rgb(upload(rgb, device), size), no_noise)
+        cells = upload(marked, device).bool().view(1, 1, *reversed(latent_cells(size, config)))
+        return MaskedSource(latent, patchify(cells.expand(-1, config.vae.channels, -1, -1), LATENT_PATCH))
 
     def _preview(self, denoiser: Denoiser) -> bytes:
         """Return nothing if the VAE has no room beside the picture's KV. The final decoding frees that KV."""
@@ -151,6 +169,10 @@ class DenoiseWork(_Work[DenoiseJob]):
         rows = Size(*self.job.size).height // self.model.config.latent_stride
         latent = unpatchify(latent, LATENT_PATCH, rows)
         return self._run_vae(lambda: self.model.vae.decode(latent))[0]
+
+
+def _from_rgb(rgb: Tensor, size: Size) -> Tensor:
+    return (rgb.view(1, size.height, size.width, 3).permute(0, 3, 1, 2) / 255 - 0.5) / 0.5
 
 
 def _to_rgb(pixels: Tensor) -> Tensor:

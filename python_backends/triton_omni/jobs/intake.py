@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from triton_omni.api import images
-from triton_omni.api.conversation import ImagePart, Part, TextPart, parse_turns, parts_of
+from triton_omni.api.conversation import ImagePart, MaskPart, Part, TextPart, parse_turns, parts_of
 from triton_omni.api.errors import InvalidArgument
 from triton_omni.api.request import Request, parse_request
+from triton_omni.jobs.history import drop_oldest
 from triton_omni.jobs.messages import RequestPayload
 from triton_omni.settings import Settings
 
@@ -18,16 +19,20 @@ _PART_BYTES = 16  # each part of a history counts as so much more text, which bo
 @dataclass(frozen=True)
 class CheckedRequest:
     request: Request
-    parts: tuple[Part, ...]  # all that comes before the prompt
+    parts: tuple[Part, ...]  # all that comes before the prompt, and any mask
 
 
 def make_payload(
-    inputs: Mapping[str, object], sources: Sequence[bytes], settings: Settings, earlier: Iterable[Part] = ()
+    inputs: Mapping[str, object],
+    sources: Sequence[bytes],
+    settings: Settings,
+    earlier: Iterable[Part] = (),
+    mask: bytes | None = None,
 ) -> RequestPayload:
-    """Turn the inputs `messages` and `images` into parts, so that nobody parses them again."""
+    """Turn the inputs `messages`, `images` and `mask` into parts, so that nobody parses them again."""
     arrived = time.monotonic()
     files = (ImagePart(f"images[{index}]", data) for index, data in enumerate(sources))
-    checked = check(inputs, chain(earlier, files), settings)
+    checked = check(inputs, chain(earlier, files, [] if mask is None else [MaskPart("mask", mask)]), settings)
     others = checked.request.model_dump(exclude_unset=True, exclude={"messages"})
     return RequestPayload(others, checked.parts, arrived)
 
@@ -47,11 +52,19 @@ def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Setting
         check_limit("messages", braces, "turns, parts and braces", settings, "max_text_bytes")
         parts = chain(parts_of(parse_turns(request.messages)), parts)
     parts = tuple(_within_text_limit(parts, settings))
+    if request.draws:
+        parts = drop_oldest(parts, sum(isinstance(part, ImagePart) for part in parts) - settings.max_images)
     files = [part for part in parts if isinstance(part, ImagePart)]
     counted = "images with those in messages" if any(map(_is_in_messages, files)) else "images"
     check_limit(counted, len(files), "files", settings, "max_images")
     for file in files:
         _check_size(file, settings)
+    for mask in (part for part in parts if isinstance(part, MaskPart)):
+        if request.modality != "image":
+            raise InvalidArgument(f"{mask.field} needs modality image, not {request.modality}")
+        if not files:
+            raise InvalidArgument(f"{mask.field} needs a picture to edit")
+        _check_size(mask, settings)
     return CheckedRequest(request, parts)
 
 
@@ -68,7 +81,7 @@ def _within_text_limit(parts: Iterable[Part], settings: Settings) -> Iterator[Pa
         yield part
 
 
-def _check_size(file: ImagePart, settings: Settings) -> None:
+def _check_size(file: ImagePart | MaskPart, settings: Settings) -> None:
     # No encoding makes a file five times as long, and counting a gigabyte of spaces would take seconds.
     check_limit(file.field, len(file.data) // 5, "bytes long or more", settings, "max_image_bytes")
     if len(file.data) > settings.max_image_bytes:

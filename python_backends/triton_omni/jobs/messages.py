@@ -93,6 +93,13 @@ class Guidance(Struct, frozen=True):
     renorm_min: float
 
 
+class Inpainting(Struct, frozen=True):
+    """Only the marked cells of the latent are drawn. The others follow the source."""
+
+    pixels: Blob  # the source, in RGB at the size that is drawn
+    marked: Blob  # 1 or 0 for each cell, row by row
+
+
 class DenoiseJob(StageJob, frozen=True, kw_only=True):
     """Draw a picture. The outputs that it can publish are `pixels`, in RGB, and the float32 `latent`."""
 
@@ -109,6 +116,7 @@ class DenoiseJob(StageJob, frozen=True, kw_only=True):
     priority: int = 0
     group: str = ""  # the same for all samples of one request
     lora: Lora | None = None
+    inpainting: Inpainting | None = None
 
 
 MOST_SAMPLES = 10
@@ -198,6 +206,7 @@ class Picture(Struct, frozen=True, tag=True):
     size: tuple[int, int]
     pixels: bytes  # RGB, row by row
     format: ImageFormat
+    quality: int
     latent: bytes = b""  # float32, if it was asked for
 
     def __post_init__(self) -> None:
@@ -209,7 +218,7 @@ class Picture(Struct, frozen=True, tag=True):
         return Image.frombytes("RGB", self.size, self.pixels)
 
     def encode(self) -> bytes:
-        return images.encode(self.image, self.format)
+        return images.encode(self.image, self.format, self.quality)
 
 
 AnswerPart = str | Picture | PictureFile

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 from triton_omni.api.errors import SetupError, StageFailed
-from triton_omni.api.images.sources import Source, read_sources
+from triton_omni.api.images.sources import Source, read_mask, read_sources
 from triton_omni.api.result import Result, Update, to_update
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import open_checkpoint
@@ -76,6 +76,7 @@ class Pipeline:
         text_input: str,
         images: Source | Iterable[Source] | None = None,
         *,
+        mask: Source | None = None,
         on_update: Callable[[Update], object] | None = None,
         **inputs: object,
     ) -> Result:
@@ -83,7 +84,7 @@ class Pipeline:
         if (coordinator := self._coordinator) is None:
             raise StageFailed("coordinator: it has been closed")
         inputs = {**inputs, "text_input": text_input}
-        payload = intake.make_payload(inputs, read_sources(images), self._settings)
+        payload = intake.make_payload(inputs, read_sources(images), self._settings, mask=read_mask(mask))
         job_id = secrets.token_hex(8)
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         coordinator.submit(RequestJob(id=job_id, request_id=job_id, payload=payload), events.put)

@@ -10,13 +10,13 @@ from triton_omni.api.request import Request
 from triton_omni.cli.batch.lines import Line
 from triton_omni.cli.batch.runner import run_lines
 
-LINES = [Line(number, Request(text_input=text), (), (), "") for number, text in enumerate("ab", 1)]
+LINES = [Line(number, Request(text_input=text), (), {}, "") for number, text in enumerate("ab", 1)]
 
 
 def test_a_line_that_the_batchs_other_lines_crowd_out_goes_on_waiting():
     b_is_waiting, a_is_answered = threading.Event(), threading.Event()
 
-    def generate(text_input, images):
+    def generate(text_input, images, mask):
         if text_input == "a":
             assert b_is_waiting.wait(30)
         elif not b_is_waiting.is_set():

@@ -46,8 +46,9 @@ def test_nothing_from_a_stop_string_on_is_streamed(text, stop):
     st.text("ab</>\n", max_size=12), st.text("ab<\n", max_size=8), st.text("ab<\n", min_size=1, max_size=2)
 )
 def test_a_stop_string_ends_the_answer_and_not_the_thought_before_it(thought, answer, stop):
-    for before in ("", f" <think>{thought}</think>"):
-        assert streamed(TOKENIZER.encode(before + answer), [stop], True) == before + answer.partition(stop)[0]
+    assert streamed(TOKENIZER.encode(answer), [stop], True) == answer.partition(stop)[0]
+    before, answer = f" <think>{thought}</think>\n", answer.lstrip()  # that line break is the tag's
+    assert streamed(TOKENIZER.encode(before + answer), [stop], True) == before + answer.partition(stop)[0]
     assert streamed(TOKENIZER.encode(f"<think>{thought}"), [stop], True) == f"<think>{thought}"
 
 

@@ -19,6 +19,13 @@ def read_sources(sources: Source | Iterable[Source] | None) -> list[bytes]:
     return [_read(source, f"images[{index}]") for index, source in enumerate(listed)]
 
 
+def read_mask(mask: Source | None) -> bytes | None:
+    if isinstance(mask, Image.Image):  # a source would be flattened
+        pixels = mask.convert("RGBA" if mask.has_transparency_data else "RGB")
+        return images.encode(images.upright(pixels, mask), "png")
+    return None if mask is None else _read(mask, "mask")
+
+
 def is_path(text: str, folder: Path = Path()) -> bool:
     has_suffix = len(text) < 4096 and re.fullmatch(r"[^:]*\.\w{3,4}", text)  # base64 has no dots
     is_short = 0 < len(text) < 4096

@@ -1,7 +1,7 @@
-"""The sizes at which BAGEL sees a source image."""
+"""The sizes at which BAGEL sees a source image, and draws a picture."""
 
 from triton_omni.api.images import Size
-from triton_omni.bagel.spec.config import BagelConfig
+from triton_omni.bagel.spec.config import LATENT_PATCH, BagelConfig
 
 _LARGEST_AREA = 1_806_336
 
@@ -13,6 +13,18 @@ def fit_for_vae(size: Size, config: BagelConfig) -> Size:
 def fit_for_vit(size: Size, config: BagelConfig) -> Size:
     largest = config.vit.grid * config.vit.patch
     return _fit(size, largest, largest * 16 / 70, config.vit.patch)
+
+
+def size_to_draw(size: Size, config: BagelConfig) -> Size:
+    """Return `size` if the model has it, or else the model's largest size of that shape."""
+    largest, stride = config.largest_side, config.latent_stride
+    if all(side <= largest and side % stride == 0 for side in size):
+        return size
+    return Size(*(max(round(side * largest / max(size) / stride), 1) * stride for side in size))
+
+
+def latent_cells(size: Size, config: BagelConfig) -> Size:
+    return Size(*(side // config.latent_stride * LATENT_PATCH for side in size))
 
 
 def _fit(size: Size, largest: int, smallest: float, stride: int) -> Size:

@@ -10,6 +10,7 @@ import click
 from tqdm import tqdm
 
 from triton_omni.api.errors import RequestError, SetupError
+from triton_omni.api.images.sources import read_mask
 from triton_omni.api.request import parse_request
 from triton_omni.api.result import Result
 from triton_omni.cli import metadata
@@ -50,6 +51,7 @@ def batch(
     with_metadata: bool,
     concurrency: int,
     sources: tuple[Path, ...],
+    mask: Path | None,
     url: Remote | None,
     config: Path | None,
     **values: object,
@@ -61,8 +63,9 @@ def batch(
     settings = take_settings(values)
     parse_request({**given(values), "text_input": ""})  # a wrong flag is one error, not one on each line
     read_image_flags(sources)
+    read_mask(mask)
     server = choose_server(url, config, settings)
-    lines, errors = read_lines(file, given(values), sources, with_metadata)
+    lines, errors = read_lines(file, given(values), sources, with_metadata, mask)
     total = len(lines) + len(errors)
 
     with open_folder(out) as folder, ExitStack() as running:
@@ -102,9 +105,9 @@ def _keep(
         if not model.made(outcome.info):
             folder.add_error(line.number, _MODEL_CHANGED)
             raise SetupError(f"{_MODEL_CHANGED}; run again to make every line with the present one")
-        pictures = (
-            metadata.embed(outcome, line.request, len(line.sources)) if with_metadata else outcome.files
-        )
+        pictures = outcome.files
+        if with_metadata:
+            pictures = metadata.embed(outcome, line.request, len(line.sources), line.mask is not None)
         folder.add(line, pictures, outcome)
     return failed
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from triton_omni.api import images
 from triton_omni.api.errors import InvalidArgument, SetupError, quote
-from triton_omni.api.images.sources import is_path, read_sources
+from triton_omni.api.images.sources import is_path, read_mask, read_sources
 from triton_omni.api.request import Request, parse_request
 from triton_omni.cli.metadata import WITHOUT_EFFECT
 
@@ -27,22 +27,27 @@ class Line:
     number: int
     request: Request
     sources: tuple[str | Path, ...]  # these are read again when sent, as they may not all fit in memory
-    hashes: tuple[str, ...]  # one for each source
+    hashes: dict[str, str]  # of each source and any mask, by its field
     digest: str  # a hash of everything that decides the output
+    mask: str | Path | None = None
 
-    def read_sources(self) -> list[bytes]:
-        """Read the source images, and raise if they are no longer the ones that `digest` covers."""
-        files = read_sources(self.sources)
-        for index, (then, now) in enumerate(zip(self.hashes, _hashes(files), strict=True)):
-            if then != now:
-                raise InvalidArgument(
-                    f"images[{index}]: {self.sources[index]} has changed since the run began"
-                )
-        return files
+    def read_files(self) -> dict[str, Any]:
+        """Read `images` and `mask`, and raise if they are no longer the ones that `digest` covers."""
+        files, mask = read_sources(self.sources), read_mask(self.mask)
+        for (field, now), given in zip(
+            _hashes(files, mask).items(), (*self.sources, self.mask), strict=False
+        ):
+            if self.hashes[field] != now:
+                raise InvalidArgument(f"{field}: {given} has changed since the run began")
+        return {"images": files, "mask": mask}
 
 
 def read_lines(
-    path: Path, defaults: Mapping[str, object], sources: Sequence[Path], with_metadata: bool
+    path: Path,
+    defaults: Mapping[str, object],
+    sources: Sequence[Path],
+    with_metadata: bool,
+    mask: Path | None = None,
 ) -> tuple[list[Line], dict[int, str]]:
     """Return the valid lines, and an error message for each other line by its number."""
     numbered = enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1)
@@ -57,9 +62,12 @@ def read_lines(
         try:
             inputs = _parse_object(text) if only_json or _OBJECT.match(text) else {"text_input": text}
             own = _locate(inputs.pop("images"), path.parent) if "images" in inputs else tuple(sources)
+            own_mask = _locate_mask(inputs.pop("mask"), path.parent) if "mask" in inputs else mask
             request = parse_request({**defaults, **inputs, "previews": None})  # nobody would see them
-            hashes = _hashes(read_sources(own))
-            lines.append(Line(number, request, own, hashes, _digest(request, hashes, with_metadata)))
+            hashes = _hashes(read_sources(own), read_mask(own_mask))
+            lines.append(
+                Line(number, request, own, hashes, _digest(request, hashes, with_metadata), own_mask)
+            )
         except InvalidArgument as error:
             errors[number] = str(error)
     return lines, errors
@@ -114,12 +122,23 @@ def _locate(given: object, folder: Path) -> tuple[str | Path, ...]:
     return tuple(folder / source if is_path(source, folder) else source for source in listed)
 
 
-def _hashes(sources: Sequence[bytes]) -> tuple[str, ...]:
-    files = (images.unwrap(data, f"images[{index}]") for index, data in enumerate(sources))
-    return tuple(hashlib.sha256(file).hexdigest() for file in files)
+def _locate_mask(given: object, folder: Path) -> str | Path:
+    if not isinstance(given, str):
+        raise InvalidArgument(f"mask is {quote(given)}: must be a path, base64 or a data: URL")
+    return _locate(given, folder)[0]
 
 
-def _digest(request: Request, hashes: Sequence[str], with_metadata: bool) -> str:
+def _hashes(sources: Sequence[bytes], mask: bytes | None) -> dict[str, str]:
+    files = {f"images[{index}]": data for index, data in enumerate(sources)}
+    if mask is not None:
+        files["mask"] = mask
+    return {field: hashlib.sha256(images.unwrap(data, field)).hexdigest() for field, data in files.items()}
+
+
+def _digest(request: Request, hashes: Mapping[str, str], with_metadata: bool) -> str:
     inputs = request.model_dump(mode="json", exclude=WITHOUT_EFFECT, exclude_defaults=True)
+    if "mask" in hashes:
+        inputs["mask"] = hashes["mask"]
+    sources = [value for field, value in hashes.items() if field != "mask"]
     marked = with_metadata and request.draws
-    return hashlib.sha256(json.dumps([inputs, hashes, marked], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([inputs, sources, marked], sort_keys=True).encode()).hexdigest()

@@ -26,7 +26,7 @@ def run_lines(
         while True:
             before = answers
             try:
-                result = client.generate(images=line.read_sources(), **inputs)
+                result = client.generate(**line.read_files(), **inputs)
             except Overloaded:
                 if answers == before:  # otherwise this batch's own lines fill the server, so try again
                     raise

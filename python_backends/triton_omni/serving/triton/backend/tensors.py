@@ -46,12 +46,12 @@ def read_payload(request: Any, settings: Settings, metrics: Metrics) -> RequestP
     """Check a request to a public model, and count it if it is refused."""
     arrived = time.monotonic()
     arrays = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
-    sources = arrays.pop("images", [])
+    sources, (mask,) = arrays.pop("images", []), arrays.pop("mask", [None])
     try:
         parameters = _parameters(request)
         call, earlier = _read_call(parameters, arrays) if CALL_PARAMETER in parameters else (CallInfo(), [])
         inputs = {name: _input(name, values) for name, values in arrays.items()}
-        payload = intake.make_payload(inputs, sources, settings, earlier)
+        payload = intake.make_payload(inputs, sources, settings, earlier, mask)
         inputs = payload.inputs
         if timeout_ms := _timeout_ms(parameters.get("timeout", request.timeout())):
             inputs = {**inputs, "timeout_ms": min(timeout_ms, inputs.get("timeout_ms") or timeout_ms)}
