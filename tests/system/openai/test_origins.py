@@ -1,4 +1,4 @@
-"""`--allowed-origin`, and the guards that stay as they are."""
+"""Which sites may call: with `--allowed-origin`, with a key, and behind a proxy."""
 
 import contextlib
 import functools
@@ -76,6 +76,27 @@ def test_a_similar_origin_is_refused(keyless_server, origin, method, headers):
 def test_an_allowed_origin_does_not_lift_the_guard_on_the_host(keyless_server):
     status, _, body = ask(keyless_server.openai_port, "GET", Origin=ORIGIN, Host="rebound.example")
     assert (status, json.loads(body)["error"]["code"]) == (403, "forbidden_host")
+
+
+def test_behind_a_proxy_the_key_alone_decides():
+    with routes_alone(api_key="k", allowed_origin=ORIGIN) as (port, _):
+        # What nginx sends with `proxy_set_header Host $host`, and what it sends by default.
+        for host in "box.example", f"127.0.0.1:{port}":
+            proxied = {"Host": host, "Origin": "http://box.example:8443"}
+            assert ask(port, "GET", **proxied, Authorization="Bearer k")[:2] == (200, None)
+            assert ask(port, "GET", **proxied, Authorization="Bearer wrong")[:2] == (401, None)
+            assert ask(port, "GET", **proxied)[:2] == (401, None)
+            assert ask(port, "OPTIONS", **proxied, **PREFLIGHT)[:2] == (401, None)
+
+
+def test_behind_a_proxy_a_server_without_a_key_asks_for_one():
+    with routes_alone() as (port, _):
+        for host, code in ("box.example", "forbidden_origin"), ("box.example:8443", "forbidden_host"):
+            status, _, body = ask(port, "GET", Host=host, Origin="http://box.example:8443")
+            error = json.loads(body)["error"]
+            assert (status, error["code"]) == (403, code)
+            assert "proxy" in error["message"]
+            assert "set --api-key" in error["message"]
 
 
 def test_origins_may_be_typed_as_people_copy_them():

@@ -62,23 +62,30 @@ class AccessControl:
         await app(scope, receive, send)
 
     def _check(self, headers: Headers) -> None:
+        # A browser never adds the key by itself, so it is proof enough, whatever a proxy did to Host.
+        if self._api_key is not None:
+            _check_key(headers, self._api_key)
+            return
+
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         # Any page may post a form to a loopback port, and the browser names that page in Origin.
         allowed = origin is None or origin.partition("://")[2] == host or origin in self._origins
         if not allowed and headers.get("sec-fetch-site") != "same-origin":  # A proxy may change Host.
-            advice = "other sites may not call, unless --allowed-origin names them"
-            raise ApiError(403, "forbidden_origin", f"Origin is {quote(origin)}: {advice}")
-
-        if self._api_key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if not hmac.compare_digest(key.strip().encode(), self._api_key.encode()) or (
-                scheme.lower() != "bearer"
-            ):
-                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-                raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
-        elif self._on_loopback and not _cannot_be_rebound(host):
-            advice = "use localhost or an IP address, or set --api-key to allow any name"
+            message = (
+                f"Origin is {quote(origin)}, but Host is {quote(host)}: other sites may not call, unless "
+                "--allowed-origin names them. Behind a proxy that changes Host, set --api-key"
+            )
+            raise ApiError(403, "forbidden_origin", message)
+        if self._on_loopback and not _cannot_be_rebound(host):
+            advice = "use localhost or an IP address, or set --api-key to allow any name, such as a proxy's"
             raise ApiError(403, "forbidden_host", f"Host is {quote(host)}: {advice}")
+
+
+def _check_key(headers: Headers, api_key: str) -> None:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if not hmac.compare_digest(key.strip().encode(), api_key.encode()) or scheme.lower() != "bearer":
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
 def _as_browsers_send(origin: str) -> str:

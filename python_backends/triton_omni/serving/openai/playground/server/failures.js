@@ -45,8 +45,9 @@ export function explain(error, turn) {
 }
 
 export const forbidden = ({ code }) =>
-  code === "forbidden_host"
-    ? "The server has no API key, so it refuses this address. Open the page at localhost or the server's IP address."
+  ["forbidden_host", "forbidden_origin"].includes(code)
+    ? "The server has no API key, so it refuses this address. Open the page at localhost or the server's IP address, " +
+      "with the server's own port. To use a proxy, start the server with --api-key."
     : "The server refuses requests from this address. Open the page at the server's own address.";
 
 function lessWork({ modality, settings }) {
