@@ -140,9 +140,9 @@ class ImageDecoder:
             with theirs:
                 worker = self._hand_over(context, file.field, [theirs.fileno(), shared.fileno()])
             reader = cleanup.enter_context(closing(_Reader(context, connection, file.field, worker)))
-            stored = reader.receive(Header).size
-            with self._room_for(reader, file.field, stored, wanted or stored):
-                fit = Fit(fitted(stored), fitted(Size(*reversed(stored))), is_mask)
+            header = reader.receive(Header)
+            with self._room_for(reader, file.field, header.stored, wanted or header.stored):
+                fit = Fit(fitted(header.shown), fitted(Size(*reversed(header.shown))), is_mask)
                 with suppress(ConnectionError):  # its last message says why
                     connection.send(msgspec.msgpack.encode(fit))
                 size = reader.receive(Done).upright

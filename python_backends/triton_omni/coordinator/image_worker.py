@@ -39,7 +39,8 @@ class Forked(Message, frozen=True):
 
 
 class Header(Message, frozen=True):
-    size: Size  # before any EXIF rotation
+    stored: Size
+    shown: Size  # after any crop, and before any EXIF rotation
 
 
 class Fit(Message, frozen=True):
@@ -71,8 +72,8 @@ class _Child:
         data = os.pread(self._file, os.fstat(self._file).st_size, 0)
         _allow_bytes(4 * len(data) + _WEBP_CANVASES * data.startswith(b"RIFF"))
         image = images.open_header(data, self._field)
-        stored = Size(*image.size)
-        self._send(Header(stored))
+        stored, shown = Size(*image.size), images.shown_size(image, self._field)
+        self._send(Header(stored, shown))
         fit = msgspec.msgpack.decode(self._connection.recv(MESSAGE_BYTES), type=Fit)
         pixels = min(stored.width * stored.height, images.LARGE_PIXELS)
         self._allow_seconds(pixels / _PIXELS_A_SECOND)
@@ -86,7 +87,7 @@ class _Child:
         turned = images.was_turned(image)
         fitted = resize(upright, fit.if_turned if turned else fit.as_stored)
         os.ftruncate(self._file, os.pwrite(self._file, fitted.tobytes(), 0))
-        self._send(Done(Size(*reversed(stored)) if turned else stored))
+        self._send(Done(Size(*reversed(shown)) if turned else shown))
 
     def _allow_seconds(self, more: float) -> None:
         self._allowed_s += more

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
 from triton_omni.api.errors import InvalidArgument, quote
-from triton_omni.api.images import colour, formats
+from triton_omni.api.images import avif_crop, colour, formats, jpeg_ending
 from triton_omni.api.request import ImageFormat
 
 # Editors write XMP and colour profiles beyond Pillow's megabyte. Its limit on all text together still holds.
@@ -93,21 +93,31 @@ def decode(image: Image.Image, field: str, longest_side: int = 0) -> Image.Image
 
     A large picture is shrunk, and less so if the caller needs a `longest_side` of thousands.
     """
-    load(image, field)
+    shown = load(image, field)
     profile = image.info.get("icc_profile") or colour.profile_from_codes(image, field)
-    return upright(_flatten(colour.to_srgb(_shrink(_to_8_bits(image), longest_side), profile)), image)
+    return upright(_flatten(colour.to_srgb(_shrink(_to_8_bits(shown), longest_side), profile)), image)
 
 
-def load(image: Image.Image, field: str) -> None:
+def load(image: Image.Image, field: str) -> Image.Image:
+    """Decode `image`, and return the part of it that is shown."""
+    box = avif_crop.read_box(image, field)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         _check_tiff(image, field)
     try:
         colour.read_codes(image)
+        _add_missing_end(image)
         image.load()
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidArgument(f"{field} is damaged: {quote(str(error))}") from None
+    return image.crop(box) if box else image
+
+
+def shown_size(image: Image.Image, field: str) -> Size:
+    """Return the size that `load` will give."""
+    left, top, right, bottom = avif_crop.read_box(image, field) or (0, 0, *image.size)
+    return Size(right - left, bottom - top)
 
 
 def upright(pixels: Image.Image, image: Image.Image) -> Image.Image:
@@ -152,6 +162,13 @@ def open_header(file: bytes, field: str) -> ImageFile.ImageFile:
         raise
     except Exception:
         raise InvalidArgument(f"{field} is damaged: its {name} header cannot be read") from None
+
+
+def _add_missing_end(image: Image.Image) -> None:
+    if isinstance(image, JpegImagePlugin.JpegImageFile) and image.fp and image.tile:
+        image.fp.seek(image.tile[0].offset)
+        if whole := jpeg_ending.completed(image.fp.read(), image):
+            vars(image)["load_read"] = io.BytesIO(whole).read  # `load` takes the file's bytes from this
 
 
 def _check_tiff(image: TiffImagePlugin.TiffImageFile, field: str) -> None:

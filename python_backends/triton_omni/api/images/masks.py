@@ -24,7 +24,7 @@ def decode(image: ImageFile.ImageFile, file: bytes, field: str) -> Image.Image:
     """Return the upright mask in one bit a pixel, which is set where it is marked. `image` is not loaded."""
     args = image.tile[0].args if image.tile else ""
     layout = str(args[0] if isinstance(args, tuple) else args)
-    images.load(image, field)
+    shown = images.load(image, field)
     if not image.has_transparency_data:
         raise InvalidArgument(f"{field} has no alpha channel: {_RULE}; black and white would be ambiguous")
     key = image.info.get("transparency") if image.mode != "P" else None
@@ -34,9 +34,9 @@ def decode(image: ImageFile.ImageFile, file: bytes, field: str) -> Image.Image:
         low.tile = [tile._replace(args=low_args) for tile in low.tile]
         images.load(low, field)
         high_key, low_key = (None, None) if key is None else np.divmod(key, 256)
-        marked = _clear(image, high_key) & _clear(low, low_key)
+        marked = _clear(shown, high_key) & _clear(low, low_key)
     else:
-        marked = _clear(image, key * _GREY_STEPS.get(layout, 1) if isinstance(key, int) else key)
+        marked = _clear(shown, key * _GREY_STEPS.get(layout, 1) if isinstance(key, int) else key)
     if not marked.any():
         raise InvalidArgument(f"{field} has no pixel to edit: {_RULE}")
     return images.upright(Image.fromarray(marked), image)

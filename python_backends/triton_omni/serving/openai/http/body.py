@@ -2,11 +2,14 @@
 
 import asyncio
 import codecs
+import io
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from triton_omni.api.errors import quote
@@ -18,6 +21,17 @@ _SPARE_BYTES = 1 << 16  # for keys, numbers and the form's boundaries
 _TEXT_COPIES = 16  # A request has a few text inputs, and JSON may escape one byte as six.
 _FORM_FIELDS = 256
 _JSON_IN_A_FORM = ("cfg_interval", "extra_params", "extra_body", "chat_template_kwargs", "lora")
+_PICTURES = ("image", "images", "url", "mask")
+
+
+class _FormParser(MultiPartParser):
+    def on_part_end(self) -> None:
+        """Keep the bytes of a picture without a file name, which Starlette would decode as text."""
+        part = self._current_part
+        if part.field_name.removesuffix("[]") in _PICTURES and not part.data.isascii():
+            self.items.append((part.field_name, UploadFile(io.BytesIO(part.data))))
+        else:
+            super().on_part_end()
 
 
 async def read_fields(request: Request, settings: Settings) -> dict[str, Any]:
@@ -57,7 +71,18 @@ async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
     values: dict[str, list[str | bytes]] = {}
     # This is generous, so that too many images get the error that names max_images.
     most = _FORM_FIELDS + settings.max_images
-    async with request.form(max_files=most, max_fields=most, max_part_size=largest_body(settings)) as form:
+    parser = _FormParser(
+        request.headers,
+        request.stream(),
+        max_files=most,
+        max_fields=most,
+        max_part_size=largest_body(settings),
+    )
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise HTTPException(400, error.message) from None
+    try:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")  # The SDKs write a list's name this way.
             if (outer := name.partition("[")[0]) in HARMLESS:
@@ -65,6 +90,8 @@ async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
             if outer != name:
                 raise invalid(outer, f"{quote(outer)} is nested: in a form, send it as one JSON string")
             values.setdefault(name, []).append(await value.read() if isinstance(value, UploadFile) else value)
+    finally:
+        await form.close()
 
     fields: dict[str, Any] = {name: items[0] if len(items) == 1 else items for name, items in values.items()}
     for name in _JSON_IN_A_FORM:
