@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from tests.support import small
 from tests.support.server import Server, free_ports
-from tests.support.workload import CHAT
+from tests.support.workload import CHAT, THINKING_EDIT
 from triton_omni import Client, InvalidArgument
 
 FORKING = """
@@ -33,11 +34,27 @@ def test_threads_refusals_and_health_share_a_channel(small_server, monkeypatch):
     client = Client(small_server.grpc)
     client.check_health()
     with pytest.raises(InvalidArgument):
-        client.generate("a cat", width=4096)
+        client.generate("a cat", kv_transfer_token="a b")
     with ThreadPoolExecutor(4) as threads:
         texts = set(threads.map(lambda _: client.generate(**CHAT).text, range(8)))
     assert (len(made), len(texts)) == (1, 1)
     assert pickle.loads(pickle.dumps(client)).generate(**CHAT).text in texts
+
+
+@pytest.mark.parametrize("port", ["http", "grpc"])
+def test_masks_and_logprobs_cross_both_ports(small_server, small_pipeline, port):
+    inputs = {
+        **THINKING_EDIT,
+        "mask": small.mask((64, 64), (0, 0, 9, 9)),
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    updates, expected = [], small_pipeline.generate(**inputs)
+    result = Client(getattr(small_server, port)).generate(**inputs, on_update=updates.append)
+    assert result.image_bytes == expected.image_bytes
+    assert (
+        [entry for each in updates for entry in each.logprobs] == result.logprobs == expected.logprobs != []
+    )
 
 
 def test_a_client_that_has_been_used_works_after_a_fork(small_server):

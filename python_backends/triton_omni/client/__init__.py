@@ -55,8 +55,8 @@ class Client:
         text_input: str,
         images: Source | Iterable[Source] | None = None,
         *,
-        mask: Source | None = None,
         on_update: Callable[[Update], object] | None = None,
+        mask: Source | None = None,
         **inputs: object,
     ) -> Result:
         """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""

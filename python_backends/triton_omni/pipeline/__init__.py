@@ -76,8 +76,8 @@ class Pipeline:
         text_input: str,
         images: Source | Iterable[Source] | None = None,
         *,
-        mask: Source | None = None,
         on_update: Callable[[Update], object] | None = None,
+        mask: Source | None = None,
         **inputs: object,
     ) -> Result:
         """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""

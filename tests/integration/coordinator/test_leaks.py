@@ -30,7 +30,7 @@ def test_requests_that_finish_fail_or_are_cancelled_leave_no_object(make_rig, tr
         wait_until(lambda: any("step" in getattr(event, "info", ()) for event in endless.events))
         rig.coordinator.abort(endless.id)
         assert isinstance(endless.ending(), Failed)
-        assert isinstance(rig.start({**workload.PICTURE, "width": 4096}).ending(), Failed)
+        assert isinstance(rig.start({**workload.PICTURE, "kv_transfer_token": "a b"}).ending(), Failed)
         for request in list(map(rig.start, requests)):
             request.result()
         join_transfers()

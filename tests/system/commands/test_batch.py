@@ -84,10 +84,15 @@ def test_json_lines_with_bad_ones_among_them(batch, small_pipeline, tmp_path):
     pillow_heif.from_pillow(small.noise_image()).save(source := tmp_path / "source.heic")
     edit = {"text_input": "../redder", "seed": 2, "return_latent": True, "output_format": "webp"}
     chat = {"text_input": "hello", "modality": "text", "max_tokens": 5}
-    rows = [{**edit, "images": ["source.heic"]}, {"text_input": "a", "width": 4096}, {"seed": 1}, chat]
+    rows = [
+        {**edit, "images": ["source.heic"]},
+        {"text_input": "a", "kv_transfer_token": "a b"},
+        {"seed": 1},
+        chat,
+    ]
     done = batch("\n".join(map(json.dumps, rows)), "--seed=1", "--cache-salt=hunter2")
     assert (done.exit_code, str(done.exception)) == (1, "2 of 4 lines failed")
-    assert "line 2: invalid_argument: width is 4096" in done.stderr
+    assert "line 2: invalid_argument: kv_transfer_token is 'a b'" in done.stderr
     assert "line 3: invalid_argument: text_input is required" in done.stderr
     out = tmp_path / "out"
     records = results(out)

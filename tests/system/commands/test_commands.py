@@ -140,7 +140,7 @@ def test_generate_passes_every_kind_of_flag_and_shows_progress(small_server, sma
         (["--image", __file__], "must be a PNG, JPEG or WebP"),
         (["-o", "/no/such/out.png"], "cannot write /no/such/out.png"),
         (["-o", "out.gif"], "end it in .png"),
-        (["--width", "4096"], "invalid_argument: width is 4096"),
+        (["--kv-transfer-token", "a b"], "invalid_argument: kv_transfer_token is 'a b'"),
     ],
 )
 def test_generate_refuses_in_one_line(small_server, flags, text):

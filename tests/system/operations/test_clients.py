@@ -39,8 +39,8 @@ def test_a_client_gets_what_it_gets_without_tls(protected, authority, server):
     result = pickle.loads(pickle.dumps(client)).generate(**THINKING_EDIT, on_update=events.append)
     assert result.image_bytes == server.client.generate(**THINKING_EDIT).image_bytes
     assert [update.step for update in events if update.event == "step"] == [1, 2]
-    with pytest.raises(InvalidArgument, match="width"):
-        client.generate("a cat", width=4096)
+    with pytest.raises(InvalidArgument, match="kv_transfer_token"):
+        client.generate("a cat", kv_transfer_token="a b")
 
 
 def test_the_commands_take_a_ca_file_and_headers(protected, authority, server, tmp_path):

@@ -58,7 +58,7 @@ def test_each_failure_is_counted_once_under_its_code(tight_server):
     def fail():
         for route in ("http", STREAMS[0]):
             Call(tight_server, route, {**CHAT, "max_tokens": 0}).error()  # refused before the coordinator
-            Call(tight_server, route, {**PICTURE, "width": 4096}).error()  # and by it
+            Call(tight_server, route, {**PICTURE, "kv_transfer_token": "a b"}).error()  # and by it
             Call(tight_server, route, {**LONG_CHAT, "timeout_ms": 50}).error()
 
     assert changes(tight_server, fail) == {

@@ -64,8 +64,12 @@ def test_memory_does_not_grow_over_a_thousand_calls_of_which_half_fail(small_ser
     """https://github.com/triton-inference-server/server/issues/7481"""
 
     def error_of(number):
-        # Only the coordinator knows that this width is too large, so a stream's failure crosses BLS.
-        inputs = {**PICTURE, "width": 4096} if number % 2 else {**CHAT, "text_input": "", "max_tokens": 1}
+        # Only the coordinator knows that this is not one token, so a stream's failure crosses BLS.
+        inputs = (
+            {**PICTURE, "kv_transfer_token": "a b"}
+            if number % 2
+            else {**CHAT, "text_input": "", "max_tokens": 1}
+        )
         return type(Call(small_server, ROUTES[number // 2 % 4], inputs).error())
 
     baseline = footprint.shm_use(small_server)

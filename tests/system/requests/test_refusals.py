@@ -28,9 +28,8 @@ def history(*content, role="user", **extra):
 WRONG = [
     ({"modality": "video"}, "modality is 'video': must be 'image', 'text' or 'interleaved'"),
     ({"seed": -2}, "seed is -2"),
-    ({"width": 40}, "width is 40: must be a multiple of 16"),
     ({"width": 0}, "width is 0"),
-    ({"height": 80}, "height is 80: must be a multiple of 16, at most 64"),
+    ({"height": 4097}, "height is 4097: must be less than or equal to 4096"),
     ({"num_inference_steps": 1}, "num_inference_steps is 1"),
     ({"num_inference_steps": 1001}, "num_inference_steps is 1001 steps: the limit, max_steps, is 1000"),
     ({"modality": "text", "timestep_shift": 0.0}, "timestep_shift is 0.0: must be greater than 0"),

@@ -13,7 +13,7 @@ from triton_omni.settings import Settings
     [
         ({"text_input": None}, [], "prompt"),
         ({"text_input": "x" * (2 << 20)}, [], "prompt"),
-        ({"width": 17}, [], "width"),
+        ({"width": 15}, [], "width"),
         ({"stop": ["fine", ""]}, [], "stop[1]"),
         ({"cfg_interval": [1, 0]}, [], "cfg_interval"),
         ({"messages": "{"}, [], "messages"),

@@ -78,10 +78,9 @@ def ask_for_model(client: Client, requests: Iterable[Request]) -> ModelIdentity:
 
 def _ask_for_adapter(client: Client, name: str) -> str | None:
     """Return the adapter's digest, or None if the server lacks it. Its lines then fail one by one."""
-    for side in 16, None:  # a deeper VAE than BAGEL's cannot draw so small
-        with suppress(InvalidArgument):
-            result = client.generate("a", lora=name, width=side, height=side, num_inference_steps=2)
-            return str(result.info["lora"]["digest"])
+    with suppress(InvalidArgument):
+        result = client.generate("a", lora=name, width=16, height=16, num_inference_steps=2)
+        return str(result.info["lora"]["digest"])
     return None
 
 
