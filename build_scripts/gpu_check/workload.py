@@ -103,5 +103,5 @@ class Workload:
         return model.generate(text, width=side, height=side, num_inference_steps=steps, **inputs)
 
     def ask(self, model: Model, text: str = "", **inputs: Any) -> Result:
-        inputs = {"max_tokens": self.tokens, **inputs}
-        return model.generate(text or self.prompt(), modality="text", ignore_eos=True, **inputs)
+        inputs = {"max_tokens": self.tokens, "ignore_eos": True, **inputs}
+        return model.generate(text or self.prompt(), modality="text", **inputs)

@@ -90,7 +90,8 @@ def test_tokens_that_depend_on_their_batch_fail_neighbours(workload, monkeypatch
         Workload, "start", lambda workload, kernels: start(workload)
     )  # plain ones are quicker
     names = failed(neighbours.compare(replace(workload, clients=4, tokens=300)))
-    assert names == ["An answer, beside 3 chats", "A sampled answer, beside 3 chats"]
+    kinds = "An answer", "A sampled answer", "A penalised, constrained answer"
+    assert names == [f"{kind}, beside 3 chats" for kind in kinds]
 
 
 def test_a_gpu_that_captures_nothing_fails_graphs_and_the_padding_gets_its_price(workload, monkeypatch):

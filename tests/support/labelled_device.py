@@ -1,5 +1,7 @@
 """In place of the AR engine's device: a slot holds its job's id and its number, and reads check both."""
 
+from collections import Counter
+
 from triton_omni.ar.pytorch.messages import DropSwapped, Install, Step, StepDone, SwapIn, SwapOut
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS
 from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
@@ -9,10 +11,11 @@ DeviceWork = Step | Install | SwapOut | SwapIn | DropSwapped
 
 
 class LabelledDevice:
-    """A job's n-th token is n, so a stop id says when the trigger comes."""
+    """A job's n-th token is n, so a stop id says when the trigger comes. A grammar's masks may be late."""
 
     def __init__(self, jobs):
         self.jobs, self.kv, self.pending, self.swapped = jobs, {}, {}, {}
+        self.draws, self.masks_are_late = Counter(), False
 
     @property
     def swapped_blocks(self):
@@ -26,7 +29,8 @@ class LabelledDevice:
         match work:
             case Step():
                 tokens = [self._run_chunk(chunk) for chunk in work.chunks]
-                return StepDone(work.id, [token for token in tokens if token is not None])
+                unmasked = frozenset(chunk.job_id for chunk in work.chunks if self._misses_its_mask(chunk))
+                return StepDone(work.id, [token for token in tokens if token is not None], {}, unmasked)
             case Install():
                 self._write(work.job_id, work.blocks, range(slot_count(self.jobs[work.job_id].prefix)))
             case SwapOut():
@@ -41,6 +45,13 @@ class LabelledDevice:
             case DropSwapped():
                 del self.swapped[work.job_id]
         return None
+
+    def _misses_its_mask(self, chunk):
+        if not (chunk.draw and chunk.draw.params.grammar):
+            return False
+        missed = self.masks_are_late or chunk.draw.number != self.draws[chunk.job_id]
+        self.draws[chunk.job_id] += not missed
+        return missed
 
     def _run_chunk(self, chunk):
         job_id, end = chunk.job_id, chunk.first_slot + chunk.tokens

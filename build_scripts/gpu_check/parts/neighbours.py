@@ -14,6 +14,8 @@ from triton_omni.ar.pytorch import engine, padded_runner
 from triton_omni.tools.bench.target import at_once, seconds
 
 _SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
+_PENALISED: dict[str, Any] = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "min_p": 0.05}
+_CONSTRAINED: dict[str, Any] = {"structured_outputs": {"regex": "[a-z ]{9999}"}, "ignore_eos": False}
 _MOST_FOR_PADDING = 1.03
 
 Request = Callable[[], Result]
@@ -32,6 +34,7 @@ def compare(workload: Workload) -> Iterator[Row]:
             "An edit": partial(draw, text, images=[workload.picture(side)]),
             "An answer": partial(ask, text),
             "A sampled answer": partial(ask, text, **_SAMPLED),
+            "A penalised, constrained answer": partial(ask, text, **_SAMPLED, **_PENALISED, **_CONSTRAINED),
         }
         chats = [partial(ask, **({} if n % 2 else _SAMPLED)) for n in range(workload.clients - 1)]
         companies: dict[str, Sequence[Request]] = {

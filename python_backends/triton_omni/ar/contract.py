@@ -10,9 +10,12 @@ TRANSFER_TIMEOUT_S = 30  # for one load or save of KV
 
 def why_unrunnable(job: TextJob, vocabulary: int) -> str | None:
     """Say why a job cannot run, if so. Call this first, as a bad job in a step would fail the others."""
-    known = job.ids and min(job.ids) >= 0 and max(job.ids) < vocabulary
-    if not known or (job.decoding and job.decoding.max_tokens < 1):
+    params = job.decoding or SamplingParams(max_tokens=1)
+    ids = (*job.ids, *params.prompt_ids, *params.earlier_ids, *(id for id, _ in params.logit_bias))
+    if not job.ids or min(ids) < 0 or max(ids) >= vocabulary or params.max_tokens < 1:
         return "a job needs ids that the model has, and max_tokens > 0"
+    if not (0 <= params.min_p <= 1 and params.repetition_penalty > 0 and (params.top_logprobs or 0) >= 0):
+        return "a job needs min_p from 0 to 1, repetition_penalty > 0, and top_logprobs >= 0"
     return None
 
 

@@ -7,9 +7,32 @@ import torch
 from torch import Tensor
 
 from triton_omni.ar.contract import Draw
+from triton_omni.ar.processor import LogitsProcessor
 from triton_omni.device.copies import upload
+from triton_omni.jobs.messages import SamplingParams
 
 SAMPLED_ROWS = 16  # a GPU samples so few rows at a time, as each of them sorts the whole vocabulary
+_GREEDY = Draw(SamplingParams(1), 0)
+
+
+def sample_step(
+    logits: Tensor,
+    draws: Sequence[Draw],
+    processors: Sequence[LogitsProcessor | None],
+    at_a_time: int | None = None,
+) -> Tensor:
+    """Sample rows as `sample_rows` does. Those with a processor go apart, as it computes in float32."""
+    plain = [_GREEDY if processor else draw for draw, processor in zip(draws, processors, strict=True)]
+    tokens, size = sample_rows(logits, plain, at_a_time), at_a_time or 1
+    apart = [(row, processor) for row, processor in enumerate(processors) if processor]
+    for group in (apart[start : start + size] for start in range(0, len(apart), size)):
+        rows = [processor.process(logits[row]) for row, processor in group]
+        padded = torch.stack(rows + rows[-1:] * (size - len(rows)))
+        picked = sample_rows(padded, [draws[row] for row, _ in group], at_a_time)
+        for (row, processor), token in zip(group, picked.split(1), strict=False):
+            tokens[row : row + 1] = token
+            processor.record(token)
+    return tokens
 
 
 def sample_rows(logits: Tensor, draws: Sequence[Draw], at_a_time: int | None = None) -> Tensor:

@@ -11,6 +11,8 @@ from triton_omni.api.errors import SetupError
 from triton_omni.ar.pytorch.engine import PyTorchEngine
 from triton_omni.ar.trtllm.start import start_engine
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.grammar import Grammars
+from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.layers.kernels import Kernels
 from triton_omni.bagel.layers.selection import choose_kernels
 from triton_omni.bagel.loading.loader import check_weights, choose_device, load
@@ -53,14 +55,15 @@ class StageFactory:
     def ar(self) -> Worker[TextJob]:
         device = choose_device(self.settings.ar_device or self.settings.device)
         configure_allocator(self.settings, "ar", device)
+        vocabulary = Grammars(Tokenizer(self.checkpoint)).vocabulary
         if self.settings.ar_engine == "trtllm":
             self._has_trtllm = True
             export = partial(cached_text_model, self.checkpoint, self.settings.dtype)
             config = self.checkpoint.config.transformer
-            return start_engine(export, config, device, self.spans, self.settings, self._metrics)
+            return start_engine(export, config, vocabulary, device, self.spans, self.settings, self._metrics)
         quantize, kernels = self.settings.quantize, _kernels(self.checkpoint, self.settings, device)
         self._text_model = load(TextModel, self.checkpoint, device, self._dtype, quantize, kernels=kernels)
-        return PyTorchEngine(self._text_model, self.spans, self.settings, self._metrics)
+        return PyTorchEngine(self._text_model, vocabulary, self.spans, self.settings, self._metrics)
 
     def dit(self, replica: int = 0, folder: Path | None = None) -> DitStage:
         """Build the DiT stage, after `ar` if they share weights. Ranks put their rendezvous in `folder`."""

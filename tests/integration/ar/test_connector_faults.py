@@ -88,7 +88,7 @@ def test_the_job_waits_for_a_receipt_that_comes_after_the_last_response(bench):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(TrtllmKvPool, "write"), (TrtllmKvPool, "read"), (handoff, "sample_rows")]
+    ("owner", "name"), [(TrtllmKvPool, "write"), (TrtllmKvPool, "read"), (handoff, "sample_step")]
 )
 def test_our_exception_fails_one_job_and_never_reaches_the_executor(bench, monkeypatch, owner, name):
     with monkeypatch.context() as patch:

@@ -102,12 +102,12 @@ def test_only_a_second_stop_token_is_a_stop_word(bench, monkeypatch, stop_ids, e
 def test_a_steps_rows_are_sampled_together_and_each_as_if_alone(bench, monkeypatch):
     decodings = [sampled(2, seed=1), SamplingParams(4), sampled(4, seed=2), sampled(3, seed=3)]
     alone = [bench.finish(IDS, decoding).tokens for decoding in decodings]
-    sample_rows, gate = spy(monkeypatch, handoff, "sample_rows"), hold_the_executor(bench)
+    sample_step, gate = spy(monkeypatch, handoff, "sample_step"), hold_the_executor(bench)
     together = [bench.start(IDS, decoding) for decoding in decodings]
     wait_for_arrivals(bench, 4)
     gate.open()
     assert [job.ending() and job.tokens for job in together] == alone
-    assert [len(call.args[0]) for call in sample_rows.call_args_list] == [3, 3, 2, 1]
+    assert [len(call.args[0]) for call in sample_step.call_args_list] == [3, 3, 2, 1]
 
 
 class Device:

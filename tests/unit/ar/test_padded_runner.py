@@ -9,12 +9,13 @@ import torch
 
 from tests.support import stepping
 from tests.support.taping import Taping
+from triton_omni.ar.processor import LogitsProcessor
 from triton_omni.ar.pytorch.padded_runner import BATCH_ROWS, PaddedRunner, choose_rows
 from triton_omni.ar.pytorch.runner import Runner
-from triton_omni.ar.sampling import sample_rows
+from triton_omni.ar.sampling import sample_rows, sample_step
 from triton_omni.bagel.layers.kernels import PLAIN
 from triton_omni.device.graphs import eagerly
-from triton_omni.jobs.messages import SamplingParams
+from triton_omni.jobs.messages import Logprobs, SamplingParams
 
 # A stand-in for the fused kernel, which a tape cannot record.
 PAGED = replace(PLAIN, paged_attention=partial(PLAIN.paged_attention))
@@ -100,6 +101,28 @@ def test_sampling_in_fixed_groups_picks_the_same_tokens(at_a_time):
     draws = [(SamplingParams(1, temperature=row % 3, top_p=0.9, seed=row), row) for row in range(10)]
     expected = sample_rows(logits, draws).tolist()
     assert sample_rows(logits, draws, at_a_time).tolist() == expected != logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("at_a_time", [4, 16])
+def test_so_do_rows_that_have_a_processor(at_a_time):
+    logits = torch.randn(12, 50, generator=torch.Generator().manual_seed(0)).bfloat16()
+    options = [{}, {"top_logprobs": 3}, {"logit_bias": ((7, 2.0),), "top_logprobs": 0}, {"min_p": 0.5}]
+    draws = [(SamplingParams(1, temperature=row % 3, seed=row, **options[row % 4]), 0) for row in range(10)]
+
+    def outcome(at_a_time):
+        processors = [LogitsProcessor.of(params, None) for params, _ in draws]
+        tokens = sample_step(logits, draws, processors, at_a_time).tolist()
+        return tokens, [processor.latest.logprobs() for processor in processors if processor]
+
+    assert outcome(at_a_time) == outcome(None)
+    assert outcome(None)[0] != sample_rows(logits, draws).tolist()
+
+
+def test_a_logprob_is_at_least_minus_9999():
+    params = SamplingParams(1, top_logprobs=2, repetition_penalty=1e-9, prompt_ids=(1,))
+    processor = LogitsProcessor(params, None)
+    sample_step(torch.tensor([[20_000.0, 1.0]]), [(params, 0)], [processor])
+    assert processor.latest.logprobs() == (Logprobs(-9999, ((0, 0), (1, -9999))),)
 
 
 @both_kernels

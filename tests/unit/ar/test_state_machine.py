@@ -17,7 +17,17 @@ from hypothesis.stateful import (
 from tests.support.labelled_device import DeviceWork, LabelledDevice
 from triton_omni.api.errors import Cancelled, Overloaded, StageFailed
 from triton_omni.ar.pytorch.blocks import BlockPool
-from triton_omni.ar.pytorch.messages import Abort, Load, Save, Stale, Step, SwapIn, SwapOut, TransferDone
+from triton_omni.ar.pytorch.messages import (
+    Abort,
+    Load,
+    MaskDone,
+    Save,
+    Stale,
+    Step,
+    SwapIn,
+    SwapOut,
+    TransferDone,
+)
 from triton_omni.ar.pytorch.scheduler import Scheduler
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS
 from triton_omni.coordinator.admission import Admission
@@ -34,9 +44,14 @@ TREES = [  # each branch's spans, by the numbers that they get
     {"gen": [0, 1], "cfg_text": [0, 2], "cfg_img": [3]},
 ]
 # The device's n-th token is n, so a stop id says when the trigger comes.
-DECODINGS = st.none() | st.builds(SamplingParams, st.integers(1, 5), st.tuples(st.integers(0, 5)))
+GRAMMARS = st.sampled_from(["", "any"])
+DECODINGS = st.none() | st.builds(
+    SamplingParams, st.integers(1, 5), st.tuples(st.integers(0, 5)), grammar=GRAMMARS
+)
 # Two of these jobs can outgrow the pool.
-LONG_DECODINGS = st.builds(SamplingParams, st.sampled_from([40, 60]), st.tuples(st.integers(15, 60)))
+LONG_DECODINGS = st.builds(
+    SamplingParams, st.sampled_from([40, 60]), st.tuples(st.integers(15, 60)), grammar=GRAMMARS
+)
 PICK = st.integers(0, 7)
 
 
@@ -66,6 +81,7 @@ class Handoff(RuleBasedStateMachine):
         self.endings, self.tokens, self.transfer_ids = Counter(), {}, set()
         self.device, self.copies, self.completions, self.delivered = deque(), [], [], []
         self.labels, self.turn = LabelledDevice(self.jobs), Counter()  # steps since entering the pool
+        self.masks = []  # the jobs whose mask will be reported
         self.inputs, self.stale, self.disturbed, self.lost = [], 0, False, False
 
     # What can happen
@@ -90,11 +106,18 @@ class Handoff(RuleBasedStateMachine):
         self.advance()
 
     @precondition(lambda self: self.device)
-    @rule()
-    def compute(self):
+    @rule(masks_are_late=st.booleans())
+    def compute(self, masks_are_late=False):
+        self.labels.masks_are_late = masks_are_late
         if done := self.labels.run(self.device.popleft()):
             self.completions.append(done)
         assert self.labels.swapped_blocks <= 2 * self.pool_blocks
+
+    @precondition(lambda self: self.masks)
+    @rule(pick=PICK)
+    def finish_a_mask(self, pick):
+        self.inputs.append(MaskDone(self.masks.pop(pick % len(self.masks))))
+        self.advance()
 
     @precondition(lambda self: self.copies)
     @rule(pick=PICK, fails=st.sampled_from([False, False, False, True]))
@@ -113,17 +136,24 @@ class Handoff(RuleBasedStateMachine):
     @precondition(lambda self: self.completions)
     @rule(pick=PICK)
     def deliver(self, pick):
-        self.delivered.append(self.completions.pop(pick % len(self.completions)))
+        place = pick % len(self.completions)
+        if any(getattr(each, "unmasked", ()) for each in self.completions):
+            place = 0  # the engine reports steps in order, and then the masks that they missed
+        self.delivered.append(done := self.completions.pop(place))
+        self.masks += sorted(getattr(done, "unmasked", ()))
+        self.seen["unmasked"] += bool(getattr(done, "unmasked", ()))
         self.inputs.append(self.delivered[-1])
         self.advance()
 
-    @precondition(lambda self: self.device or self.copies or self.completions)
+    @precondition(lambda self: self.device or self.copies or self.completions or self.masks)
     @rule(rounds=st.integers(1, 4))
     def work_promptly(self, rounds):
         """Without it, few runs would get as far as a tree's later spans."""
         for _ in range(rounds):
             if self.completions:
                 self.deliver(0)
+            if self.masks:
+                self.finish_a_mask(0)
             if self.copies:
                 self.copy(0, fails=False)
             if self.device:
@@ -189,7 +219,7 @@ class Handoff(RuleBasedStateMachine):
     # The device, and the coordinator's part
 
     def finish_all_work(self):
-        while self.device or self.copies or self.completions:
+        while self.device or self.copies or self.completions or self.masks:
             self.work_promptly(1)
 
     def advance(self):
@@ -255,6 +285,7 @@ class Handoff(RuleBasedStateMachine):
                 assert job.id not in self.jobs
                 self.jobs[job.id], self.tokens[job.id], request.running[job.id] = job, (), span
                 self.inputs.append(job)
+                self.masks += [job.id] * bool(job.decoding and job.decoding.grammar)
             branches = request.tree.join(request.branches)
             assert (branches is None) == bool(request.running)
             if branches:
@@ -291,17 +322,19 @@ class Crowded(Handoff):
     @precondition(lambda self: self.device and len(self.requests) > 1)
     @rule(aborts=st.booleans())
     def work_until_a_swap_is_queued(self, aborts):
-        while self.device or self.copies or self.completions:
+        while self.device or self.copies or self.completions or self.masks:
             if swaps := [work for work in self.device if isinstance(work, SwapOut)]:
                 if aborts and (name := self.jobs[swaps[0].job_id].request_id) in self.requests:
                     self.abort(list(self.requests).index(name))
                 return
             if self.completions:
                 self.deliver(0)
+            elif self.masks:
+                self.finish_a_mask(0)
             elif self.copies:
                 self.copy(0, fails=False)
             else:
-                self.compute()
+                self.compute(masks_are_late=len(self.delivered) % 5 == 0)
 
 
 def test_every_request_ends_once_and_nothing_stays_held():
@@ -310,4 +343,5 @@ def test_every_request_ends_once_and_nothing_stays_held():
 
 def test_so_it_does_when_jobs_grow_and_are_swapped():
     run_state_machine_as_test(Crowded, settings=settings(max_examples=150, stateful_step_count=50))
-    assert min(Crowded.seen[kind] for kind in ("SwapOut", "SwapIn", "DropSwapped")) >= 10, Crowded.seen
+    kinds = "SwapOut", "SwapIn", "DropSwapped", "unmasked"
+    assert min(Crowded.seen[kind] for kind in kinds) >= 10, Crowded.seen

@@ -4,13 +4,15 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from triton_omni.api.errors import Cancelled, RequestError, StageFailed, blame
 from triton_omni.ar.contract import Draw, why_unrunnable
+from triton_omni.ar.processor import Choice, LogitsProcessor
 from triton_omni.ar.pytorch.blocks import BlockPool
 from triton_omni.ar.pytorch.messages import (
     Abort,
@@ -19,6 +21,7 @@ from triton_omni.ar.pytorch.messages import (
     Input,
     Install,
     Load,
+    MaskDone,
     Save,
     ScheduledChunk,
     Stale,
@@ -54,9 +57,16 @@ _TICK_S = 0.25  # how late an expiry can be noticed
 
 
 class PyTorchEngine:
-    def __init__(self, model: TextModel, spans: SpanStore, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        vocabulary: LLTokenizer,
+        spans: SpanStore,
+        settings: Settings,
+        metrics: Metrics,
+    ) -> None:
         config, weight = model.config.transformer, model.embed_tokens.weight
-        self._spans, self._metrics = spans, metrics
+        self._vocabulary, self._spans, self._metrics = vocabulary, spans, metrics
         self._blocks = BlockPool(blocks_for(settings.pool_tokens(config.context)))
         self._pool = KvPool(config, self._blocks.size, weight.device, weight.dtype)
         self._swapped: dict[str, Swapped] = {}  # only the runner's thread touches it
@@ -96,7 +106,11 @@ class PyTorchEngine:
             emit(Failed.of(job.id, StageFailed(f"ar: {reason}")))
             return
         self._emitters[job.id] = emit
+        if processor := LogitsProcessor.of(job.decoding, self._vocabulary):
+            self._runner.processors[job.id] = processor
         self._inbox.put(job)
+        if processor and processor.mask:
+            self._report_mask(job.id, processor.mask)
 
     def abort(self, job_id: str) -> None:
         self._inbox.put(Abort(job_id, Cancelled("the job was aborted")))
@@ -161,6 +175,7 @@ class PyTorchEngine:
     def _end(self, ending: Finished | Failed) -> None:
         if ended := self._ended.pop(ending.job_id, None):
             ended.set()
+        self._runner.processors.pop(ending.job_id, None)
         self._emitters.pop(ending.job_id)(ending)
 
     def _copy_in_order(self, job_id: str, copy: Callable[[], None], name: str = "ar") -> None:
@@ -182,13 +197,40 @@ class PyTorchEngine:
     def _run(self, step: Step) -> None:
         """Queue a step. Another thread waits for its tokens, so that this one can queue the next step."""
         tokens = _attempt(lambda: self._runner.run(step))
-        self._results.submit(self._report, step.id, tokens)
+        choices, missed = {}, {}
+        for chunk in step.chunks:
+            if chunk.draw and (processor := self._runner.processors.get(chunk.job_id)):
+                if processor.latest and processor.latest.number == chunk.draw.number:
+                    choices[chunk.job_id] = processor.latest
+                elif processor.mask:
+                    missed[chunk.job_id] = processor.mask
+        self._results.submit(self._report, step.id, tokens, choices, missed)
 
-    def _report(self, step_id: int, tokens: Download | RequestError) -> None:
-        result = tokens if isinstance(tokens, RequestError) else _attempt(lambda: tokens.wait().tolist())
-        if isinstance(result, RequestError):
+    def _report(
+        self,
+        step_id: int,
+        tokens: Download | RequestError,
+        choices: dict[str, Choice],
+        missed: dict[str, Future[bytes]],
+    ) -> None:
+        def read(tokens: Download) -> StepDone:
+            logprobs = {job_id: choice.logprobs() for job_id, choice in choices.items()}
+            return StepDone(step_id, tokens.wait().tolist(), logprobs, frozenset(missed))
+
+        done = tokens if isinstance(tokens, RequestError) else _attempt(lambda: read(tokens))
+        if isinstance(done, RequestError):
             report_if_broken(self._pool.kv.device)
-        self._inbox.put(StepDone(step_id, result))
+            done = StepDone(step_id, done)
+        self._inbox.put(done)
+        for job_id, mask in missed.items():
+            self._report_mask(job_id, mask)
+
+    def _report_mask(self, job_id: str, mask: Future[bytes]) -> None:
+        def report(mask: Future[bytes]) -> None:
+            result = _attempt(mask.result)
+            self._inbox.put(MaskDone(job_id, result if isinstance(result, RequestError) else None))
+
+        mask.add_done_callback(report)
 
     def _save(self, save: Save) -> Ticket:
         # Its slots are confirmed, and a step is reported only once the device has finished it.

@@ -1,11 +1,11 @@
 """The scheduler's inputs, and the decisions that it returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from triton_omni.api.errors import RequestError
 from triton_omni.ar.contract import Draw
-from triton_omni.jobs.messages import Failed, Finished, TextJob, Tokens
+from triton_omni.jobs.messages import Failed, Finished, Logprobs, TextJob, Tokens
 from triton_omni.jobs.ticket import Prefix
 from triton_omni.kv.store import Direction
 
@@ -20,6 +20,16 @@ class Abort:
 class StepDone:
     step_id: int
     result: list[int] | RequestError  # a token for each chunk that samples
+    logprobs: dict[str, tuple[Logprobs, ...]] = field(default_factory=dict)  # by job
+    unmasked: frozenset[str] = frozenset()  # the jobs whose mask was not ready, so that their token is void
+
+
+@dataclass(frozen=True)
+class MaskDone:
+    """A job's first mask, or one that a step has reported as not ready, is there or has failed."""
+
+    job_id: str
+    error: RequestError | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +124,6 @@ class TimedOut:
     direction: Direction
 
 
-Input = TextJob | Abort | StepDone | TransferDone
+Input = TextJob | Abort | StepDone | MaskDone | TransferDone
 Swap = SwapOut | SwapIn | DropSwapped
 Decision = Step | Load | Install | Swap | Save | Stale | TimedOut | Tokens | Finished | Failed

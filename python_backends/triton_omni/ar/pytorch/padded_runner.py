@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from triton_omni.ar.contract import Draw
+from triton_omni.ar.processor import LogitsProcessor
 from triton_omni.ar.pytorch.attention import PaddedSeparateRows
 from triton_omni.ar.pytorch.messages import ScheduledChunk
 from triton_omni.ar.pytorch.pool import KvPool
 from triton_omni.ar.pytorch.runner import Runner, run_rows, token_facts
-from triton_omni.ar.sampling import SAMPLED_ROWS, sample_rows
+from triton_omni.ar.sampling import SAMPLED_ROWS, sample_step
 from triton_omni.bagel.layers.cache import PagedRows, PageTable
 from triton_omni.bagel.linear import Linear
 from triton_omni.bagel.model.models import TextModel
@@ -60,12 +61,14 @@ class PaddedRunner(Runner):
         attention = PaddedSeparateRows(self._pool, chunks, written)
         return run_rows(self._model, self._pool, ids, positions, attention)
 
-    def _sample(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def _sample(
+        self, rows: Tensor, draws: Sequence[Draw], processors: Sequence[LogitsProcessor | None]
+    ) -> Tensor:
         padded, tokens = functional.pad(rows, (0, 0, 0, -len(rows) % self._rows)), []
         for start in range(0, len(rows), self._rows):
             batch = slice(start, start + self._rows)
             logits = self._model.lm_head(padded[batch], separate_rows=True)
-            tokens.append(sample_rows(logits, draws[batch], SAMPLED_ROWS))
+            tokens.append(sample_step(logits, draws[batch], processors[batch], SAMPLED_ROWS))
         return torch.cat(tokens)[: len(rows)]
 
     def _make_table(self, chunks: Sequence[ScheduledChunk], blocks: int) -> Tensor:

@@ -1,15 +1,17 @@
-"""Queues one step on the device without waiting for it. Between steps, only the pool holds a job's state."""
+"""Queues one step on the device without waiting for it. The pool and `processors` hold a job's state."""
 
+import time
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from triton_omni.ar.contract import Draw
+from triton_omni.ar.processor import LogitsProcessor
 from triton_omni.ar.pytorch.attention import Chunk, SeparateRows
 from triton_omni.ar.pytorch.messages import ScheduledChunk, Step
 from triton_omni.ar.pytorch.pool import KvPool, row_of
-from triton_omni.ar.sampling import sample_rows
+from triton_omni.ar.sampling import sample_step
 from triton_omni.bagel.layers.cache import PagedRows
 from triton_omni.bagel.layers.kernels import RotaryEmbedding
 from triton_omni.bagel.model.models import TextModel
@@ -17,6 +19,7 @@ from triton_omni.bagel.model.transformer import TokenGroup, run_layers
 from triton_omni.device.copies import Download, upload
 
 _PENDING = -1  # in place of an id: the token that the job sampled last
+_MASK_WAIT_S = 0.005  # a step waits so long for its masks, which is about a GPU's forward pass
 
 
 class Runner:
@@ -24,6 +27,7 @@ class Runner:
 
     def __init__(self, model: TextModel, pool: KvPool) -> None:
         self._model, self._pool, self._device = model, pool, pool.kv.device
+        self.processors: dict[str, LogitsProcessor] = {}  # of the open jobs that have one
 
     @torch.no_grad()
     def run(self, step: Step) -> Download:
@@ -39,7 +43,7 @@ class Runner:
         if not sampling:
             return Download(self._pool.pending[:0])
         rows = torch.stack([last_hidden[chunk.job_id] for chunk, _ in sampling])
-        tokens = self._sample(rows, [draw for _, draw in sampling])
+        tokens = self._sample(rows, [draw for _, draw in sampling], self._ready_processors(sampling))
         following = [row_of(chunk.blocks, chunk.first_slot + chunk.tokens) for chunk, _ in sampling]
         self._pool.pending.index_copy_(0, upload(torch.tensor(following), self._device), tokens)
         return Download(tokens)
@@ -56,8 +60,21 @@ class Runner:
         attention = SeparateRows(self._pool, chunks, written)
         return run_rows(self._model, self._pool, ids, positions, attention).unbind()
 
-    def _sample(self, rows: Tensor, draws: Sequence[Draw]) -> Tensor:
-        return sample_rows(self._model.lm_head(rows, separate_rows=True), draws)
+    def _ready_processors(
+        self, sampling: Sequence[tuple[ScheduledChunk, Draw]]
+    ) -> list[LogitsProcessor | None]:
+        """Leave out a processor whose mask is late. Its job gets a token that must not be used."""
+        processors = [(self.processors.get(chunk.job_id), draw.number) for chunk, draw in sampling]
+        for processor, _ in processors:
+            if processor:
+                processor.await_token()
+        until = time.monotonic() + _MASK_WAIT_S
+        return [each if each and each.is_ready(number, until) else None for each, number in processors]
+
+    def _sample(
+        self, rows: Tensor, draws: Sequence[Draw], processors: Sequence[LogitsProcessor | None]
+    ) -> Tensor:
+        return sample_step(self._model.lm_head(rows, separate_rows=True), draws, processors)
 
 
 def run_rows(

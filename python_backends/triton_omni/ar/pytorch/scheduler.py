@@ -19,6 +19,7 @@ from triton_omni.ar.pytorch.messages import (
     Input,
     Install,
     Load,
+    MaskDone,
     Save,
     ScheduledChunk,
     Stale,
@@ -31,7 +32,7 @@ from triton_omni.ar.pytorch.messages import (
 )
 from triton_omni.ar.pytorch.preemption import Overcommit, choose_victims, pause_steps
 from triton_omni.ar.pytorch.sequence import CHUNK_TOKENS, TURN_STEPS, Phase, Sequence
-from triton_omni.jobs.messages import Failed, Finished, TextJob, Tokens
+from triton_omni.jobs.messages import Failed, Finished, Logprobs, TextJob, Tokens
 from triton_omni.jobs.ticket import Ticket
 
 _LOAD_ATTEMPTS = 3
@@ -41,7 +42,7 @@ _LOAD_ATTEMPTS = 3
 class _Launched:
     step: Step
     expires_at: float
-    result: list[int] | RequestError | None = None
+    done: StepDone | None = None
 
 
 class Scheduler:
@@ -73,6 +74,7 @@ class Scheduler:
     def advance(self, inputs: Iterable[Input], now: float) -> list[Decision]:
         """Process the inputs, of which there may be none, and the passing of time. Return the decisions."""
         self._now = now
+        masks: list[MaskDone] = []
         for item in inputs:
             match item:
                 case TextJob():
@@ -81,10 +83,14 @@ class Scheduler:
                     self._fail(item.job_id, item.error)
                 case StepDone():
                     self._step_done(item)
+                case MaskDone():
+                    masks.append(item)
                 case TransferDone():
                     self._transfer_done(item)
         self._expire()
         self._commit_steps()
+        for mask in masks:  # only now, as the step that missed a mask may be among these inputs
+            self._mask_done(mask)
         victims = self._allocate()
         while len(self._launched) < self._steps_in_flight and self._launch(victims):
             pass
@@ -161,7 +167,7 @@ class Scheduler:
     def _launch(self, victims: list[Sequence]) -> bool:
         """Launch a step of whole chunks. The job that has waited longest goes first, and always fits."""
         running = (s for s in self._sequences.values() if s.phase is Phase.RUNNING)
-        ready = [s for s in running if s.launched < s.most_tokens and not s.lacks_blocks and s not in victims]
+        ready = [s for s in running if s.can_launch and s not in victims]
         if not ready:
             return False
         step_id, room = self._next_step, self._max_batch_tokens
@@ -184,8 +190,8 @@ class Scheduler:
 
     def _step_done(self, done: StepDone) -> None:
         for launched in self._launched:
-            if launched.step.id == done.step_id and launched.result is None:
-                launched.result = done.result
+            if launched.step.id == done.step_id and launched.done is None:
+                launched.done = done
                 return
         self._decisions.append(Stale(f"step {done.step_id}"))
 
@@ -193,26 +199,39 @@ class Scheduler:
         """Commit finished steps in the order of their launch. A step that never reports fails on expiry."""
         while self._launched:
             oldest = self._launched[0]
-            if oldest.result is None and oldest.expires_at > self._now:
+            if oldest.done is None and oldest.expires_at > self._now:
                 return
             self._launched.popleft()
-            sampled = iter(oldest.result if isinstance(oldest.result, list) else ())
+            done = oldest.done or StepDone(oldest.step.id, Timeout("ar: a step never finished"))
+            sampled = iter(done.result if isinstance(done.result, list) else ())
             for chunk in oldest.step.chunks:
                 token = next(sampled, None) if chunk.draw else None
                 sequence = self._sequences.get(chunk.job_id)
                 if sequence is None or sequence.phase is not Phase.RUNNING:
                     continue  # launched past the job's end
-                if isinstance(oldest.result, list):
-                    self._confirm(sequence, chunk, token)
-                else:
-                    self._fail(chunk.job_id, oldest.result or Timeout("ar: a step never finished"))
+                if isinstance(done.result, RequestError):
+                    self._fail(chunk.job_id, done.result)
+                elif chunk.job_id not in done.unmasked:
+                    self._confirm(sequence, chunk, token, done.logprobs.get(chunk.job_id, ()))
+                elif chunk.first_slot == sequence.confirmed_slots:  # else it followed a void token
+                    # The chunk runs again once the mask is there, and writes the same KV.
+                    sequence.launched, sequence.awaits_mask = sequence.confirmed, True
 
-    def _confirm(self, sequence: Sequence, chunk: ScheduledChunk, token: int | None) -> None:
+    def _mask_done(self, mask: MaskDone) -> None:
+        if (sequence := self._sequences.get(mask.job_id)) and sequence.awaits_mask:
+            sequence.awaits_mask = False
+            if mask.error:
+                self._fail(mask.job_id, mask.error)
+
+    def _confirm(
+        self, sequence: Sequence, chunk: ScheduledChunk, token: int | None, logprobs: tuple[Logprobs, ...]
+    ) -> None:
         sequence.confirmed += chunk.tokens
         if sequence.sampler and token is not None:
             sequence.sampler.accept(token)
             sequence.timer.begin("decode", self._now)
-            self._decisions.append(Tokens(chunk.job_id, (token,), seconds=dict(sequence.timer.seconds)))
+            seconds = dict(sequence.timer.seconds)
+            self._decisions.append(Tokens(chunk.job_id, (token,), seconds=seconds, logprobs=logprobs))
         if sequence.has_ended:
             if sequence.job.publish_key is None:
                 self._finish(sequence, None)

@@ -41,6 +41,7 @@ class Sequence:
         self.first_slot = slot_count(job.prefix)
         self.timer = PhaseTimer(now)
         self.sampler = Sampler(job.decoding) if job.decoding else None
+        self.awaits_mask = bool(job.decoding and job.decoding.grammar)
         # The last token that is sampled is never run. It has no KV, but is put in a slot like the others.
         self.most_tokens = len(job.ids) + (job.decoding.max_tokens - 1 if job.decoding else 0)
         self.slots_needed = self.first_slot + self.most_tokens + (job.decoding is not None)
@@ -56,6 +57,10 @@ class Sequence:
     @property
     def lacks_blocks(self) -> bool:
         return len(self.blocks) < self.blocks_wanted
+
+    @property
+    def can_launch(self) -> bool:
+        return self.launched < self.most_tokens and not self.lacks_blocks and not self.awaits_mask
 
     @property
     def had_its_turn(self) -> bool:

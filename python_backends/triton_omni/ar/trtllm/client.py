@@ -98,7 +98,7 @@ class TrtllmClient:
             stop_token_ids=other_stops or None,
             include_stop_str_in_output=True,
             detokenize=False,
-            logits_processor=_Collector(self._handoffs, handoff) if decoding.temperature else None,
+            logits_processor=_Collector(self._handoffs, handoff) if handoff.is_sampled_here else None,
         )
         # Reuse is keyed on ids and salt, and all placeholders look alike: no two jobs may share a salt.
         salt = secrets.token_hex(16)

@@ -13,15 +13,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.api.errors import InvalidArgument, Reason, StageFailed
 from triton_omni.ar.contract import Draw, Sampler
-from triton_omni.ar.sampling import SAMPLED_ROWS, sample_rows
+from triton_omni.ar.processor import Choice, LogitsProcessor
+from triton_omni.ar.sampling import SAMPLED_ROWS, sample_step
 from triton_omni.ar.trtllm.kv_pool import TrtllmKvPool, key_shift
 from triton_omni.device.copies import Download
-from triton_omni.jobs.messages import SamplingParams, TextJob
+from triton_omni.jobs.messages import Logprobs, SamplingParams, TextJob
 from triton_omni.jobs.ticket import slot_count
 
 _PLACEHOLDER = 0  # stands for a slot of the prefix; it is never embedded
+# The library cannot leave a job out of a step, so all wait for its mask. A job may make them wait so long
+# at once, and earns that back by so much for each token.
+_MASK_WAIT_S, _MASK_WAIT_PER_TOKEN_S = 1.0, 0.01
+_SLOW_MASKS = "the answer's constraint is too large or too complex: its masks would hold up other requests"
 
 
 @dataclass(frozen=True)
@@ -35,18 +40,28 @@ class Receipt:
 class Handoff:
     """One job, as the executor sees it. `notify` is called once there is a receipt or a fault."""
 
-    def __init__(self, job: TextJob, prefix: list[Tensor], notify: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        job: TextJob,
+        processor: LogitsProcessor | None,
+        prefix: list[Tensor],
+        notify: Callable[[], object],
+    ) -> None:
         self.prefix_slots = slot_count(job.prefix)
         self.prompt = (_PLACEHOLDER,) * self.prefix_slots + job.ids
         # The library cannot prefill without sampling.
         self.sampler = Sampler(job.decoding or SamplingParams(max_tokens=1))
+        self.processor, self._patience_s = processor, _MASK_WAIT_S
+        self.is_sampled_here = bool(processor or self.sampler.params.temperature)
+        self.logprobs: list[Logprobs] = []  # of the verified tokens
         self.receipt: Receipt | None = None
         self._prefix, self._shift, self._notify = prefix, key_shift(job.prefix), notify
         self._wants_kv = job.publish_key is not None
         self._fault: Exception | None = None
         self._matched, self._lacks_prefix = False, bool(prefix)
         self._draws = 0
-        self._choices: deque[tuple[Download, int]] = deque()  # a step's tokens, and this job's row in them
+        # A step's tokens and this job's row in them, or what its processor made of the step.
+        self._choices: deque[tuple[Download, int] | Choice | BaseException] = deque()
         self.answered = False  # the library has sent its last response
 
     # On the executor's thread
@@ -70,8 +85,23 @@ class Handoff:
         self._draws += 1
         return self.sampler.prepare(self._draws - 1)
 
+    def ready_processor(self, draw: Draw) -> LogitsProcessor | None:
+        """Wait for the job's mask. Without it, the job fails at this token, unless it has ended before."""
+        if not (processor := self.processor):
+            return None
+        processor.await_token()
+        began = time.monotonic()
+        if processor.is_ready(draw.number, began + self._patience_s):
+            earned = _MASK_WAIT_PER_TOKEN_S - (time.monotonic() - began)
+            self._patience_s = min(self._patience_s + earned, _MASK_WAIT_S)
+            return processor
+        error = processor.mask.exception() if processor.mask and processor.mask.done() else None
+        self._choices.append(error or InvalidArgument(_SLOW_MASKS))
+        self.processor = None
+        return None
+
     def expect(self, tokens: Download, row: int) -> None:
-        self._choices.append((tokens, row))
+        self._choices.append((self.processor and self.processor.latest) or (tokens, row))
 
     def extract(self, pool: TrtllmKvPool, blocks: Sequence[int], tokens: Sequence[int]) -> None:
         """Copy out the KV of all tokens but the last. An error may leave it short, so the job checks it."""
@@ -107,14 +137,20 @@ class Handoff:
                 "missing KV: the engine ran the job without its prefix from the connector", Reason.KV_LOST
             )
         for token in decoded[len(self.sampler.tokens) :]:
-            if self.sampler.params.temperature and token != self._oldest_choice():
+            if self.is_sampled_here and token != self._oldest_choice():
                 raise StageFailed("the engine chose a token without the request's temperature and seed")
             self.sampler.accept(token)
 
     def _oldest_choice(self) -> int | None:
         if not self._choices:
             return None
-        tokens, row = self._choices.popleft()
+        choice = self._choices.popleft()
+        if isinstance(choice, BaseException):
+            raise choice
+        if isinstance(choice, Choice):
+            self.logprobs += choice.logprobs()
+            return choice.token()
+        tokens, row = choice
         return int(tokens.wait()[row])  # it has arrived, as the library's own copy was queued behind it
 
     def confirmed_kv(self, decoded: Sequence[int]) -> Tensor:
@@ -178,7 +214,9 @@ class HandoffRegistry:
         if not rows:
             return
         try:
-            tokens = Download(_force_tokens([*rows.values()], [handoff.next_draw() for handoff in rows]))
+            draws = [handoff.next_draw() for handoff in rows]
+            processors = [handoff.ready_processor(draw) for handoff, draw in zip(rows, draws, strict=True)]
+            tokens = Download(_force_tokens([*rows.values()], draws, processors))
             for row, handoff in enumerate(rows):
                 handoff.expect(tokens, row)
         except Exception as error:
@@ -191,10 +229,12 @@ class HandoffRegistry:
 
 
 @torch.inference_mode()
-def _force_tokens(rows: Sequence[Tensor], draws: Sequence[Draw]) -> Tensor:
+def _force_tokens(
+    rows: Sequence[Tensor], draws: Sequence[Draw], processors: Sequence[LogitsProcessor | None]
+) -> Tensor:
     """Sample here, and mask all other logits, as the library's sampler has one generator for all requests."""
     logits = torch.cat(list(rows)).flatten(1)
-    tokens = sample_rows(logits, draws, SAMPLED_ROWS)
+    tokens = sample_step(logits, draws, processors, SAMPLED_ROWS)
     for row, forced in zip(rows, logits.fill_(-torch.inf).scatter_(1, tokens[:, None], 0), strict=True):
         row.copy_(forced)
     return tokens

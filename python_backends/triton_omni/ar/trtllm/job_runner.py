@@ -8,10 +8,12 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from llguidance import LLTokenizer
 from torch import Tensor
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.ar.contract import TRANSFER_TIMEOUT_S, PhaseTimer
+from triton_omni.ar.processor import LogitsProcessor
 from triton_omni.ar.trtllm.handoff import Handoff
 from triton_omni.ar.trtllm.kv_pool import Uploader
 from triton_omni.jobs.messages import Emit, Finished, TextJob, Tokens
@@ -30,6 +32,7 @@ _Stream = AsyncGenerator[list[int] | None, None]
 @dataclass(frozen=True)
 class EngineParts:
     client: "TrtllmClient"
+    vocabulary: LLTokenizer
     spans: SpanStore
     uploader: Uploader
     metrics: Metrics
@@ -49,6 +52,9 @@ class JobRunner:
 
     async def complete(self) -> Finished:
         job, spans, loop = self.job, self._parts.spans, asyncio.get_running_loop()
+        processor = LogitsProcessor.of(job.decoding, self._parts.vocabulary)
+        if processor and processor.mask:  # building the matcher must not hold up a step
+            await asyncio.wrap_future(processor.mask)
         await self.admitted.wait()
 
         def notify() -> None:
@@ -56,7 +62,7 @@ class JobRunner:
                 loop.call_soon_threadsafe(self._settled.set)
 
         prefix = await self._copy("load", self._load_prefix) if job.prefix else []
-        handoff = Handoff(job, prefix, notify)
+        handoff = Handoff(job, processor, prefix, notify)
         del prefix  # the hand-off frees it once it is in the pool
         self._clock("prefill")
         ticket = None
@@ -92,8 +98,9 @@ class JobRunner:
             handoff.verify(tokens)
             if self.job.decoding:
                 self._clock("decode")
-                for token in tokens[len(decoded) :]:
-                    self.emit(Tokens(self.job.id, (token,), seconds=dict(self._timer.seconds)))
+                for at in range(len(decoded), len(tokens)):
+                    seconds, logprobs = dict(self._timer.seconds), tuple(handoff.logprobs[at : at + 1])
+                    self.emit(Tokens(self.job.id, (tokens[at],), seconds=seconds, logprobs=logprobs))
             decoded = tokens
         if not handoff.sampler.has_ended:
             wanted = handoff.sampler.params.max_tokens

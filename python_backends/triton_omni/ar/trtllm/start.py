@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from llguidance import LLTokenizer
 
 from triton_omni.api.errors import SetupError
 from triton_omni.ar.trtllm.engine import TrtllmEngine
@@ -20,6 +21,7 @@ from triton_omni.settings import Settings
 def start_engine(
     export: Callable[[], Path],
     config: TransformerConfig,
+    vocabulary: LLTokenizer,
     device: torch.device,
     spans: SpanStore,
     settings: Settings,
@@ -51,7 +53,7 @@ def start_engine(
             f"TensorRT-LLM cannot serve this model (dtype {settings.dtype}, head size {config.head_size}): "
             f"{_summary(error)}; mend that, or {OTHER_ENGINE}"
         ) from error
-    parts = EngineParts(client, spans, Uploader(device, limits.uploaded_tokens), metrics)
+    parts = EngineParts(client, vocabulary, spans, Uploader(device, limits.uploaded_tokens), metrics)
     return TrtllmEngine(parts, limits, config.vocabulary)
 
 
