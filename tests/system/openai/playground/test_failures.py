@@ -15,7 +15,7 @@ from tests.system.openai.playground.user import (
     press,
     send,
 )
-from tests.system.openai.support import PICTURES
+from tests.system.openai.support import PICTURES, data_url
 
 CROSS = "\N{MULTIPLICATION SIGN}"
 TOO_MUCH = "This is more than the server can take at once. Press Revise, and "
@@ -31,8 +31,8 @@ def test_a_setting_that_is_out_of_range_is_caught_in_the_form(page):
     choose(page, "Interleaved")
     page.fill("#prompt", "a red circle")
     for name, value, advice in [
-        ("width", "80", "Width to a multiple of 16 from 16 to 64"),
-        ("height", "20", "Height to a multiple of 16 from 16 to 64"),
+        ("width", "4097", "Width to a whole number from 16 to 4,096"),
+        ("height", "15", "Height to a whole number from 16 to 4,096"),
         ("num_inference_steps", str(ENDLESS + 1), f"Steps to a whole number from 2 to {ENDLESS:,}"),
         ("cfg_text_scale", "-1", "Guidance to a number from 0 to 1,000"),
         ("seed", "0.5", "Seed to a whole number from 0 to 9,007,199,254,740,991"),
@@ -89,7 +89,7 @@ def test_a_server_that_cannot_serve_it_says_what_to_do(page, server):
 
     for handle, advice in [
         (sending(num_inference_steps=ENDLESS + 1), f"In Settings, set Steps to {ENDLESS:,} or fewer, then"),
-        (sending(width=128), "In Settings, set Width to a multiple of 16, at most 64, then"),
+        (sending(mask=data_url(PICTURES[0])), "The server cannot use this mask."),
         (sending(lora="gone"), "In Settings, choose another Adapter, then"),
         (
             sending(timeout_ms=50, num_inference_steps=ENDLESS),

@@ -98,6 +98,22 @@ def test_a_question_goes_on_from_the_last_until_a_picture_is_added(page, server)
     expect(send(page, "Ask", "what color is the square?").locator(".answer")).to_have_text("blue")
 
 
+def test_a_long_picture_chat_goes_on_at_any_size(page):
+    for name in "abc":
+        attach(page, name, PICTURES[0])
+    first = send(page, "Edit", "make it blue")
+    expect(first.locator(".dropped")).to_be_hidden()
+    expect(first.locator(".state")).not_to_contain_text("drawn")
+    press(first, "Continue")
+    attach(page, "d", PICTURES[1])
+    page.fill("[name=width]", "150")
+    page.fill("[name=height]", "75")
+    turn = send(page, "Edit", "make it green")
+    expect(turn.locator(".dropped")).to_have_text("To make room, the server left out 2 earlier pictures.")
+    assert image_of(turn).size == (150, 75)
+    expect(turn.locator(".state")).to_contain_text("drawn at 64\N{MULTIPLICATION SIGN}32")
+
+
 def test_a_double_click_acts_once(page):
     page.fill("#prompt", "a red circle")
     set_steps(page, 20)

@@ -142,18 +142,18 @@ def drop(page, files):
     page.dispatch_event("main", "drop", {"dataTransfer": transfer})
 
 
-def _file_at(url):
+def file_at(url):
     return base64.b64decode(url.partition(",")[2])
 
 
 def files_shown(scope):
-    return list(map(_file_at, scope.locator("img").evaluate_all("images => images.map(image => image.src)")))
+    return list(map(file_at, scope.locator("img").evaluate_all("images => images.map(image => image.src)")))
 
 
 def watch_pictures(page):
     """Return a function that lists each picture that the first turn has shown since, with its description."""
     seen = page.locator("#turns").evaluate_handle(_WATCH)
-    return lambda: [(words, _file_at(url)) for url, words in seen.evaluate("seen => [...seen]")]
+    return lambda: [(words, file_at(url)) for url, words in seen.evaluate("seen => [...seen]")]
 
 
 def picture_of(turn):
@@ -188,7 +188,7 @@ def run_copy(page, language, scratch):
 
 def overflow(page):
     """By how many pixels each part is too wide."""
-    parts = page.locator("html, .top, .top > *, #thread, #composer, .tools, #inspector")
+    parts = page.locator("html, .top, .top > *, #thread, #composer, .chip, .tools, #inspector")
     return set(parts.evaluate_all("nodes => nodes.map(node => node.scrollWidth - node.clientWidth)"))
 
 

@@ -2,13 +2,10 @@
 
 import { count } from "../dom.js";
 import { exchanges, messagesOf, picturesIn } from "../state/conversation.js";
-import { state } from "../state/state.js";
 
 const AGAIN = "press Try again";
 const SHUTTING_DOWN = `The server is shutting down. When it is back, ${AGAIN}.`;
 const LABELS = {
-  width: "Width",
-  height: "Height",
   negative_prompt: "Negative prompt",
   draw_marker: "Draw marker",
   max_pictures: "Max pictures",
@@ -68,9 +65,10 @@ function refusal({ status, param, message }, turn) {
   if (param === "max_pictures") return tooManyRounds(message, turn);
   if (param === "num_inference_steps") return inSettings(`set Steps to ${limit.toLocaleString("en")} or fewer`);
   if (param === "lora") return `The server no longer has that adapter. ${inSettings("choose another Adapter")}`;
-  if (param === "width" || param === "height") {
-    const [, stride, most] = message.match(/multiple of (\d+), at most (\d+)/) ?? [, 16, state.model.max_side];
-    return inSettings(`set ${LABELS[param]} to a multiple of ${stride}, at most ${most}`);
+  if (param === "mask") {
+    return /a width and a height/.test(message)
+      ? `The result cannot have this picture's size. ${inSettings("set Width and Height")}`
+      : `The server cannot use this mask. ${revise("clear it under Brush")}`;
   }
   if (param === "negative_prompt" || param === "draw_marker") {
     return `${LABELS[param]} is too long. ${inSettings("shorten it")}`;

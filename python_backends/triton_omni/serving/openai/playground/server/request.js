@@ -30,14 +30,16 @@ export async function run(request) {
   const id = (state.turns.at(-1)?.id ?? 0) + 1 + randomWord();
   const turn = { id, ...request, thought: "", parts: [] };
   const chosen = () => state.result && `${state.result} ${state.resultPart}`;
-  const chosenBefore = chosen();
+  const [chosenBefore, maskBefore] = [chosen(), state.mask];
   const running = { id, status: "Waiting", thought: "", parts: turn.modality === "image" ? [{}] : [] };
   change({ turns: [...state.turns, turn], running, inspected: null, problem: "" });
 
   const outcome = await stream(turn);
   change({ turns: withReply(turn, outcome), running: null });
   const userChoseAnother = ![chosenBefore, null].includes(chosen());
-  if (finishedTurn(id) && !userChoseAnother) change({ result: id, resultPart: null });
+  // The new result would replace the picture that the user has painted on meanwhile.
+  const userPainted = ![maskBefore, null].includes(state.mask) && !state.pictures.length;
+  if (finishedTurn(id) && !userChoseAnother && !userPainted) change({ result: id, resultPart: null });
 }
 
 function withReply(turn, outcome) {

@@ -1,6 +1,7 @@
 // Decides which pictures and earlier turns a request uses, and builds the request.
 
-import { findTurn, finishedTurn, state } from "./state.js";
+import { maskFile } from "../mask.js";
+import { change, findTurn, finishedTurn, onChange, state } from "./state.js";
 
 const RESULT_NAME_LENGTH = 40;
 
@@ -27,6 +28,14 @@ export const picturesIn = ({ pictures, earlier }) => [
   ...pictures,
 ];
 
+// The server applies a mask to this picture.
+export const editedPicture = (request) => request.pictures[0] ?? picturesIn(request).at(-1);
+
+export const draftMask = () => (state.mask?.source === editedPicture(nextContext())?.url && state.mask) || null;
+
+// A mask goes with its picture. The tab that removed the picture drops it, as the others read one field at a time.
+onChange(({ mask, loads }, before) => mask && loads === before.loads && !draftMask() && change({ mask: null }));
+
 export const without = (pictures, others) => pictures.filter(({ url }) => !others.some((other) => other.url === url));
 
 // Returns the request's messages, each as a role and a list of parts.
@@ -48,7 +57,8 @@ const apiMessage = ({ role, parts }) => ({ role, content: parts.every(isText) ? 
 
 export function requestOf(turn) {
   const { system, ...inputs } = turn.settings;
-  return { model: "bagel", messages: messagesOf(turn).map(apiMessage), modality: turn.modality, ...inputs };
+  const mask = turn.mask && { mask: maskFile(turn.mask) };
+  return { model: "bagel", messages: messagesOf(turn).map(apiMessage), modality: turn.modality, ...mask, ...inputs };
 }
 
 // Returns a file name without an extension, which needs no quotes in a shell. The id makes it unique.

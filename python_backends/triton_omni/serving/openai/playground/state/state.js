@@ -3,7 +3,7 @@
 // A picture is { name, url }, with `opaque` if this browser cannot display it.
 // A turn is a request, { id, prompt, pictures, earlier, modality, settings }, and its reply, { thought, parts }.
 // Each part is a text or a picture. A turn that has ended also has `ending`, and then `info` if it is complete, or
-// { error, cause } if it failed. It continues the turn `earlier`, if any.
+// { error, cause } if it failed. It continues the turn `earlier`, if any, and an edit may have a `mask`.
 
 // These fields are stored, as are the turns, and all tabs on a conversation share them.
 export const BLANK = {
@@ -12,6 +12,7 @@ export const BLANK = {
   earlier: null, // the id of the turn that the user chose to continue
   result: null, // the id of the turn that a follow-up uses
   resultPart: null, // the index of the picture that the user chose among that turn's parts
+  mask: null, // as in mask.js, with the URL of the picture that it was painted on as `source`
   modality: "image",
   think: false,
   settings: {}, // as typed, by the name of the input

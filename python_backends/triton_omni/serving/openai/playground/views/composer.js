@@ -1,9 +1,11 @@
 // The form in which the next request is put together, and the examples above it.
 
-import { button, count, element, find, redraw, say, thumbnail } from "../dom.js";
+import { button, count, element, find, redraw, say } from "../dom.js";
+import { maskedThumbnail } from "../mask.js";
 import { run } from "../server/request.js";
-import { exchanges, nextContext, picturesIn, without } from "../state/conversation.js";
+import { draftMask, exchanges, nextContext, picturesIn, without } from "../state/conversation.js";
 import { canSend, change, findTurn, state } from "../state/state.js";
+import { brushButton } from "./brush.js";
 import { examplesFor } from "./examples.js";
 import { addFiles } from "./files.js";
 import { checkedSettings, showSettings } from "./settings.js";
@@ -19,14 +21,22 @@ const prompt = find("#prompt");
 
 // Starts a request with the form's settings, and returns whether it could.
 // What the request uses leaves the draft, so that the next request uses the result.
-export function send({ prompt, pictures, earlier, modality, think }) {
+export function send({ prompt, pictures, earlier, mask, modality, think }) {
   const settings = canSend() && checkedSettings(modality);
   if (!settings) return false;
   const thinks = think && modality !== "interleaved";
-  run({ prompt, pictures, earlier, modality, settings: { ...(thinks && { think }), ...settings } });
-  change({ pictures: without(state.pictures, pictures), ...(earlier === state.earlier && { earlier: null }) });
+  const { source, ...painted } = mask ?? {};
+  const masked = modality === "image" && mask?.strokes.length > 0 && { mask: painted };
+  run({ prompt, pictures, earlier, ...masked, modality, settings: { ...(thinks && { think }), ...settings } });
+  change({
+    pictures: without(state.pictures, pictures),
+    ...(earlier === state.earlier && { earlier: null }),
+    ...(masked && mask.strokes === state.mask?.strokes && { mask: null }),
+  });
   return true;
 }
+
+const drafted = () => ({ ...nextContext(), mask: draftMask() });
 
 // Changes the draft and focuses the prompt, as the button that was pressed may disappear and lose the focus.
 export function prepare(changes) {
@@ -46,7 +56,9 @@ export function showComposer() {
   find(".toggle").hidden = state.modality === "interleaved";
   say(find("#send"), verb);
   say(find("#composer-error"), state.problem);
-  redraw(find("#context"), [state.pictures, state.earlier, state.result, state.resultPart, state.turns], context);
+  const { pictures, earlier, result, resultPart, turns, mask, modality } = state;
+  redraw(find("#context"), [pictures, earlier, result, resultPart, turns, mask, modality], context);
+  brushButton.classList.toggle("used", draftMask()?.strokes.length > 0);
 
   const examples = state.model ? examplesFor(state.model) : [];
   redraw(find("#examples"), examples, () => examples.map(exampleButton));
@@ -59,16 +71,18 @@ export function showComposer() {
 
 function context() {
   const { pictures, earlier } = nextContext();
-  const chips = pictures.map((picture, index) =>
-    state.pictures.length
-      ? chip([picture], "", `Remove ${picture.name}`, { pictures: pictures.filter((_, other) => other !== index) })
-      : chip([picture], `The result of “${findTurn(state.result).prompt}”`, "Remove the result", { result: null }),
-  );
+  const chips = pictures.map((picture, index) => {
+    const [about, label, removal] = state.pictures.length
+      ? ["", `Remove ${picture.name}`, { pictures: pictures.filter((_, other) => other !== index) }]
+      : [`The result of “${findTurn(state.result).prompt}”`, "Remove the result", { result: null }];
+    return chip([picture], about, label, removal, index === 0);
+  });
   const history = exchanges(earlier);
   if (history.length) {
     const about = `${count(history.length, "exchange")}, up to “${history.at(-1).prompt}”`;
     const shown = picturesIn({ pictures: [], earlier });
-    chips.unshift(chip(shown, about, "Remove the exchanges", { earlier: null, result: null }));
+    const endsWithEdited = shown.length > 0 && !pictures.length;
+    chips.unshift(chip(shown, about, "Remove the exchanges", { earlier: null, result: null }, endsWithEdited));
   }
   if (chips.length) return ["Uses", ...chips, state.pictures.length ? "" : newPictureButton()];
   return state.turns.length ? ["Uses no picture and no earlier turn"] : [];
@@ -79,21 +93,24 @@ function newPictureButton() {
   return Object.assign(button(start, "New picture"), { title: "Draw from the prompt alone" });
 }
 
-function chip(pictures, about, ariaLabel, removal) {
+function chip(pictures, about, ariaLabel, removal, endsWithEdited) {
   const words = about && element("span", { className: "about" }, about);
   const cross = Object.assign(button(() => prepare(removal), "×"), { ariaLabel });
-  return element("span", { className: "chip" }, ...pictures.map(thumbnail), words, cross);
+  const paintable = endsWithEdited && state.modality === "image";
+  const mask = paintable && draftMask();
+  const shown = pictures.map((picture, index) => maskedThumbnail(picture, index === pictures.length - 1 && mask));
+  return element("span", { className: "chip" }, ...shown, words, paintable ? brushButton : "", cross);
 }
 
 function exampleButton(example) {
-  const use = () => send({ ...example, ...(example.needsPicture ? nextContext() : { pictures: [], earlier: null }) });
+  const use = () => send({ ...example, ...(example.needsPicture ? drafted() : { pictures: [], earlier: null }) });
   return button(use, element("b", {}, example.verb), " ", example.prompt);
 }
 
 form.onsubmit = (event) => {
   event.preventDefault();
   if (!state.prompt.trim() && !state.pictures.length) prompt.focus();
-  else if (send({ ...state, ...nextContext() })) change({ prompt: "", earlier: null });
+  else if (send({ ...state, ...drafted() })) change({ prompt: "", earlier: null });
 };
 prompt.oninput = () => change({ prompt: prompt.value });
 prompt.onkeydown = (event) => {

@@ -1,7 +1,6 @@
 // Adds pictures to the next request. A file is judged by its bytes and the server's limits, not by its name.
 
 import { count } from "../dom.js";
-import { picturesIn } from "../state/conversation.js";
 import { change, state } from "../state/state.js";
 
 // A file that the browser cannot display is damaged, unless its format is one that some browsers lack.
@@ -30,7 +29,7 @@ export async function addFiles(files) {
 
 function attach(picture) {
   const most = state.model?.max_images;
-  if (picturesIn(state).length >= most) {
+  if (state.pictures.length >= most) {
     throw new Error(`is one too many: a request takes ${count(most, "picture")}. Remove one with × first`);
   }
   change({ pictures: [...state.pictures, picture] });
@@ -66,7 +65,7 @@ function asDataUrl(blob) {
   });
 }
 
-function header(src) {
+export function header(src) {
   return new Promise((resolve) => {
     const image = Object.assign(new Image(), { src, onload: () => resolve(image), onerror: () => resolve(null) });
   });

@@ -16,11 +16,10 @@ export function showSettings() {
   // An adapter that the server no longer lists stays selected, so that the user gets an error, not the base model.
   const adapters = [...new Set(["", ...state.adapters, settings.lora ?? ""])];
   redraw(find("[name=lora]"), adapters, () => adapters.map((value) => element("option", { value }, value || "none")));
-  const limits = { width: model?.max_side, height: model?.max_side, num_inference_steps: model?.max_steps };
+  if (model) find("[name=num_inference_steps]").max = model.max_steps;
   for (const input of inputs) {
     const value = settings[input.name] ?? "";
     if (input.value !== value) input.value = value;
-    if (limits[input.name]) input.max = limits[input.name];
     input.parentElement.hidden = !applies(input, modality);
   }
   find("#settings").hidden = !state.showsSettings;
@@ -42,7 +41,7 @@ export function checkedSettings(modality) {
 }
 
 function adviceOn({ parentElement, min, max, step }) {
-  const kind = { "": "a whole number", any: "a number" }[step] ?? `a multiple of ${step}`;
+  const kind = step === "any" ? "a number" : "a whole number";
   const [least, most] = [min, max].map((limit) => Number(limit).toLocaleString("en"));
   return `Set ${parentElement.textContent.trim()} to ${kind} from ${least} to ${most}, or leave it empty.`;
 }

@@ -86,4 +86,6 @@ export function python(request, { baseUrl, needsKey, name }) {
 }
 
 export const withShortPictures = (request) =>
-  JSON.parse(JSON.stringify(request), (key, value) => (key === "url" ? `${value.slice(0, 14)}…` : value));
+  JSON.parse(JSON.stringify(request), (key, value) =>
+    key === "url" || key === "mask" ? `${value.slice(0, 14)}…` : value,
+  );

@@ -1,8 +1,9 @@
 // One request and its reply, as they appear in the conversation.
 
-import { button, count, duration, element, find, redraw, say, thumbnail } from "../dom.js";
+import { button, count, duration, element, find, redraw, say } from "../dom.js";
+import { maskedThumbnail } from "../mask.js";
 import { cancel } from "../server/request.js";
-import { exchanges, isText, without } from "../state/conversation.js";
+import { editedPicture, exchanges, isText, without } from "../state/conversation.js";
 import { runningOf } from "../state/following.js";
 import { canSend, change, inspectedTurn, state } from "../state/state.js";
 import { prepare, send } from "./composer.js";
@@ -14,8 +15,10 @@ const STYLES = { "<think>": "reasoning", "<answer>": "conclusion", "</think>": "
 export function newTurnNode(turn) {
   const node = find("#turn").content.firstElementChild.cloneNode(true);
   const earlier = exchanges(turn.earlier).length;
-  say(node.querySelector(".follows"), earlier ? `after ${count(earlier, "earlier exchange")}` : "");
-  node.querySelector(".sources").append(...turn.pictures.map(thumbnail));
+  const notes = [earlier && `after ${count(earlier, "earlier exchange")}`, turn.mask && "with a mask"];
+  say(node.querySelector(".follows"), notes.filter(Boolean).join(", "));
+  const sources = turn.mask && !turn.pictures.length ? [editedPicture(turn)].filter(Boolean) : turn.pictures;
+  node.querySelector(".sources").append(...sources.map((each, index) => maskedThumbnail(each, !index && turn.mask)));
   node.querySelector(".prompt").append(turn.prompt);
   return node;
 }
@@ -35,6 +38,9 @@ export function showTurn(node, turn) {
   say(inner(".error"), turn.error ?? "");
   inner(".cause").hidden = !turn.cause;
   say(inner(".cause p"), turn.cause ?? "");
+
+  const dropped = turn.info?.dropped_images?.length;
+  say(inner(".dropped"), dropped ? `To make room, the server left out ${count(dropped, "earlier picture")}.` : "");
 
   inner("progress").hidden = !running;
   if (running?.progress) inner("progress").value = running.progress;
@@ -74,7 +80,7 @@ function styled(text) {
 function showPicture(node, { name, url }, index, turn) {
   const frame = node.firstChild;
   const largest = state.model?.max_side;
-  const { width = largest, height = largest } = turn.info?.request ?? turn.settings;
+  const { width = largest, height = largest } = turn.info?.request ?? { ...turn.mask, ...turn.settings };
   const className = Math.max(width, height) <= TINY_SIDE ? "tiny" : "";
   const image = { src: url, alt: name ? turn.prompt : "Preview", className };
   redraw(frame, Object.values(image), () => (url ? [Object.assign(frame.firstChild ?? element("img"), image)] : []));
@@ -89,6 +95,10 @@ function outcome({ info, parts, ending = "Interrupted" }) {
   const { modality, width, height, temperature, lora } = info.request;
   const draws = !parts.every(isText);
   const facts = draws ? [`${width}×${height}`] : [];
+  const { drawn } = info;
+  if (draws && drawn && (drawn.width !== width || drawn.height !== height)) {
+    facts.push(`drawn at ${drawn.width}×${drawn.height}`);
+  }
   if (modality !== "image") facts.push(count(info.usage.completion_tokens, "token"));
   const endsWithPicture = modality === "interleaved" && draws && !isText(parts.at(-1));
   if (info.finish_reason === "length") facts.push(`stopped at ${endsWithPicture ? "Max pictures" : "Max tokens"}`);
@@ -109,11 +119,12 @@ function actions(turn) {
     find("#inspector").scrollIntoView({ block: "nearest" });
   });
   if (!turn.info) {
+    const revise = () => prepare({ ...revising(turn), ...masking(turn) });
     const again = () => send({ ...turn, think: turn.settings.think });
     return [
       ...forPicture,
       action("Try again", "Send it again, with the settings as they are now", again, "again"),
-      action("Revise", "Add its prompt and pictures to the draft", () => prepare(revising(turn))),
+      action("Revise", "Add its prompt and pictures to the draft", revise),
       inspect,
     ];
   }
@@ -132,6 +143,13 @@ function pictureActions({ id }, picture, resultPart) {
 }
 
 const withDraftPictures = (pictures) => [...state.pictures, ...without(pictures, state.pictures)];
+
+// A mask applies to the first picture, so the turn's go first. A mask that the draft already has stays.
+function masking(turn) {
+  if (!turn.mask || state.mask?.strokes.length) return {};
+  const pictures = [...turn.pictures, ...without(state.pictures, turn.pictures)];
+  return { pictures, mask: { ...turn.mask, source: editedPicture(turn)?.url } };
+}
 
 const revising = ({ prompt, pictures, earlier, modality, settings }) => ({
   prompt: state.prompt.includes(prompt) ? state.prompt : [state.prompt, prompt].filter(Boolean).join("\n"),
