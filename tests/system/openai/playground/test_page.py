@@ -254,6 +254,16 @@ def test_a_file_that_only_the_server_can_judge_is_named_too_and_spoils_nothing(p
     assert picture_fault(image_of(ended(edited)), "blue", "circle") is None
 
 
+def test_a_jpeg_may_lack_its_end_marker_but_not_its_data(page, server):
+    whole = PICTURES[1]
+    attach(page, "camera.jpg", whole[:-2])
+    assert files_shown(page.locator("#context")) == [whole[:-2]]
+    expected = server.client.generate("make it blue", whole, **SETTINGS)
+    assert picture_of(send(page, "Edit", "make it blue")) == expected.image_bytes
+    attach(page, "short.jpg", whole[:-500])
+    expect(send(page, "Edit", "make it blue").locator(".error")).to_contain_text("short.jpg is damaged")
+
+
 def test_every_format_of_the_server_can_be_added_even_if_it_cannot_be_shown(page, server):
     pillow_heif.register_heif_opener()
     for formats, opaque in [(("WEBP", "GIF", "BMP"), []), (("AVIF", "TIFF", "HEIF"), ["a.TIFF", "a.HEIF"])]:

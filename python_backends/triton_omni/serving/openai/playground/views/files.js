@@ -44,7 +44,8 @@ async function readPicture(file) {
   const url = await asDataUrl(file.slice(0, file.size, format.type));
   const image = await header(url);
   if (image) checkLimit(image.naturalWidth * image.naturalHeight, state.model?.max_image_pixels, "pixel");
-  const displays = image !== null && (await decodesWhole(file));
+  // Only the server can tell a JPEG that lacks just its end marker from one that is cut short.
+  const displays = image !== null && (format.type === "image/jpeg" || (await decodesWhole(file)));
   if (!displays && !format.mayBeOpaque) throw new Error("is damaged. Add another copy");
   return { name: file.name, url, opaque: !displays };
 }
