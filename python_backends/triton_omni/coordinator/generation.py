@@ -1,6 +1,5 @@
 """Runs a plan's rounds. An action waits for the spans that it reads, decodes or draws, and may add spans."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -332,15 +331,17 @@ class Generation:
         request, pixels = self._request, self._canvas.finish(drawn).tobytes()
         return Picture(self._canvas.size, pixels, request.output_format, request.output_compression, latent)
 
-    def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture:
-        store, size = self._stages.store, sum(blob.size for blob in outputs.values())
-        size += 3 * math.prod(self._canvas.size) - outputs["pixels"].size
-        pictures = len(self._pictures) + 1  # all have this size
-        # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
-        store.require_room(_REPLY_COPIES * pictures * size + _REGION_GROWTH_BYTES)
+    def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture | PictureFile:
+        store = self._stages.store
         data = {name: store.get(blob).tobytes() for name, blob in outputs.items()}
         drawn = self._drawn[drawing.part] = Image.frombytes("RGB", drawing.size, data["pixels"])
-        return self._finish(drawn, data.get("latent", b""))
+        picture, file = self._finish(drawn, data.get("latent", b"")), b""
+        if picture.size != drawing.size and not self._request.interleaves:
+            file = picture.encode()  # up to 50 MB of pixels would hold up the poll that all requests share
+        size = (len(self._pictures) + 1) * (len(file or picture.pixels) + len(picture.latent))
+        # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
+        store.require_room(_REPLY_COPIES * size + _REGION_GROWTH_BYTES)
+        return PictureFile(file, picture.latent) if file else picture
 
 
 def _ticket(event: Event) -> Ticket:

@@ -128,11 +128,11 @@ class DenoiseWork(_Work[DenoiseJob]):
         """Branches with the same tickets get the same context."""
         job, model, watch = self.job, self.model, self.watch
         patches = Size(*job.size).patches(model.config.latent_stride)
+        source = self._encode_source(*inpainting) if inpainting else None  # before the contexts take room
         with watch.timing("transfer"):
             made = make_branch_kvs(model, [(kv, next_position(path)) for path, kv in loaded.items()], patches)
         contexts = dict(zip(loaded, made, strict=True))
         del loaded
-        source = self._encode_source(*inpainting) if inpainting else None
         with watch.timing("denoise"):
             branches = {name: contexts[path] for name, path in job.branches.items()}
             denoiser = Denoiser(job, model, branches, self.make_pass, source)

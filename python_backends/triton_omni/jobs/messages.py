@@ -193,7 +193,7 @@ class Progress(Message, frozen=True):
 
 
 class PictureFile(Struct, frozen=True, tag=True):
-    """A picture that has been streamed, and so need not be encoded again."""
+    """A picture that the coordinator has encoded already."""
 
     file: bytes
     latent: bytes

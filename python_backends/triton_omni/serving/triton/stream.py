@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from triton_omni.api.errors import RequestError, blame
-from triton_omni.jobs.messages import Answer, Event, Failed, Picture, Progress, Sample
+from triton_omni.jobs.messages import Answer, Event, Failed, Progress, Sample
 from triton_omni.rpc.control import ControlServer, Instruction, Status
 from triton_omni.rpc.remote import RemoteWorker
 from triton_omni.runtime.threads import spawn
@@ -100,7 +100,7 @@ class Stream(BackendModel):
     def _send_sample(self, responses: _Responses, sample: Sample, earlier: list[Future[None]]) -> None:
         try:
             result = sample.to_result()
-            unsent = result.image_bytes if isinstance(sample.parts[-1], Picture) else b""
+            unsent = result.image_bytes if result.info["request"]["modality"] == "image" else b""
             response = tensors.outputs({"event": "done", **result.info}, "", unsent, result.latent)
         except Exception as error:
             self._give_up(sample.job_id, blame("postprocess", error))
