@@ -36,10 +36,10 @@ class HttpTransport:
     def stream(
         self, model: str, inputs: dict[str, Any], sources: list[bytes]
     ) -> Generator[dict[str, Any], None, None]:
-        if files := [images.unwrap(source, f"images[{index}]") for index, source in enumerate(sources)]:
-            inputs = {**inputs, "images": [base64.b64encode(file).decode() for file in files]}
+        if files := [_as_text(source, f"images[{index}]") for index, source in enumerate(sources)]:
+            inputs = {**inputs, "images": files}
         if "mask" in inputs:
-            inputs = {**inputs, "mask": base64.b64encode(images.unwrap(inputs["mask"], "mask")).decode()}
+            inputs = {**inputs, "mask": _as_text(inputs["mask"], "mask")}
         # No timeout here: the server ends the request at its deadline.
         with self._post(f"{model}/generate_stream", inputs, None) as response:
             if response.headers.get_content_type() != "text/event-stream":
@@ -75,6 +75,11 @@ class HttpTransport:
                 yield connection
         except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
             raise ConnectionError(with_advice(str(error), self._endpoint, "http")) from None
+
+
+def _as_text(source: bytes, field: str) -> str:
+    file = images.unwrap(source, field)
+    return file.decode(errors="replace") if images.is_url(file) else base64.b64encode(file).decode()
 
 
 def _new_connection(endpoint: Endpoint) -> http.client.HTTPConnection:

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 from collections.abc import Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 from PIL import Image
@@ -17,17 +16,23 @@ from triton_omni.coordinator.request_context import RequestContext
 from triton_omni.coordinator.span_keys import digest
 from triton_omni.jobs.intake import check_limit
 
-_File = TypeVar("_File", ImagePart, MaskPart)
+_File = ImagePart | MaskPart
 
 
 class SourceImages:
     """All samples of a request share it."""
 
     def __init__(
-        self, files: Sequence[ImagePart], scope: Sequence[str], decoder: ImageDecoder, context: RequestContext
+        self,
+        files: Sequence[_File],
+        scope: Sequence[str],
+        decoder: ImageDecoder,
+        context: RequestContext,
     ) -> None:
+        """A mask among `files` is no source, but its URL is fetched together with theirs."""
         self._decoder = decoder
-        self._files = [self._unwrap(file, context) for file in files]
+        self._fetched: dict[bytes, bytes] = {}
+        self._files = [file for file in self._unwrap(files, context) if isinstance(file, ImagePart)]
         self._fitted: dict[int, Image.Image] = {}
         self._decoding = threading.Lock()  # its holder has the same deadline as those who wait for it
         # Without the scope, the time to decode would tell whether another tenant had sent the file.
@@ -51,7 +56,7 @@ class SourceImages:
 
     def masked(self, source: int, mask: MaskPart, size: Size, context: RequestContext) -> Image.Image:
         """Return the source at `size` in RGBA, with alpha 0 where it is to be edited and 255 elsewhere."""
-        mask_size, alpha = self._decoder.read(context, self._unwrap(mask, context), size)
+        mask_size, alpha = self._decoder.read(context, self._unwrap([mask], context)[0], size)
         source_size, picture = self._decoder.read(context, self._files[source], size)
         if mask_size != source_size:
             given, needed = (f"{width}x{height}" for width, height in (mask_size, source_size))
@@ -60,11 +65,25 @@ class SourceImages:
         picture.putalpha(alpha)
         return picture
 
-    def _unwrap(self, file: _File, context: RequestContext) -> _File:
-        context.check(f"reading {file.field}")
-        data = images.unwrap(file.data, file.field)
-        check_limit(file.field, len(data), "bytes long", self._decoder.settings, "max_image_bytes")
-        return replace(file, data=data)
+    def _unwrap(self, files: Sequence[_File], context: RequestContext) -> list[_File]:
+        unwrapped, settings = [], self._decoder.settings
+        urls: dict[bytes, str] = {}
+        for file in files:
+            context.check(f"reading {file.field}")
+            data = images.unwrap(file.data, file.field)
+            if not images.is_url(data):
+                check_limit(file.field, len(data), "bytes long", settings, "max_image_bytes")
+            elif data not in self._fetched:
+                urls.setdefault(data, file.field)
+            unwrapped.append(replace(file, data=data))
+        if urls:
+            from triton_omni.coordinator.image_fetcher import fetch  # here, as aiohttp is slow to import
+
+            self._fetched |= fetch(urls, settings, context)
+        return [
+            replace(file, data=self._fetched[file.data]) if images.is_url(file.data) else file
+            for file in unwrapped
+        ]
 
     def _decode(self, source: int, context: RequestContext) -> Size:
         size, self._fitted[source] = self._decoder.decode(context, self._files[source], self.digests[source])

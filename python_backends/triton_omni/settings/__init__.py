@@ -90,6 +90,7 @@ _DeviceBytes = Annotated[_Bytes, AfterValidator(_as_large_as_a_device)]
 _Port = Annotated[int, Field(ge=1, le=65535), _WHOLE]
 _Host = Annotated[str, Field(min_length=1), AfterValidator(spellings.host)]
 _Address = Annotated[str, AfterValidator(_host_and_port)]
+_ImageHost = Annotated[str, AfterValidator(spellings.image_host)]
 _Key = Annotated[SecretStr | None, BeforeValidator(_fits_a_header)]
 LIST, _DISTINCT = BeforeValidator(_split_at_commas), AfterValidator(_once_each)
 
@@ -151,8 +152,8 @@ class Settings(BaseModel):
         None,
         description="The memory for all request bodies on --openai-port. Default: twice the largest body.",
     )
-    read_timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False), _SECONDS, OPENAI] = Field(
-        30, description="How long a request to --openai-port may stall while it is being sent."
+    read_timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False), _SECONDS] = Field(
+        30, description="How long a request to --openai-port may stall, and a picture's URL may take."
     )
     served_model_name: Annotated[tuple[_Text, ...], LIST, _DISTINCT, OPENAI] = Field(
         (), description="Another id for the model on --openai-port. Repeats."
@@ -228,6 +229,9 @@ class Settings(BaseModel):
     max_images: _Count = Field(8, description="The most source images in one request.")
     max_image_bytes: _Bytes = Field(ByteSize(32 << 20), description="The largest image file.")
     max_image_pixels: _Count = Field(210_000_000, description="The most pixels in one source image.")
+    allowed_image_host: Annotated[tuple[_ImageHost, ...], LIST, _DISTINCT, COMPUTE] = Field(
+        (), description="HOST or HOST:PORT from which pictures' URLs may be fetched. Repeats. Default: none."
+    )
     max_text_bytes: _Bytes = Field(ByteSize(1 << 20), description="The largest text input.")
     max_steps: _Count = Field(1000, description="The largest num_inference_steps.")
     stages: Annotated[tuple[_Stage, ...], LIST, _DISTINCT] = Field(

@@ -4,11 +4,12 @@ import ipaddress
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 
 from pydantic import BeforeValidator, ByteSize
 
-from triton_omni.api.errors import quote
+from triton_omni.api.errors import SetupError, quote
 
 OFF = "off no false none null disabled"
 
@@ -73,6 +74,25 @@ def host(typed: str) -> str:
         if bracketed:
             raise ValueError("only an IPv6 address goes in brackets") from None
         return typed
+
+
+def image_host(typed: str) -> str:
+    """Return HOST or HOST:PORT as the fetcher's parser spells it. A scheme stands for its port."""
+    from yarl import URL  # here, as few servers need it
+
+    typed = typed.strip()
+    with suppress(ValueError):
+        typed = f"[{ipaddress.IPv6Address(typed)}]"
+    if "@" in typed or "?" in typed:  # the message for a ValueError would show the secret
+        raise SetupError("allowed_image_host must be HOST or HOST:PORT, without a user, password or query")
+    if "*" in typed or typed.startswith("."):
+        raise ValueError("there are no wildcards; list each host")
+    form = r"(?i)(https?://)?((?:[\w-]+\.)*[\w-]+\.?|\[[\da-f:.]+\])(?::(\d{1,5}))?/?"
+    if not (match := re.fullmatch(form, typed)) or match[2].isdigit() or not 0 < int(match[3] or 1) < 65536:
+        raise ValueError("must be HOST or HOST:PORT, without a path")
+    url = URL(typed if match[1] else f"//{typed}")
+    name = url.host_subcomponent or ""
+    return name.removesuffix(".") + (f":{url.port}" if url.port else "")
 
 
 def device(value: object) -> str:

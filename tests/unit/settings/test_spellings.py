@@ -74,6 +74,19 @@ MEANT = {
     "revision": {text: text for text in ["1234567", "0123456", "12345e6", "1.10", "2025-05-20"]},
     "served_model_name": {"4.0": ("4.0",)},
     **dict.fromkeys(["host", "triton_host"], HOSTS),
+    "allowed_image_host": {
+        **dict.fromkeys(
+            ["CDN.Example", "cdn.example/", "cdn.example.", "cdn.example, CDN.example"], ("cdn.example",)
+        ),
+        **dict.fromkeys(
+            ["HTTPS://cdn.example/", "cdn.example:443", "http://cdn.example:443"], ("cdn.example:443",)
+        ),
+        **dict.fromkeys(["::1", "[::1]", "[0:0:0:0:0:0:0:1]"], ("[::1]",)),
+        "http://cdn.example": ("cdn.example:80",),
+        "[::1]:9000": ("[::1]:9000",),
+        "my_store:9000,10.0.0.7": ("my_store:9000", "10.0.0.7"),
+        "B\u00fccher.example": ("xn--bcher-kva.example",),
+    },
 }
 
 
@@ -232,3 +245,18 @@ def test_keys_in_any_case_or_as_flags_and_an_off_that_overrides_the_file(tmp_pat
     (path := tmp_path / "serve.yaml").write_text("HTTP_PORT: 1\n--grpc-port: 2\nquantize: int8\nmodel: ~\n")
     settings = read_settings(path, {"quantize": "off"})
     assert (settings.http_port, settings.grpc_port, settings.quantize, settings.model) == (1, 2, None, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *((text, "no wildcards") for text in ("'*.example'", ".example")),
+        *((text, "without a path") for text in ("https://cdn.example/pictures", "10.0.0.0/8")),
+        *((text, "must be HOST or HOST:PORT") for text in ("a b", "s3://bucket", "a:70000", "9000")),
+        *((text, "without a user, password or query") for text in ("me:sesame@a", "a?key=sesame")),
+    ],
+)
+def test_an_image_host_is_only_a_host(typed, text, cause):
+    with pytest.raises(SetupError, match=f"^allowed_image_host.*{cause}") as caught:
+        typed("allowed_image_host", text)
+    assert "sesame" not in str(caught.value)

@@ -40,13 +40,21 @@ class Size(NamedTuple):
         return (self.width // stride) * (self.height // stride)
 
 
+def is_url(data: bytes) -> bool:
+    """Whether `data` is a URL that a server may fetch."""
+    return bool(re.match(rb"(?i)\s*https?://", data))
+
+
 def unwrap(data: bytes, field: str) -> bytes:
-    """Return the file in `data`, which is raw, base64 or a `data:` URL."""
+    """Return the file in `data`, which is raw, base64 or a `data:` URL. A URL to fetch stays a URL."""
     if formats.readable(data):
         return data
     text = data.strip()
-    if re.match(rb"(?i)(https?|file|ftp|s3)://", text):
-        raise InvalidArgument(f"{field} is {quote(text)}: the server fetches no URL; send the file itself")
+    if is_url(text):
+        return text
+    if scheme := re.match(rb"(?i)(?!data:)([a-z][a-z\d+:]{0,15})://", text):  # the rest may hold a secret
+        advice = "the server fetches no URL but http and https; send the file itself"
+        raise InvalidArgument(f"{field} is a URL of the scheme {quote(scheme[1].decode())}: {advice}")
     if text[:5].lower() == b"data:":
         text = text.partition(b",")[2]
         if b"%" in text:

@@ -14,19 +14,21 @@ Source = bytes | str | Path | Image.Image
 
 
 def read_sources(sources: Source | Iterable[Source] | None) -> list[bytes]:
-    """A string is a path, unless it looks like base64 or a URL and names no file."""
+    """A string is a path, unless it is an http(s) URL, or looks like base64 and names no file."""
     listed = [sources] if isinstance(sources, Source) else sources or ()
     return [_read(source, f"images[{index}]") for index, source in enumerate(listed)]
 
 
 def read_mask(mask: Source | None) -> bytes | None:
     if isinstance(mask, Image.Image):  # a source would be flattened
-        pixels = mask.convert("RGBA" if mask.has_transparency_data else "RGB")
+        pixels = images.load(mask, "mask").convert("RGBA" if mask.has_transparency_data else "RGB")
         return images.encode(images.upright(pixels, mask), "png")
     return None if mask is None else _read(mask, "mask")
 
 
 def is_path(text: str, folder: Path = Path()) -> bool:
+    if images.is_url(text[:256].encode(errors="replace")):
+        return False
     has_suffix = len(text) < 4096 and re.fullmatch(r"[^:]*\.\w{3,4}", text)  # base64 has no dots
     is_short = 0 < len(text) < 4096
     return bool(has_suffix) or (is_short and os.path.exists(folder / text))  # noqa: PTH110 (Path can raise)
