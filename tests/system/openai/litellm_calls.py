@@ -30,6 +30,7 @@ def draw(*messages, **options):
 
 
 answer = litellm.completion("openai/bagel", [cat], tools=tools, max_tokens=12, **server)
+*_, responded = litellm.responses("a cat", "openai/bagel", max_output_tokens=12, stream=True, **server)
 drawn = draw(cat).choices[0].message
 streamed = litellm.stream_chunk_builder(list(draw(cat, stream=True))).choices[0].message
 continued = draw(cat, drawn, {"role": "user", "content": "bluer"}).choices[0].message
@@ -39,6 +40,7 @@ with Path("source.png").open("rb") as source:
 
 results = {
     "answer": answer.choices[0].message.content,
+    "response": responded.response.output_text,
     "drawn": drawn.images[0]["image_url"]["url"],
     "streamed": [streamed.content, *(image["image_url"]["url"] for image in streamed.images)],
     "continued": continued.images[0]["image_url"]["url"],

@@ -1,7 +1,9 @@
 """Chat completions, driven by OpenAI's own package."""
 
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 
 from tests.support import reference
@@ -120,6 +122,44 @@ def test_choice_i_uses_seed_plus_i(server):
 )
 def test_only_vllm_omnis_wrapping_is_taken_off(server, sent, prompt):
     assert server.chat(sent, max_tokens=1).info["request"]["text_input"] == (prompt or sent)
+
+
+def test_log_probabilities_are_tritons_and_a_stream_adds_up_to_them(server):
+    inputs = {"logprobs": True, "top_logprobs": 2, "max_tokens": 6, "frequency_penalty": 1.5}
+    expected = server.client.generate("hi", modality="text", **inputs).logprobs
+    assert [len(entry["top_logprobs"]) for entry in expected] == [2] * 6
+    asked = {"model": "bagel", "messages": [{"role": "user", "content": "hi"}], **inputs}
+    whole = server.sdk.chat.completions.create(**asked)
+    with server.sdk.chat.completions.stream(**asked) as stream:
+        list(stream)
+    for completion in whole, stream.current_completion_snapshot:
+        assert [entry.to_dict() for entry in completion.choices[0].logprobs.content] == expected
+    assert "logprobs" not in whole.info | whole.choices[0].info
+
+
+class Verdict(pydantic.BaseModel):
+    colour: Literal["red", "green"]
+    round: bool
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the SDK's, when it sends `parsed` back
+def test_parse_gives_an_object_even_from_random_weights(server):
+    asked = {"model": "bagel", "messages": [{"role": "user", "content": "what is it?"}]}
+    message = server.sdk.chat.completions.parse(**asked, response_format=Verdict).choices[0].message
+    assert isinstance(message.parsed, Verdict)
+    with server.sdk.chat.completions.stream(**asked, response_format=Verdict) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == message.parsed
+    again = server.chat("sure?", [*asked["messages"], message], structured_outputs={"choice": ["yes", "no"]})
+    assert again.choices[0].message.content in ("yes", "no")
+
+
+def test_a_last_turn_by_the_assistant_is_continued(server):
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Well,"}]
+    (choice,) = server.sdk.chat.completions.create(model="bagel", messages=turns, max_tokens=6).choices
+    begun, plain = (
+        server.client.generate("hi", modality="text", max_tokens=6, answer_prefix=x) for x in ("Well,", "")
+    )
+    assert choice.message.content == begun.text != plain.text
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):

@@ -223,8 +223,10 @@ def test_litellm(server, tmp_path):
 
     first, second = picture_and_edit(server)
     edited = server.client.generate("bluer", PICTURES[0], **QUICK).image_bytes
+    answer = server.client.generate("a cat", modality="text", max_tokens=12).text
     assert json.loads(ran.stdout.splitlines()[-1]) == {
-        "answer": server.client.generate("a cat", modality="text", max_tokens=12).text,
+        "answer": answer,
+        "response": answer,
         "drawn": data_url(first),
         "streamed": [f"![image]({data_url(first)})", data_url(first)],
         "continued": data_url(second),

@@ -6,8 +6,7 @@ import pytest
 
 from tests.support.install import ROOT
 from tests.support.server import run_command
-from tests.system.openai.support import OpenAIServer, picture_part, text_part
-from triton_omni import InvalidArgument
+from tests.system.openai.support import QUICK, OpenAIServer, picture_part, text_part
 from triton_omni.bagel import demo
 from triton_omni.tools.demo.scoring import SKILLS
 
@@ -49,8 +48,7 @@ def test_bench_scores_every_skill_of_a_running_server(demo_routes):
     assert (done.returncode, tuple(right)) == (0, SKILLS), done.stdout + done.stderr
 
 
-def test_the_log_and_the_refusal_of_a_larger_size_say_that_it_is_a_toy(demo_routes):
-    with pytest.raises(InvalidArgument, match="at most 64") as refusal:
-        demo_routes.client.generate("a red circle", width=1024)
-    for text in (demo_routes.log, str(refusal.value)):
-        assert demo.NOTICE in text
+def test_the_toy_says_what_it_is_and_takes_a_front_ends_usual_size(demo_routes):
+    drawn = demo_routes.sdk.images.generate(prompt="a red circle", size="1024x1024", extra_body=QUICK)
+    assert (drawn.size, drawn.info["drawn"]) == ("1024x1024", {"width": 64, "height": 64})
+    assert demo.NOTICE in demo_routes.log

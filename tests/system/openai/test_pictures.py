@@ -1,8 +1,14 @@
 """The image routes, driven by OpenAI's own package, give the bytes of Triton's route."""
 
+import base64
+import io
+
+import numpy as np
 import openai
 import pytest
+from PIL import Image
 
+from tests.support import small
 from tests.system.openai.support import PICTURES, QUICK, data_url, files_in
 
 
@@ -71,6 +77,38 @@ def test_an_edit_may_be_json(server):
     body = {"prompt": "bluer", "images": [{"image_url": data_url(PICTURES[1])}], **QUICK}
     response = server.sdk.post("/images/edits", body=body, cast_to=openai.types.ImagesResponse)
     assert files_in(response) == [server.client.generate("bluer", PICTURES[1], **QUICK).image_bytes]
+
+
+def test_a_mask_keeps_the_rest_of_the_picture(server):
+    source = np.array(Image.open(io.BytesIO(PICTURES[0])))
+    alpha = np.full(source.shape[:2], 255, np.uint8)
+    alpha[:16, :16] = 0
+    mask = small.as_file(Image.fromarray(np.dstack([source, alpha])))
+    (file,) = files_in(server.sdk.images.edit(image=PICTURES[0], mask=mask, prompt="bluer", extra_body=QUICK))
+    changed = (np.array(Image.open(io.BytesIO(file))) != source).any(axis=2)
+    assert (changed[alpha == 0].mean() > 0.9, changed[alpha > 0].any()) == (True, False)
+
+
+def test_openais_size_is_the_files_and_usage_counts_what_was_drawn(server):
+    (done,) = server.sdk.images.generate(
+        prompt="a cat", size="1536x1024", output_format="jpeg", stream=True, extra_body=QUICK
+    )
+    assert (done.size, Image.open(io.BytesIO(base64.b64decode(done.b64_json))).size) == (
+        "1536x1024",
+        (1536, 1024),
+    )
+    assert (done.info["drawn"], done.usage.output_tokens) == ({"width": 64, "height": 48}, 4 * 3)
+
+
+def test_compression_changes_a_jpeg(server):
+    low, high = (
+        server.sdk.images.generate(
+            prompt="a cat", output_format="jpeg", output_compression=x, extra_body=QUICK
+        )
+        for x in (1, 100)
+    )
+    assert 2 * len(low.data[0].b64_json) < len(high.data[0].b64_json)
+    assert low.info["ignored"] == []
 
 
 def test_info_replays_a_request(server):

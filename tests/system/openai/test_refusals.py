@@ -33,10 +33,10 @@ def refusal(call, *arguments, **options):
         ({"guidance_scal": 7.5}, "guidance_scal", "cfg_text_scale"),
         ({"negative_promt": "x"}, "negative_promt", "did you mean negative_prompt?"),
         ({"size": "big"}, "size", "WIDTHxHEIGHT"),
-        ({"size": "1024x64"}, "size.width", "at most 64"),
-        ({"size": "64x50"}, "size.height", "multiple of 16"),
+        ({"size": "5000x64"}, "size", "less than or equal to 4096"),
+        ({"size": "64x8"}, "size", "greater than or equal to 16"),
         ({"size": "64x64", "width": 32}, "width", "contradicts size"),
-        ({"width": 2**40}, "width", "less than or equal to 2147483647"),
+        ({"width": 2**40}, "width", "less than or equal to 4096"),
         ({"n": 0}, "n", "from 1"),
         ({"n": 4}, "n", "max_image_requests, 3"),
         ({"n": 2, "seed": 2**63 - 1}, "seed", "2**63"),
@@ -57,6 +57,7 @@ def test_generations(server, fields, param, words):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
+        ({"mask": b"no picture"}, "mask", "PNG"),
         ({"image": b"no picture"}, "image", "PNG, JPEG or WebP"),
         ({"image": [PICTURES[0], PICTURES[0][:200]]}, "image[1]", "damaged"),
         ({"image": PICTURES[0] + bytes(100_000)}, "image", "max_image_bytes"),
@@ -75,7 +76,6 @@ def test_edits(server, fields, param, words):
     ("fields", "param", "words"),
     [
         ({"tool_choice": "required"}, "tool_choice", "not supported"),
-        ({"earlier": [{"role": "tool", "tool_call_id": "1", "content": ""}]}, "messages[0]", "tool"),
         ({"response_format": {"type": "yaml"}}, "response_format", "json_object"),
         ({"presence_penalty": 2.5}, "presence_penalty", "less than or equal to 2"),
         ({"modalities": ["audio"]}, "modalities", "text, image"),
@@ -84,7 +84,6 @@ def test_edits(server, fields, param, words):
         ({"content": [{"type": "input_audio"}]}, "messages", "input_audio"),
         ({"content": [picture_part(b"text")]}, "messages[0].content[0]", "PNG"),
         ({"messages": []}, "messages", "at least one"),
-        ({"messages": [USER, {"role": "assistant", "content": "I"}]}, "messages[1].role", "user's"),
         ({"max_tokens": 3, "max_completion_tokens": 4}, "max_tokens", "contradicts"),
         # Only the planner can refuse this, after the request has reached Triton.
         (
@@ -149,6 +148,7 @@ def test_every_route_needs_the_key(server, key):
     for call in (
         sdk.models.list,
         lambda: sdk.images.generate(prompt="a cat"),
+        lambda: sdk.responses.create(model="bagel", input="hi"),
         lambda: sdk.images.edit(prompt="bluer", image=PICTURES[0]),
         lambda: sdk.chat.completions.create(model="bagel", messages=[USER]),
     ):
@@ -204,7 +204,7 @@ def test_each_refusal_is_counted_and_logged_once(server):
     server.call("/v1/chat/completions", b"{")
     server.call("/v1/images/generations", {"prompt": "a cat", "line\nbreak": 1})
     server.call("/v1/images/generations", {"prompt": "a cat"}, Authorization="Bearer wrong")
-    server.call("/v1/images/generations", {"prompt": "a cat", "width": 4096})  # by the coordinator
+    server.call("/v1/images/generations", {"prompt": "a cat", "lora": "none"})  # by the coordinator
     server.call("/v1/models/other")  # asks for no work
     server.call("/v1/chat/completions", {"messages": [USER], "modality": "last"})
     wait_until(lambda: server.ended("invalid_argument") >= before + 5)
@@ -222,8 +222,9 @@ def test_a_refused_chat_is_counted_under_the_modality_that_it_asked_for(server):
     images, texts = counts()
     for fields in ({"modalities": ["image"]}, {"model": "bagel-image"}, {}):
         server.call("/v1/chat/completions", {"messages": [USER], "audio": {}, **fields})
-    wait_until(lambda: sum(counts()) >= images + texts + 3)
-    assert counts() == [images + 2, texts + 1]
+    server.call("/v1/responses", {"input": 7, "tools": [{"type": "image_generation"}]})
+    wait_until(lambda: sum(counts()) >= images + texts + 4)
+    assert counts() == [images + 3, texts + 1]
 
 
 def test_a_chat_that_comes_before_triton_is_ready_is_counted_so_too():

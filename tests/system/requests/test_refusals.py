@@ -69,7 +69,7 @@ WRONG = [
     ({"images": [PNG + bytes(32 << 20)]}, "bytes long: the limit, max_image_bytes"),
     ({"messages": json.dumps([{"role": "user", "content": []}] * 70_000)}, "the limit, max_text_bytes"),
     ({"messages": "{"}, "messages must be a JSON list"),
-    ({"messages": history(role="tool")}, "messages must be a JSON list"),
+    ({"messages": history(role="robot")}, "messages must be a JSON list"),
     ({"messages": history({"type": "input_audio"})}, "input_audio"),
     ({"messages": history(images=["x"])}, "messages[0] has images or audio"),
     ({"messages": history(tool_calls=[{}])}, "messages[0] has tool_calls"),

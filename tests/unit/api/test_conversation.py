@@ -8,6 +8,7 @@ from triton_omni import InvalidArgument
 from triton_omni.api.conversation import TextPart, parse_turns, parts_of, split_off_prompt
 
 ONE, TWO = (f"data:image/png;base64,{letter * 40}+/==" for letter in "AB")
+CALL = {"name": "add", "arguments": '{"a": 1}'}
 
 
 def attached(url):
@@ -50,8 +51,8 @@ def test_history_and_the_last_turn_have_one_order(role, sent, before_prompt, pro
 
 
 def test_a_part_that_has_moved_keeps_its_name():
-    parts = parts_of(parse_turns([{"role": "user", "content": given("what?", b"1")}]), 3)
-    assert [part.field for part in parts] == ["messages[3].content[1]", "messages[3].content[0]"]
+    parts = parts_of(parse_turns([{"role": "user", "content": given("what?", b"1")}]))
+    assert [part.field for part in parts] == ["messages[0].content[1]", "messages[0].content[0]"]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,17 @@ def test_a_part_that_has_moved_keeps_its_name():
         ({"content": f"![a]({ONE})", "images": [attached(ONE), attached(TWO)]}, [ONE.encode(), TWO.encode()]),
         ({"content": [{"type": "refusal", "refusal": "No."}]}, ["No."]),
         ({}, [""]),
+        ({"content": [{"type": "reasoning", "reasoning": "hm"}, *given("So.")]}, ["So."]),
+        (
+            {"content": [{"type": "reasoning", "text": "hm"}, {"type": "redacted_thinking", "data": "x"}]},
+            [""],
+        ),
+        ({"content": "So.", "reasoning_content": "hm", "tool_calls": None, "parsed": {"a": 1}}, ["So."]),
+        ({"content": None, "tool_calls": [{"id": "1", "function": CALL}]}, ['add({"a": 1})']),
+        ({"content": "So.", "function_call": CALL}, ["So.", 'add({"a": 1})']),
+        ({"content": "", "tool_calls": [{"custom": {"name": "run", "input": "ls"}}]}, ["run(ls)"]),
+        ({"role": "tool", "tool_call_id": "1", "content": given("2")}, ["2"]),
+        ({"role": "function", "name": "add", "content": None}, [""]),
     ],
 )
 def test_an_assistants_turn(turn, expected):
@@ -96,6 +108,7 @@ def test_other_text_stays_as_it_is(role, text):
     ("turn", "message"),
     [
         ({"role": "user", "contnet": "hi"}, r"messages\[0\] has no content"),
+        ({"tool_calls": [{"id": "1"}]}, r"messages\[0\].tool_calls must each have a function"),
         ({"images": ["AAAA"]}, r"messages\[0\].images must list image_url parts"),
     ],
 )

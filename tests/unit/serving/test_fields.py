@@ -10,6 +10,7 @@ from triton_omni.api.conversation import ImagePart, MaskPart
 from triton_omni.api.errors import SetupError
 from triton_omni.serving.openai.http.body import read_fields
 from triton_omni.serving.openai.routes import chat, pictures
+from triton_omni.serving.openai.wire.dialogue import guess_modality
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.serving.openai.wire.models import find_model, listed_models
 from triton_omni.settings import Settings
@@ -232,7 +233,7 @@ def test_a_preference_is_found_among_others(prefer, minimal):
     ],
 )
 def test_what_a_refused_chat_asked_for(fields, modality):
-    assert chat.guess_modality(fields, SETTINGS) == modality
+    assert guess_modality(fields, SETTINGS) == modality
 
 
 @pytest.mark.parametrize("mask", ["BBBB", b"BBBB", {"image_url": "BBBB"}])

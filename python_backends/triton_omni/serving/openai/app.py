@@ -25,6 +25,8 @@ from triton_omni.serving.openai.backend.health import Health
 from triton_omni.serving.openai.http.body import read_fields
 from triton_omni.serving.openai.routes import chat, pictures
 from triton_omni.serving.openai.routes.replies import StreamedReply, WholeReply
+from triton_omni.serving.openai.routes.responses import reading, rendering
+from triton_omni.serving.openai.wire import dialogue
 from triton_omni.serving.openai.wire.errors import ApiError, invalid, unavailable
 from triton_omni.serving.openai.wire.models import find_model, listed_models
 from triton_omni.settings import Settings
@@ -68,7 +70,7 @@ def create_app(
 
     def read_chat(request: Request, fields: dict[str, Any]) -> chat.Chat:
         # A refusal is counted by the kind of request.
-        request.state.modality = chat.guess_modality(fields, settings)
+        request.state.modality = dialogue.guess_modality(fields, settings)
         require_ready()
         return chat.read(fields, settings, ",".join(request.headers.getlist("prefer")))
 
@@ -78,6 +80,18 @@ def create_app(
         if asked.call.streams:
             return StreamedReply(events, partial(chat.chunks, asked), metrics, ending=b"data: [DONE]\n\n")
         return WholeReply(events, partial(chat.reply, asked.call))
+
+    def read_response(request: Request, fields: dict[str, Any]) -> reading.Asked:
+        request.state.modality = reading.guess_modality(fields, settings)
+        require_ready()
+        return reading.read(fields, settings)
+
+    async def respond(request: Request) -> Response:
+        asked = await asyncio.to_thread(read_response, request, await read_fields(request, settings))
+        events, renderer = backend.run(triton, asked.call, request.state.arrival), rendering.Renderer(asked)
+        if asked.call.streams:
+            return StreamedReply(events, renderer.chunks, metrics, render_error=renderer.failure)
+        return WholeReply(events, renderer.reply)
 
     async def show_playground(request: Request) -> Response:
         return FileResponse(_PLAYGROUND / "index.html")
@@ -91,6 +105,7 @@ def create_app(
         Route("/v1/images/generations", partial(draw, edit=False), methods=["POST"]),
         Route("/v1/images/edits", partial(draw, edit=True), methods=["POST"]),
         Route("/v1/chat/completions", converse, methods=["POST"]),
+        Route("/v1/responses", respond, methods=["POST"]),
         Route("/health", Health(triton, ready).answer),
         Route("/", show_playground),
         Mount("/playground", StaticFiles(directory=_PLAYGROUND)),

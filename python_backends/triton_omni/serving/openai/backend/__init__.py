@@ -103,6 +103,6 @@ async def run(backend: Backend, call: Call, arrival: Arrival) -> Events:
         await asyncio.gather(task, return_exceptions=True)
 
 
-async def results(events: Events) -> list[Result]:
+async def all_results(events: Events) -> list[Result]:
     by_index = {index: event async for index, event in events if isinstance(event, Result)}
     return [by_index[index] for index in sorted(by_index)]

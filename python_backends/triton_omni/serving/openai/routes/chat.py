@@ -3,35 +3,35 @@
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
-from triton_omni.api.conversation import parse_turns, parts_of, split_off_prompt
-from triton_omni.api.errors import RequestError, quote
+from triton_omni.api.conversation import parse_turns
+from triton_omni.api.errors import quote
 from triton_omni.api.result import Result, Update, content_part, data_url
-from triton_omni.serving.openai.backend import Events
+from triton_omni.serving.openai.backend import Events, all_results
 from triton_omni.serving.openai.routes.replies import extras
-from triton_omni.serving.openai.wire.errors import ApiError, invalid, translate, unsupported
-from triton_omni.serving.openai.wire.fields import PICTURE_HINTS, Call, Fields, Unsupported, flattened
-from triton_omni.serving.openai.wire.models import find_model
+from triton_omni.serving.openai.wire import dialogue
+from triton_omni.serving.openai.wire.dialogue import NO_MODERATION, NO_TOOLS
+from triton_omni.serving.openai.wire.errors import invalid, unsupported
+from triton_omni.serving.openai.wire.fields import Call, Fields, Unsupported
+from triton_omni.serving.openai.wire.ignored import keys
 from triton_omni.serving.openai.wire.thoughts import ThoughtSplitter
 from triton_omni.serving.openai.wire.vllm_fields import take_vllm_fields
 from triton_omni.settings import Settings
 
-_NO_TOOLS = "BAGEL calls no tools"
 _UNSUPPORTED: Unsupported = {
-    "web_search_options": ((), _NO_TOOLS),
+    "web_search_options": ((), NO_TOOLS),
     "audio": ((), "BAGEL answers with text or a picture"),
-    "moderation": ((), "this server filters nothing"),
+    "moderation": NO_MODERATION,
 }
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_VLLM_OMNI_WRAPPERS = (
-    re.compile(
-        r"<\|im_start\|>user\n(?:<\|image_pad\|>\n)?(.*)<\|im_end\|>\n<\|im_start\|>assistant\n", re.DOTALL
-    ),
-    re.compile(r"<\|im_start\|>(.*)<\|im_end\|>", re.DOTALL),
+_CALL_KEYS = keys("name", "arguments", "input")
+_TURN_KEYS = keys(
+    "role",
+    "images",
+    content=keys("type", "text", "refusal", image_url=keys("url")),
+    tool_calls=keys("type", function=_CALL_KEYS, custom=_CALL_KEYS),
+    function_call=_CALL_KEYS,
 )
 _PREFERS_MINIMAL = re.compile(r'(?:^|,)\s*return\s*=\s*"?minimal"?\s*(?:[,;]|$)', re.IGNORECASE)  # RFC 7240
 
@@ -47,34 +47,20 @@ def read(given: dict[str, Any], settings: Settings, prefer: str = "") -> Chat:
     """`prefer` is the request's header of that name."""
     fields = Fields(given, settings)
     fields.refuse(_UNSUPPORTED)
-    fields.ignore("verbosity", *PICTURE_HINTS)
+    fields.ignore("verbosity")
     take_vllm_fields(fields)
     _take_tools(fields)
     _take_messages(fields)
-    _take_modalities(fields)
+    dialogue.take_modalities(fields)
+    dialogue.take_effort(fields, "reasoning_effort")
     fields.rename("max_completion_tokens", "max_tokens")
-    if (effort := fields.take("reasoning_effort")) is not None:
-        if effort not in _EFFORTS:
-            allowed = ", ".join(_EFFORTS)
-            raise invalid(
-                "reasoning_effort", f"reasoning_effort is {quote(effort)}: must be one of {allowed}"
-            )
-        fields.set("think", effort != "none", "reasoning_effort")
+    fields.set("response_format", asked := fields.take("response_format"), "response_format")
+    fields.ignored.add_unread("response_format", asked, keys("type", json_schema=keys("schema")))
 
     if not isinstance(options := fields.take("stream_options", {}), dict):
         raise invalid("stream_options", f"stream_options is {quote(options)}: must be a JSON object")
+    fields.ignored.add_unread("stream_options", options, keys("include_usage"))
     return Chat(fields.finish(), options.get("include_usage") is True, bool(_PREFERS_MINIMAL.search(prefer)))
-
-
-def guess_modality(given: dict[str, Any], settings: Settings) -> str:
-    """Guess the modality of a request that `read` may refuse, so that the refusal can be counted."""
-    with suppress(ApiError):
-        given = flattened(given)
-    modalities = given.get("modalities")
-    named = [given.get("modality"), *(modalities if isinstance(modalities, list) else [modalities])]
-    with suppress(ApiError):
-        named.append(find_model(given.get("model"), settings).modality)
-    return next((modality for modality in ("interleaved", "image") if modality in named), "text")
 
 
 def _take_tools(fields: Fields) -> None:
@@ -85,57 +71,24 @@ def _take_tools(fields: Fields) -> None:
             case "none" | "auto" | {"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}:
                 pass
             case _:
-                raise unsupported(name, f"{_NO_TOOLS}, so it can only be auto or none")
+                raise unsupported(name, f"{NO_TOOLS}, so it can only be auto or none")
 
 
 def _take_messages(fields: Fields) -> None:
     turns = fields.take("messages")
-    if not isinstance(turns, list) or not turns:
-        raise invalid("messages", "messages must be a list of at least one turn")
-    for index, turn in enumerate(turns):
-        if isinstance(turn, dict) and (
-            turn.get("role") in ("tool", "function") or turn.get("tool_calls") or turn.get("function_call")
-        ):
-            raise unsupported(f"messages[{index}]", f"it is a tool call or its result, and {_NO_TOOLS}")
-    last = f"messages[{len(turns) - 1}]"
-    try:
-        *earlier, final = parse_turns(turns)
-        if final.role != "user":
-            raise invalid(
-                f"{last}.role", f"{last}.role is {quote(final.role)}: the last turn must be the user's"
-            )
-        before_prompt, prompt = split_off_prompt(parts_of([final], len(earlier), history=False))
-    except RequestError as error:
-        raise translate(error, {}) from None
-    fields.conversation = chain(parts_of(earlier), before_prompt)
-    fields.set("text_input", _unwrapped(prompt), last)
+    continues = dialogue.take_turns(fields, "messages", turns, parse_turns)
+    fields.ignored.add_unread("messages", turns, _TURN_KEYS)
+    advice = "a last turn is continued if it is the assistant's, and answered otherwise"
+    fields.refuse(
+        {
+            "continue_final_message": ((continues,), advice),
+            "add_generation_prompt": ((not continues,), advice),
+        }
+    )
 
 
-def _unwrapped(prompt: str) -> str:
-    """vLLM-Omni's BAGEL clients wrap a prompt in markers. We add our own, so theirs would be words."""
-    for wrapper in _VLLM_OMNI_WRAPPERS:
-        if (match := wrapper.fullmatch(prompt)) and "<|" not in match[1]:
-            return match[1]
-    return prompt
-
-
-def _take_modalities(fields: Fields) -> None:
-    modality = fields.take("modality")
-    with_pictures = "interleaved" if "interleaved" in (modality, fields.model.modality) else "image"
-    if fields.model.modality:
-        fields.set("modality", with_pictures, "model")
-    if (modalities := fields.take("modalities")) is not None:
-        if not (
-            isinstance(modalities, list) and modalities and all(m in ("text", "image") for m in modalities)
-        ):
-            raise invalid("modalities", f"modalities is {quote(modalities)}: must list text, image or both")
-        fields.set("modality", with_pictures if "image" in modalities else "text", "modalities")
-    fields.set("modality", modality, "modality")
-    if not fields.is_set("modality"):
-        fields.set("modality", "text", "modality")
-
-
-def reply(call: Call, results: list[Result]) -> dict[str, Any]:
+async def reply(call: Call, events: Events) -> dict[str, Any]:
+    results = await all_results(events)
     choices: list[dict[str, Any]] = []
     for index, result in enumerate(results):
         if call.request.interleaves:
@@ -144,12 +97,13 @@ def reply(call: Call, results: list[Result]) -> dict[str, Any]:
             said = _content(call, result.files) | ThoughtSplitter(call.request).add(result.text, final=True)
         message = {"role": "assistant", "content": "", **said}
         ending = {"finish_reason": result.info["finish_reason"], **extras(call, result)}
-        choices.append({"index": index, "message": message, "logprobs": None, **ending})
+        logprobs = _logprobs(result.info["logprobs"]) if call.request.logprobs else None
+        choices.append({"index": index, "message": message, "logprobs": logprobs, **ending})
     if call.names.get("n") == "num_outputs_per_prompt" and call.request.modality == "image":
         del choices[1:]  # vLLM-Omni's clients look for all their pictures in the first
         choices[0]["message"].update(_content(call, [result.image_bytes for result in results]))
     header = _header(call, "chat.completion")
-    return {**header, "choices": choices, "usage": _usage(results), "info": results[0].info}
+    return {**header, "choices": choices, "usage": _usage(results), "info": choices[0]["info"]}
 
 
 async def chunks(chat: Chat, events: Events) -> AsyncIterator[dict[str, Any]]:
@@ -157,8 +111,11 @@ async def chunks(chat: Chat, events: Events) -> AsyncIterator[dict[str, Any]]:
     header = _header(call, "chat.completion.chunk") | ({"usage": None} if chat.streams_usage else {})
     splitters: dict[int, ThoughtSplitter] = {}
 
-    def chunk(index: int, delta: dict[str, Any], ending: str | None = None, **more: Any) -> dict[str, Any]:
-        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": ending}
+    def chunk(
+        index: int, delta: dict[str, Any], ending: str | None = None, tokens: Sequence[Any] = (), **more: Any
+    ) -> dict[str, Any]:
+        logprobs = _logprobs(tokens) if tokens else None
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": ending}
         return {**header, "choices": [choice], "modality": "text", **more}
 
     def picture(index: int, file: bytes, part: int) -> dict[str, Any]:
@@ -172,8 +129,8 @@ async def chunks(chat: Chat, events: Events) -> AsyncIterator[dict[str, Any]]:
             splitters[index] = ThoughtSplitter(call.request)
             yield chunk(index, {"role": "assistant"})
         if isinstance(event, Update):
-            if delta := splitters[index].add(event.text):
-                yield chunk(index, delta, part=event.part)
+            if (delta := splitters[index].add(event.text)) or event.logprobs:
+                yield chunk(index, delta, tokens=event.logprobs, part=event.part)
             if event.event == "image":
                 yield picture(index, event.image_bytes, event.part)
             elif news := _news(call, event):
@@ -191,6 +148,10 @@ async def chunks(chat: Chat, events: Events) -> AsyncIterator[dict[str, Any]]:
 
 def _header(call: Call, kind: str) -> dict[str, Any]:
     return {"id": f"chatcmpl-{call.id}", "object": kind, "created": int(time.time()), "model": call.model.id}
+
+
+def _logprobs(tokens: Sequence[Any]) -> dict[str, Any]:
+    return {"content": tokens, "refusal": None}
 
 
 def _news(call: Call, update: Update) -> dict[str, Any]:

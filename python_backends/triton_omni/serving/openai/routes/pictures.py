@@ -6,26 +6,24 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from triton_omni.api.result import Result
-from triton_omni.serving.openai.backend import Events
+from triton_omni.serving.openai.backend import Events, all_results
 from triton_omni.serving.openai.routes.replies import extras
 from triton_omni.serving.openai.wire.errors import invalid
-from triton_omni.serving.openai.wire.fields import PICTURE_HINTS, Call, Fields, Unsupported
+from triton_omni.serving.openai.wire.fields import OPAQUE, Call, Fields, Unsupported
 from triton_omni.serving.openai.wire.thoughts import ThoughtSplitter
 from triton_omni.serving.openai.wire.vllm_fields import take_vllm_fields
 from triton_omni.settings import Settings
 
 _UNSUPPORTED: Unsupported = {
-    # The input of that name constrains a text, and `info.request` has it empty.
-    "response_format": (("b64_json", ""), "the server stores no pictures, so it can only be b64_json"),
-    "background": (("auto", "opaque"), "BAGEL's pictures are opaque"),
-    "moderation": (("auto", "low"), "this server filters nothing"),
+    "response_format": (("b64_json",), "the server stores no pictures, so it can only be b64_json"),
+    "background": OPAQUE,
 }
 
 
 def read(given: dict[str, Any], settings: Settings, *, edit: bool) -> Call:
     fields = Fields(given, settings)
     fields.refuse(_UNSUPPORTED)
-    fields.ignore(*PICTURE_HINTS)
+    fields.ignore("moderation")
     take_vllm_fields(fields)
     fields.set("modality", "image", "this route")
     fields.rename("prompt", "text_input")
@@ -38,7 +36,8 @@ def read(given: dict[str, Any], settings: Settings, *, edit: bool) -> Call:
     return call
 
 
-def reply(call: Call, results: list[Result]) -> dict[str, Any]:
+async def reply(call: Call, events: Events) -> dict[str, Any]:
+    results = await all_results(events)
     return {
         "created": int(time.time()),
         "data": [_picture(call, result) for result in results],
@@ -56,8 +55,7 @@ async def chunks(call: Call, stride: int, events: Events, *, edit: bool) -> Asyn
             yield {}
             continue
         if isinstance(event, Result):
-            usage = _usage(event, patches=image.width * image.height // stride**2)
-            chunk = {"type": f"{kind}.completed", **_picture(call, event), "usage": usage}
+            chunk = {"type": f"{kind}.completed", **_picture(call, event), "usage": _usage(event, stride)}
         else:
             file = base64.b64encode(event.image_bytes).decode()
             chunk = {"type": f"{kind}.partial_image", "b64_json": file, "partial_image_index": event.index}
@@ -76,12 +74,13 @@ def _picture(call: Call, result: Result) -> dict[str, Any]:
     return {
         "b64_json": base64.b64encode(result.image_bytes).decode(),
         **ThoughtSplitter(call.request).add(result.text, final=True),
-        **extras(call, result),
+        **extras(call, result, logprobs=True),
     }
 
 
-def _usage(result: Result, patches: int) -> dict[str, Any]:
-    usage, spans = result.info["usage"], result.info["spans"]
+def _usage(result: Result, stride: int) -> dict[str, Any]:
+    usage, spans, drawn = result.info["usage"], result.info["spans"], result.info["drawn"]
+    patches = drawn["width"] * drawn["height"] // stride**2
     given, made = usage["prompt_tokens"], usage["completion_tokens"] + patches
     in_images = sum(span["tokens"] for span in spans if span["stage"] == "dit" and "gen" in span["branches"])
     return {

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
@@ -12,14 +12,15 @@ from starlette.types import Receive, Scope, Send
 
 from triton_omni.api.result import Result
 from triton_omni.runtime.metrics import Metrics
-from triton_omni.serving.openai.backend import Events, results
+from triton_omni.serving.openai.backend import Events
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.serving.openai.wire.fields import Call
 
 
-def extras(call: Call, result: Result) -> dict[str, Any]:
-    """The outputs of Triton's models for which OpenAI has no field."""
-    return {"info": result.info} | ({"latent": result.latent.tolist()} if call.request.return_latent else {})
+def extras(call: Call, result: Result, *, logprobs: bool = False) -> dict[str, Any]:
+    """The outputs of Triton's models for which the route has no field."""
+    info = {key: value for key, value in result.info.items() if logprobs or key != "logprobs"}
+    return {"info": info} | ({"latent": result.latent.tolist()} if call.request.return_latent else {})
 
 
 class _WhileConnected(Response):
@@ -53,12 +54,12 @@ class _WhileConnected(Response):
 
 
 class WholeReply(_WhileConnected):
-    def __init__(self, events: Events, render: Callable[[list[Result]], dict[str, Any]]) -> None:
+    def __init__(self, events: Events, render: Callable[[Events], Awaitable[dict[str, Any]]]) -> None:
         super().__init__(events)
         self._render = render
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = msgspec.json.encode(self._render(await results(self._events)))
+        body = msgspec.json.encode(await self._render(self._events))
         await Response(body, media_type="application/json")(scope, receive, send)
 
 
@@ -71,9 +72,10 @@ class StreamedReply(_WhileConnected):
         render: Callable[[Events], AsyncIterator[dict[str, Any]]],
         metrics: Metrics,
         ending: bytes = b"",
+        render_error: Callable[[ApiError], Iterable[dict[str, Any]]] = lambda error: [error.body],
     ) -> None:
         super().__init__(events)
-        self._render, self._metrics, self._ending = render, metrics, ending
+        self._render, self._render_error, self._metrics, self._ending = render, render_error, metrics, ending
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_event(chunk: dict[str, Any]) -> None:
@@ -89,7 +91,8 @@ class StreamedReply(_WhileConnected):
                 await send_event(chunk)
         except ApiError as error:
             error.record(scope, self._metrics)
-            await send_event(error.body)
+            for chunk in self._render_error(error):
+                await send_event(chunk)
         await send({"type": "http.response.body", "body": self._ending})
 
 

@@ -16,22 +16,17 @@ from triton_omni.api.tensors import INPUTS
 from triton_omni.jobs import intake
 from triton_omni.jobs.messages import MOST_SAMPLES
 from triton_omni.serving.openai.wire.errors import invalid, translate, unknown, unsupported
+from triton_omni.serving.openai.wire.ignored import Ignored, keys
 from triton_omni.serving.openai.wire.models import Model, find_model
 from triton_omni.settings import Settings
 
-HARMLESS = (
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "service_tier",
-    "store",
-)
+HARMLESS = ("metadata", "prediction", "prompt_cache_options")  # objects, which a form may spell key by key
 PICTURE_HINTS = ("complexity", "input_fidelity", "quality", "style")
+_HINTS = (*HARMLESS, *PICTURE_HINTS, "parallel_tool_calls", "prompt_cache_retention", "service_tier", "store")
 
 # For each field that cannot be honoured: the values that ask for nothing, and what to do about the others.
 Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
+OPAQUE = ("auto", "opaque"), "BAGEL's pictures are opaque"
 
 
 @dataclass(frozen=True)
@@ -52,21 +47,28 @@ class Fields:
     """A route takes the fields that are its own, and `finish` deals with all that are left."""
 
     def __init__(self, given: dict[str, Any], settings: Settings) -> None:
-        self._given = {name: value for name, value in flattened(given).items() if name not in HARMLESS}
-        self._settings = settings
+        self._given = flattened(given)
+        self.settings = settings
         self._known = [*INPUTS]
         self._inputs: dict[str, Any] = {}
-        self._names: dict[str, str] = {}
+        self.names: dict[str, str] = {}  # what the client called Triton's inputs
         self.conversation: Iterable[Part] = ()  # it is read only as far as the limits allow
         self.sources: list[ImagePart] = []
         self.masks: list[MaskPart] = []
-        self.ignored: list[str] = []
+        self.ignored = Ignored()
         self.model = find_model(self.take("model", "bagel"), settings)
         self.set("lora", self.model.lora, "model")
+        self.ignore(*_HINTS)
 
     def take(self, name: str, default: Any = None) -> Any:
         self._known.append(name)
         return self._given.pop(name, default)
+
+    def unpack(self, field: str, given: object) -> None:
+        """Make each key of an object a field of its own, named `field.key`."""
+        if not isinstance(given, dict):
+            raise invalid(field, f"{field} is {quote(given)}: must be a JSON object")
+        self._given |= {f"{field}.{key}": value for key, value in given.items() if value is not None}
 
     def refuse(self, fields: Unsupported) -> None:
         for name, (neutral, advice) in fields.items():
@@ -77,7 +79,9 @@ class Fields:
 
     def ignore(self, *names: str) -> None:
         """Drop hints that BAGEL has no use for. The answer lists those that were given."""
-        self.ignored += [name for name in names if self._given.pop(name, []) != []]
+        for name in names:
+            if self._given.pop(name, []) != []:
+                self.ignored.add(name)
 
     def rename(self, field: str, name: str) -> None:
         self.set(name, self.take(field), field)
@@ -90,28 +94,38 @@ class Fields:
         if value is None:
             return
         if name in self._inputs and not _same(self._inputs[name], value):
-            other = f"{self._names[name]}, which gives {quote(self._inputs[name])}"
+            other = f"{self.names[name]}, which gives {quote(self._inputs[name])}"
             raise invalid(field, f"{field} is {quote(value)}: it contradicts {other}")
         self._inputs[name] = value
-        self._names.setdefault(name, field)
+        self.names.setdefault(name, field)
 
     def take_sources(self, name: str) -> None:
         given = self.take(name, [])
+        self.ignored.add_unread(name, given, keys("image_url"))
         for index, source in enumerate(given if isinstance(given, list) else [given]):
             field = f"{name}[{index}]" if isinstance(given, list) else name
-            self.sources.append(ImagePart(field, _file(source, field)))
+            self.sources.append(ImagePart(field, picture_file(source, field)))
 
-    def set_mask(self, given: object, field: str) -> None:
-        if given is None:
+    def take_mask(self, field: str) -> None:
+        if (given := self.take(field)) is None:
             return
+        self.ignored.add_unread(field, given, keys("image_url"))
         if self.masks:
             raise invalid(field, f"{field} is given with {self.masks[0].field}: give only one of them")
-        self.masks.append(MaskPart(field, _file(given, field)))
+        self.masks.append(MaskPart(field, picture_file(given, field)))
+
+    def take_size(self, field: str) -> None:
+        if (size := self.take(field, "auto")) == "auto":
+            return
+        if not isinstance(size, str) or not (sides := re.fullmatch(r"([0-9]{1,9})[xX]([0-9]{1,9})", size)):
+            raise invalid(field, f"{field} is {quote(size)}: must be auto or WIDTHxHEIGHT, such as 512x512")
+        self.set("width", int(sides[1]), field)
+        self.set("height", int(sides[2]), field)
 
     def finish(self) -> Call:
         self.take_sources("images")
-        self.set_mask(self.take("mask"), "mask")
-        self._take_size()
+        self.take_mask("mask")
+        self.take_size("size")
         self._take_seed()
         self._take_cache_scope()
         streams = self._take_stream()
@@ -119,24 +133,25 @@ class Fields:
         count = self._inputs.pop("n", 1)
         for name, value in self._given.items():
             if name not in Request.model_fields:
-                free = [known for known in self._known if self._names.get(known, known) == known]
+                free = [known for known in self._known if self.names.get(known, known) == known]
                 raise unknown(name, free, "field", name[:100])
             self.set(name, value, name)
-        self._names.setdefault("text_input", "prompt")
+        self.names.setdefault("text_input", "prompt")
         try:
             if isinstance(self._inputs.get("messages"), list):
                 self.conversation = parts_of(parse_turns(self._inputs.pop("messages")))
             parts = chain(self.conversation, self.sources, self.masks)
-            checked = intake.check(self._inputs, parts, self._settings)
+            checked = intake.check(self._inputs, parts, self.settings)
         except RequestError as error:
-            raise translate(error, self._names) from None
+            raise translate(error, self.names) from None
         request = checked.request
         if request.previews and not streams:
             request = request.model_copy(update={"previews": 0})
+            self.ignored.add(self.names["previews"])
         if self.is_set("output_compression") and (request.output_format == "png" or not request.draws):
-            self.ignored.append(self._names["output_compression"])
+            self.ignored.add(self.names["output_compression"])
 
-        count = _count(count, self._names.get("n", "n"), request, self._settings)
+        count = _count(count, self.names.get("n", "n"), request, self.settings)
         if (request.seed or 0) + count > 2**63:
             raise invalid("seed", f"seed is {request.seed}: with n, the last seed must be below 2**63")
         return Call(
@@ -144,9 +159,9 @@ class Fields:
             request,
             checked.parts,
             count,
-            self._names,
+            self.names,
             self.model,
-            sorted(self.ignored),
+            sorted(self.ignored.names),
             streams,
         )
 
@@ -169,16 +184,8 @@ class Fields:
             if value := self.take(name):
                 self.set(name, value if isinstance(value, str) else _as_json(value, name), name)
 
-    def _take_size(self) -> None:
-        if (size := self.take("size", "auto")) == "auto":
-            return
-        if not isinstance(size, str) or not (sides := re.fullmatch(r"([0-9]{1,9})[xX]([0-9]{1,9})", size)):
-            raise invalid("size", f"size is {quote(size)}: must be auto or WIDTHxHEIGHT, such as 512x512")
-        self.set("width", int(sides[1]), "size.width")
-        self.set("height", int(sides[2]), "size.height")
 
-
-def _file(given: object, field: str) -> bytes:
+def picture_file(given: object, field: str) -> bytes:
     if isinstance(given, dict) and given.get("file_id"):
         raise unsupported(f"{field}.file_id", "this server stores no files; send the picture itself")
     file = given.get("image_url") if isinstance(given, dict) else given

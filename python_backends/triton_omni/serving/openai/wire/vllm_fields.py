@@ -1,14 +1,27 @@
 """What the clients of vLLM and vLLM-Omni send, on any route."""
 
+import json
+
 from pydantic import TypeAdapter, ValidationError
 
 from triton_omni.api.errors import quote
-from triton_omni.serving.openai.wire.errors import invalid, unknown
+from triton_omni.serving.openai.wire.errors import invalid, unknown, unsupported
 from triton_omni.serving.openai.wire.fields import Fields, Unsupported
 
 # ComfyUI's node sends these with other models' defaults, and vLLM-Omni's BAGEL does not read them either.
 _HINTS = ("guidance_scale", "true_cfg_scale", "vae_use_slicing", "vae_use_tiling")
+# vLLM's own fields are accepted only with its defaults. Those that have none are unknown here.
+_DEFAULTS = {
+    **dict.fromkeys(("add_special_tokens", "echo", "include_stop_str_in_output", "use_beam_search"), False),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), False),
+    **dict.fromkeys(("include_reasoning", "spaces_between_special_tokens"), True),
+    "bad_words": [],
+    "length_penalty": 1,
+    "min_tokens": 0,
+    "stop_token_ids": [],
+}
 _UNSUPPORTED: Unsupported = {
+    **{name: ((value,), f"it can only be {json.dumps(value)}") for name, value in _DEFAULTS.items()},
     "mask_image": ((), "send mask, a picture that is transparent, not white, where it may change"),
     "mm_processor_kwargs": (
         ({}, {"use_audio_in_video": False}),
@@ -37,6 +50,7 @@ def take_vllm_fields(fields: Fields) -> None:
     _take_sampling(fields)
     _take_object(fields, "chat_template_kwargs", fields.take("chat_template_kwargs", {}), _TEMPLATE_KEYS)
     _take_lora(fields)
+    _take_structured_outputs(fields)
 
 
 def _take_sampling(fields: Fields) -> None:
@@ -68,6 +82,17 @@ def _take_lora(fields: Fields) -> None:
         raise invalid("lora", "lora needs a name from /v1/models: the server opens no path for a request")
 
 
+def _take_structured_outputs(fields: Fields) -> None:
+    if isinstance(given := fields.take("structured_outputs"), dict):
+        given = {key: value for key, value in given.items() if value is not None and value is not False}
+        for key in given.keys() - {"json", "json_object", "regex", "choice"}:
+            name = (
+                f"structured_outputs.{key}" if key.isidentifier() and len(key) < 60 else "structured_outputs"
+            )
+            raise unsupported(name, "give only json, regex or choice")
+    fields.set("structured_outputs", given, "structured_outputs")
+
+
 def _take_object(fields: Fields, name: str, given: object, keys: _Keys) -> None:
     if not isinstance(given, dict):
         raise invalid(name, f"{name} is {quote(given)}: must be a JSON object")
@@ -77,4 +102,4 @@ def _take_object(fields: Fields, name: str, given: object, keys: _Keys) -> None:
         if target := keys[key]:
             fields.set(target, value, f"{name}.{key}")
         else:
-            fields.ignored.append(f"{name}.{key}")
+            fields.ignored.add(f"{name}.{key}")

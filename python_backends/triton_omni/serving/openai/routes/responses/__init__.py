@@ -1,0 +1,1 @@
+"""`/v1/responses`, which keeps no state here."""
