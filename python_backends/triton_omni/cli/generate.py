@@ -29,14 +29,23 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def input_flags(command: Callback) -> Callback:
     image = click.option(
-        "--image", "sources", type=Path, multiple=True, metavar="FILE", help="A source image. Repeats."
+        "--image",
+        "sources",
+        type=_file_or_url,
+        multiple=True,
+        metavar="FILE",
+        help="A source image. Repeats.",
     )
-    mask = click.option("--mask", type=Path, metavar="FILE", help="Edit only where this has alpha 0.")
+    mask = click.option("--mask", type=_file_or_url, metavar="FILE", help="Edit only where this has alpha 0.")
     names = [name for name in Request.model_fields if name not in ("text_input", "previews")]
     return image(mask(flags(Request, names)(command)))
 
 
-def read_image_flags(paths: tuple[Path, ...]) -> list[bytes]:
+def _file_or_url(text: str) -> str | Path:
+    return text if images.is_url(os.fsencode(text)) else Path(text)
+
+
+def read_image_flags(paths: tuple[str | Path, ...]) -> list[bytes]:
     return [images.unwrap(data, str(path)) for path, data in zip(paths, read_sources(paths), strict=True)]
 
 
@@ -50,8 +59,8 @@ def read_image_flags(paths: tuple[Path, ...]) -> list[bytes]:
 @input_flags
 def generate(
     text: str | None,
-    sources: tuple[Path, ...],
-    mask: Path | None,
+    sources: tuple[str | Path, ...],
+    mask: str | Path | None,
     output: Path | None,
     like: Path | None,
     with_metadata: bool,

@@ -45,9 +45,9 @@ class Preparer:
         files = [part for part in parts if isinstance(part, ImagePart)]
         if files:  # what is wrong with the rest is refused before any file is read
             self.planner.plan(request, [part.text for part in parts if isinstance(part, TextPart)])
-        sources = SourceImages(files, request.cache_scope, self.decoder, context)
-        sizes, edited = sources.upright_sizes(context), edited_picture(files)
         mask = next((part for part in parts if isinstance(part, MaskPart)), None)
+        sources = SourceImages([*files, mask] if mask else files, request.cache_scope, self.decoder, context)
+        sizes, edited = sources.upright_sizes(context), edited_picture(files)
 
         def plan(request: Request, dropped: int) -> RequestPlan:
             earlier = _texts_and_sizes(drop_oldest(parts, dropped), sizes[dropped:])

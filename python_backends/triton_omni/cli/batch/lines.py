@@ -45,9 +45,9 @@ class Line:
 def read_lines(
     path: Path,
     defaults: Mapping[str, object],
-    sources: Sequence[Path],
+    sources: Sequence[str | Path],
     with_metadata: bool,
-    mask: Path | None = None,
+    mask: str | Path | None = None,
 ) -> tuple[list[Line], dict[int, str]]:
     """Return the valid lines, and an error message for each other line by its number."""
     numbered = enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1)
@@ -118,13 +118,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _locate(given: object, folder: Path) -> tuple[str | Path, ...]:
     listed: list[Any] = given if isinstance(given, list) else [given]
     if not all(isinstance(source, str) for source in listed):
-        raise InvalidArgument(f"images is {quote(given)}: must be paths, base64 or data: URLs")
+        raise InvalidArgument(f"images is {quote(given)}: must be paths, base64 or URLs")
     return tuple(folder / source if is_path(source, folder) else source for source in listed)
 
 
 def _locate_mask(given: object, folder: Path) -> str | Path:
     if not isinstance(given, str):
-        raise InvalidArgument(f"mask is {quote(given)}: must be a path, base64 or a data: URL")
+        raise InvalidArgument(f"mask is {quote(given)}: must be a path, base64 or a URL")
     return _locate(given, folder)[0]
 
 
