@@ -21,7 +21,8 @@ class Ignored:
         self.names: set[str] = set()
 
     def add(self, field: str) -> None:
-        self.names.add(re.sub(r"\[\d+\]", "[]", field))
+        if field not in self.names:
+            self.names.add(re.sub(r"\[\d+\]", "[]", field))
 
     def add_unread(self, field: str, given: object, read: Keys) -> None:
         """Add the keys in an object, or in a list of objects, that have a value and are not among `read`."""
