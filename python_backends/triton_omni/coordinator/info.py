@@ -40,7 +40,7 @@ def describe(
     if not request.interleaves:
         unused |= {"max_pictures", "draw_marker"}
     effective = request.model_dump(mode="json", exclude={"messages", *unused}, exclude_none=True)
-    info = {
+    info: dict[str, Any] = {
         **context.names,
         "seed": plan.seed,
         "request": {name: value for name, value in effective.items() if value != []},
@@ -57,6 +57,9 @@ def describe(
         "spans": tree.outline(cached),
         "latent_shape": [sum(map(len, latents)) // (4 * latent_size), latent_size],
     }
+    if request.think:
+        texts = generation.transcripts.values()
+        info["usage"]["reasoning_tokens"] = sum(each.count_thought_tokens() for each in texts)
     if plan.drawing:
         info["drawn"] = plan.drawing.size._asdict()
     if dropped:

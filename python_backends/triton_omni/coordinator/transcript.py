@@ -9,6 +9,7 @@ from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.coordinator.detokenizer import Detokenizer
 from triton_omni.coordinator.plan import RequestPlan
 from triton_omni.coordinator.progress import PartProgress
+from triton_omni.coordinator.thoughts import ThoughtParser
 from triton_omni.jobs.messages import Logprobs, SamplingParams, Tokens
 
 
@@ -35,6 +36,19 @@ class Transcript:
     @property
     def met_stop_string(self) -> bool:
         return self._detokenizer.stopped
+
+    def count_thought_tokens(self) -> int:
+        """Count the tokens before the answer, tags included. Where a picture is the answer, that is all."""
+        request = self._plan.request
+        if request.draws:
+            return len(self.ids)
+        parser, has_thought = ThoughtParser(request.think, request.answer_prefix), False
+        for index, token in enumerate(self.ids):
+            split = parser.split(self._tokenizer.decode([token]), final=index == len(self.ids) - 1)
+            has_thought |= bool(split.tagged)
+            if split.answer:
+                return index if has_thought else 0
+        return len(self.ids)
 
     def sampling(self, other_stop_ids: Sequence[int] = ()) -> SamplingParams:
         """The parameters of a job that goes on from here."""

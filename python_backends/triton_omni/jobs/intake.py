@@ -55,7 +55,7 @@ def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Setting
     if request.draws:
         parts = drop_oldest(parts, sum(isinstance(part, ImagePart) for part in parts) - settings.max_images)
     files = [part for part in parts if isinstance(part, ImagePart)]
-    counted = "images with those in messages" if any(map(_is_in_messages, files)) else "images"
+    counted = "images with those of earlier turns" if any(file.history for file in files) else "images"
     check_limit(counted, len(files), "files", settings, "max_images")
     for file in files:
         _check_size(file, settings)
@@ -69,7 +69,7 @@ def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Setting
 
 
 def _is_in_messages(part: Part) -> bool:
-    return isinstance(part, TextPart) or not part.field.startswith(("image", "mask"))
+    return isinstance(part, TextPart) or not part.field.startswith(("image", "mask", "url"))
 
 
 def _within_text_limit(parts: Iterable[Part], settings: Settings) -> Iterator[Part]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -9,6 +10,10 @@ import pytest
 from tests.support import reference, small
 from tests.support.plain import PlainBagel
 from triton_omni import InvalidArgument, Pipeline
+from triton_omni.api.request import Request
+from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.coordinator.transcript import Transcript
 
 CHAT = {"text_input": "hello", "modality": "text", "seed": 1, "temperature": 1.0}
 SCHEMA = {
@@ -92,6 +97,15 @@ def test_the_constraint_starts_after_the_thought(small_pipeline, plain):
     }
     assert small_pipeline.generate(**inputs, answer_prefix="<think>").text == "7777"
     assert small_pipeline.generate(**inputs, answer_prefix="<think>7</think>").text == "a"
+
+
+@pytest.mark.parametrize(("text", "count"), [("<think>777</think> 12", 19), ("<think>77", 9), ("<t12", 0)])
+def test_a_thoughts_tokens_are_counted(text, count):
+    tokenizer = Tokenizer(Checkpoint(reference.CHECKPOINT))
+    plan = SimpleNamespace(request=Request(text_input="", modality="text", think=True))
+    transcript = Transcript(plan, tokenizer, SimpleNamespace(begin_text=lambda: None), 0, ())
+    transcript.ids += [token for letter in text for token in tokenizer.encode(letter)]
+    assert transcript.count_thought_tokens() == count
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")  # The SDKs write a list's name this way.
             if (outer := name.partition("[")[0]) in HARMLESS:
+                values[outer] = ["unread"]  # so that the answer lists it as ignored
                 continue
             if outer != name:
                 raise invalid(outer, f"{quote(outer)} is nested: in a form, send it as one JSON string")

@@ -139,13 +139,10 @@ class Renderer:
     def _usage(self, result: Result) -> dict[str, Any]:
         usage = result.info["usage"]
         given, made = usage["prompt_tokens"], usage["completion_tokens"]
-        # The server does not count a thought's tokens apart, so they are estimated by its share of the text.
-        answer = ThoughtSplitter(self._request).add(result.text, final=True).get("content", "")
-        thought = 1 - len(answer) / len(result.text) if result.text else 0
         return {
             "input_tokens": given,
             "input_tokens_details": {"cached_tokens": result.info["cached_tokens"], "cache_write_tokens": 0},
             "output_tokens": made,
-            "output_tokens_details": {"reasoning_tokens": round(made * thought)},
+            "output_tokens_details": {"reasoning_tokens": usage.get("reasoning_tokens", 0)},
             "total_tokens": given + made,
         }
