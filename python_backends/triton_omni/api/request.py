@@ -178,6 +178,9 @@ def parse_request(inputs: Mapping[str, object]) -> Request:
         _check_interleaved(request)
     if request.response_format or request.structured_outputs:
         _check_constrained(request)
+    skips_thought = request.modality == "image" and request.kv_transfer_criteria == "prefill_finished"
+    if request.answer_prefix and request.think and skips_thought:
+        raise InvalidArgument("answer_prefix is a thought's start, which prefill_finished would not read")
     if request.top_logprobs and not request.logprobs:
         raise InvalidArgument(f"top_logprobs is {request.top_logprobs}: it needs logprobs to be true")
     return request

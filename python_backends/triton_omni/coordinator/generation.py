@@ -42,6 +42,7 @@ from triton_omni.kv.store import Store
 _Value = TypeVar("_Value")
 
 _REPLY_COPIES, _REGION_GROWTH_BYTES = 3, 2 << 20
+_LOGPROB_BYTES = 100  # of JSON, for one token
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class Generation:
         # `info` must not list a branch that was never computed.
         self.tree.branches = {name: self.tree.branches[name] for name in self._wanted}
         texts = {part: transcript.finish() for part, transcript in self.transcripts.items()}
+        if entries := sum(len(transcript.logprobs) for transcript in self.transcripts.values()):
+            self._require_room(entries * (1 + self._request.top_logprobs) * _LOGPROB_BYTES)
         parts: dict[int, AnswerPart] = {**texts, **self._pictures}
         return tuple(parts[part] for part in range(len(parts)))
 
@@ -338,10 +341,12 @@ class Generation:
         picture, file = self._finish(drawn, data.get("latent", b"")), b""
         if picture.size != drawing.size and not self._request.interleaves:
             file = picture.encode()  # up to 50 MB of pixels would hold up the poll that all requests share
-        size = (len(self._pictures) + 1) * (len(file or picture.pixels) + len(picture.latent))
-        # If the reply lacked room later, inside the ensemble, Triton's error would not carry our code.
-        store.require_room(_REPLY_COPIES * size + _REGION_GROWTH_BYTES)
+        self._require_room((len(self._pictures) + 1) * (len(file or picture.pixels) + len(picture.latent)))
         return PictureFile(file, picture.latent) if file else picture
+
+    def _require_room(self, reply_bytes: int) -> None:
+        """If the reply lacked room later, inside the ensemble, Triton's error would not carry our code."""
+        self._stages.store.require_room(_REPLY_COPIES * reply_bytes + _REGION_GROWTH_BYTES)
 
 
 def _ticket(event: Event) -> Ticket:

@@ -55,7 +55,7 @@ class Planner:
         prompt = self._text("text_input", request.text_input)
         begun = self._text("answer_prefix", request.answer_prefix)
         opening = begun.ids[1:-1]
-        # Where no thought goes on from the prefix, a picture reads it as a whole text.
+        # Without a thought to go on from the prefix, a picture reads it as a whole text.
         said = [begun] if opening and request.modality == "image" and not request.think else []
         prompt_tokens = (
             sum(span.tokens for span in [*system, *earlier, prompt]) + len(opening) + 2 * len(said)
@@ -144,7 +144,7 @@ class Planner:
         if masked and not SMALLEST_OUTPUT_SIDE <= min(size) <= max(size) <= LARGEST_OUTPUT_SIDE:
             raise InvalidArgument(
                 f"mask is for a picture of {masked.width}x{masked.height}: a result's sides must be from "
-                f"{SMALLEST_OUTPUT_SIDE} to {LARGEST_OUTPUT_SIDE}, so give a width and a height"
+                f"{SMALLEST_OUTPUT_SIDE} to {LARGEST_OUTPUT_SIDE}, so ask for another size"
             )
         return size
 

@@ -9,6 +9,7 @@ from triton_omni.api.images import Size
 from triton_omni.api.json_inputs import read_logit_bias
 from triton_omni.api.request import Request
 from triton_omni.bagel.files.grammar import Grammars, Thought
+from triton_omni.bagel.files.tokenizer import THOUGHT_OPENING
 from triton_omni.coordinator.canvas import Canvas
 from triton_omni.coordinator.image_decoder import ImageDecoder
 from triton_omni.coordinator.lease import Leases
@@ -20,6 +21,7 @@ from triton_omni.coordinator.thoughts import Place, ThoughtParser
 from triton_omni.jobs.history import drop_oldest, edited_picture
 from triton_omni.jobs.intake import CheckedRequest
 
+_THOUGHT_ROOM = Request.model_fields["max_tokens"].default  # no picture is dropped for a longer one
 _THOUGHT_LEFT: dict[Place, Thought] = {Place.START: "optional", Place.THOUGHT: "open"}
 
 
@@ -40,6 +42,12 @@ class Preparer:
 
     def prepare(self, checked: CheckedRequest, context: RequestContext, samples: int) -> Prepared:
         request, parts = checked.request.model_copy(update={"timeout_ms": context.timeout_ms}), checked.parts
+        if (
+            not request.draws
+            and request.answer_prefix.strip()
+            and THOUGHT_OPENING not in request.answer_prefix
+        ):
+            request = request.model_copy(update={"think": False})  # a thought cannot follow a begun answer
         self._check_bias(request)
         grammar = self._compile(request)
         files = [part for part in parts if isinstance(part, ImagePart)]
@@ -56,14 +64,16 @@ class Preparer:
             )
 
         # An answer in text may be about any of the pictures, so it is refused instead.
-        dropped, most = 0, edited if request.draws else 0
-        while True:
+        most = max(edited, 0) if request.draws else 0
+        for dropped in range(most + 1):
             try:
                 self.leases.check(first := plan(request, dropped))
-                break
             except InvalidArgument:
-                if (dropped := dropped + 1) > most:
+                if dropped == most:
                     raise
+            else:
+                if not 0 < first.max_tokens < min(request.max_tokens, _THOUGHT_ROOM):
+                    break
         others = (
             plan(request.model_copy(update={"seed": first.seed + i}), dropped) for i in range(1, samples)
         )

@@ -42,6 +42,14 @@ def test_a_thought_goes_on_from_the_prefix(small_pipeline, plain):
     assert_close(result.latent, guided_step(plain, gen, [system]))
 
 
+def test_a_begun_answer_has_no_thought_and_an_unread_thought_is_refused(small_pipeline):
+    inputs = {"modality": "text", "max_tokens": 8, "answer_prefix": "123"}
+    asked, plain = (small_pipeline.generate("count", think=think, **inputs) for think in (True, False))
+    assert (asked.text, asked.info["usage"]) == (plain.text, plain.info["usage"])
+    with pytest.raises(InvalidArgument, match="answer_prefix is a thought's start"):
+        small_pipeline.generate("a", think=True, answer_prefix="1", kv_transfer_criteria="prefill_finished")
+
+
 def test_a_constraint_may_follow_a_given_thought_but_not_a_begun_answer(small_pipeline):
     inputs = {"modality": "text", "think": True, "structured_outputs": json.dumps({"choice": ["yes", "no"]})}
     assert small_pipeline.generate("so?", answer_prefix="<think>hm</think>", **inputs).text in ("yes", "no")

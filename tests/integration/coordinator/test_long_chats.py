@@ -33,6 +33,15 @@ def test_the_oldest_pictures_are_dropped_until_the_request_fits(make_rig, limit)
     rig.assert_idle()
 
 
+def test_a_picture_is_dropped_before_a_thought_is_cut_short(make_rig):
+    rig, inputs = make_rig(kv_cache_tokens=448), {**chat(), "think": True, "ignore_eos": True}
+    short = rig.start({**inputs, "max_tokens": 1}).result().info
+    room = 448 - short["usage"]["prompt_tokens"]
+    longer = rig.start({**inputs, "max_tokens": room + 10}).result().info
+    assert longer["usage"]["completion_tokens"] == room + 10
+    assert len(longer["dropped_images"]) == len(short.get("dropped_images", ())) + 1
+
+
 def test_the_last_turns_pictures_and_the_edited_one_are_never_dropped(make_rig):
     rig, files = make_rig(kv_cache_tokens=128), [small.as_file(each) for each in PICTURES]
     assert len(rig.start({**chat(), "images": files[:2]}).result().info["dropped_images"]) == 4

@@ -93,7 +93,7 @@ def test_a_mask_may_be_a_file_or_a_path(small_pipeline, tmp_path):
         ((32, 32), {"modality": "text"}, "mask needs modality image, not text"),
         ((32, 32), {"modality": "interleaved"}, "mask needs modality image, not interleaved"),
         ((32, 32), {"mask": b""}, "mask is .*must be"),
-        ((4100, 32), {}, "mask is for a picture of 4100x32: .* give a width and a height"),
+        ((4100, 32), {}, "mask is for a picture of 4100x32: .* ask for another size"),
     ],
 )
 def test_a_mask_that_cannot_apply_is_refused(small_pipeline, size, inputs, message):

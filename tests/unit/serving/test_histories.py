@@ -49,7 +49,8 @@ def refusal(read, *turns, **fields):
         ("user:a assistant:b user:c system:d", (["a", "b", "d"], "c", "")),
         ("system:a system:b", (["a"], "b", "")),
         ("system:a user:b assistant:c", (["a"], "b", "c")),
-        ("user:a system:b assistant:c system:d", (["b", "d"], "a", "c")),
+        ("user:a system:b assistant:c", (["b"], "a", "c")),
+        ("user:a assistant:b system:c", (["a", "b"], "c", "")),
         ("user:a assistant:b assistant:c assistant:", ([], "a", "b\nc")),
         ("user:a assistant:", ([], "a", "")),
         ("assistant:a", ([], "", "a")),
@@ -60,6 +61,10 @@ def refusal(read, *turns, **fields):
 def test_how_a_conversation_ends(read, turns, expected):
     pairs = [turn.partition(":") for turn in turns.split()]
     assert said(read([{"role": role, "content": text} for role, _, text in pairs])) == expected
+
+
+def test_a_tool_choice_that_the_model_overrides_is_listed():
+    assert responding("a", model="bagel-image", tool_choice="none").ignored == ["tool_choice"]
 
 
 def test_a_picture_is_the_last_turns_even_if_instructions_follow():

@@ -185,7 +185,10 @@ def _content(call: Call, parts: Sequence[str | bytes], first_picture: int = 0) -
     }
 
 
-def _usage(results: list[Result]) -> dict[str, int]:
+def _usage(results: list[Result]) -> dict[str, Any]:
     prompt = results[0].info["usage"]["prompt_tokens"]
     completion = sum(result.info["usage"]["completion_tokens"] for result in results)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    if thought := sum(result.info["usage"].get("reasoning_tokens", 0) for result in results):
+        usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+    return usage

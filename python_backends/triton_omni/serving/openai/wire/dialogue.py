@@ -42,21 +42,26 @@ def take_turns(
         )
         if not listed or not (earlier := list(read(listed))):
             raise invalid(field, f"{field} must be a list of at least one turn")
-        instructions, answer = list[Turn](), list[Turn]()
-        while earlier and earlier[-1].role in ("system", "developer", "assistant"):
-            (answer if earlier[-1].role == "assistant" else instructions).append(earlier.pop())
-        instructions.reverse()
-        asking = [(earlier or instructions).pop()] if earlier or instructions else []
+        answer, instructions = _pop_last(earlier, "assistant"), _pop_last(earlier, "system", "developer")
+        asks = earlier if earlier and earlier[-1].role != "assistant" else instructions
+        asking = [asks.pop()] if asks else []
         # An answer's own pictures stay after what it answers, which is then history too.
-        answered, prefix = split_off_prompt(filter(_says_something, parts_of(reversed(answer))))
+        answered, prefix = split_off_prompt(filter(_says_something, parts_of(answer)))
         last, prompt = split_off_prompt(chain(parts_of(asking, history=bool(answered)), answered))
     except RequestError as error:
         raise translate(error, {}) from None
     fields.conversation = chain(parts_of(earlier + instructions), last)
     fields.set("text_input", _unwrapped(prompt), asking[0].field if asking else field)
     if prefix:
-        fields.set("answer_prefix", prefix, answer[0].field)
+        fields.set("answer_prefix", prefix, answer[-1].field)
     return bool(answer)
+
+
+def _pop_last(turns: list[Turn], *roles: str) -> list[Turn]:
+    last = []
+    while turns and turns[-1].role in roles:
+        last.append(turns.pop())
+    return last[::-1]
 
 
 def _says_something(part: Part) -> bool:

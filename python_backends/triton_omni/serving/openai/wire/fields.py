@@ -11,7 +11,7 @@ import msgspec
 
 from triton_omni.api.conversation import ImagePart, MaskPart, Part, parse_turns, parts_of
 from triton_omni.api.errors import RequestError, quote
-from triton_omni.api.request import CACHE_SCOPE, Request
+from triton_omni.api.request import CACHE_SCOPE, LARGEST_OUTPUT_SIDE, SMALLEST_OUTPUT_SIDE, Request
 from triton_omni.api.tensors import INPUTS
 from triton_omni.jobs import intake
 from triton_omni.jobs.messages import MOST_SAMPLES
@@ -119,6 +119,9 @@ class Fields:
             return
         if not isinstance(size, str) or not (sides := re.fullmatch(r"([0-9]{1,9})[xX]([0-9]{1,9})", size)):
             raise invalid(field, f"{field} is {quote(size)}: must be auto or WIDTHxHEIGHT, such as 512x512")
+        if not all(SMALLEST_OUTPUT_SIDE <= int(side) <= LARGEST_OUTPUT_SIDE for side in sides.groups()):
+            allowed = f"{SMALLEST_OUTPUT_SIDE} to {LARGEST_OUTPUT_SIDE}"
+            raise invalid(field, f"{field} is {quote(size)}: each side must be from {allowed}")
         self.set("width", int(sides[1]), field)
         self.set("height", int(sides[2]), field)
 

@@ -108,6 +108,8 @@ def _take_tools(fields: Fields) -> str:
         raise unsupported("tool_choice", f"{NO_TOOLS} but image_generation, if tools has it")
     if choice == "none":
         usable = []
+        if fields.model.modality:
+            fields.ignored.add("tool_choice")
     if len(tools) > len(usable):
         fields.ignored.add("tools")
     if not usable:
