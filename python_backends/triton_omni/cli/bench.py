@@ -24,6 +24,7 @@ from triton_omni.tools.demo import scoring
 _MEASURES = (
     "share",
     "decode",
+    "schema",
     "overhead",
     "sharing",
     "span-cache",

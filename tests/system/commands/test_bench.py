@@ -86,6 +86,17 @@ def test_share_counts_the_work_of_two_branches_with_and_without_a_third(measure,
         assert figure.ratio < 1
 
 
+def test_schema_times_whole_answers_with_and_without_one(measure, witness):
+    *rates, first_token = measure("schema")
+    counts = [info["usage"]["completion_tokens"] for info in witness.infos]
+    assert counts == [4] * 12 + [1] * 2
+    constrained = [bool(info["request"].get("structured_outputs")) for info in witness.infos]
+    assert (sum(constrained[2:6]), constrained[6], any(constrained[7:12])) == (1, True, False)
+    assert witness.seconds[6] <= 4 / rates[0].value <= witness.waited_s
+    assert witness.seconds[11] <= 4 / rates[0].baseline <= witness.waited_s
+    assert witness.seconds[12] <= first_token.value / 1000 <= witness.waited_s
+
+
 def test_overhead_times_an_edit_through_triton(measure, witness):
     (figure,) = measure("overhead")
     assert "vae" in [span["kind"] for span in witness.infos[-1]["spans"]]

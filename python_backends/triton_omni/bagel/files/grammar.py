@@ -114,4 +114,5 @@ def _cause(error: str) -> str:
     """Put llguidance's error on one short line. It can quote the user's whole pattern before the reason."""
     reason = (re.findall(r"^error: (.*)", error, re.MULTILINE) or error.splitlines())[0]
     cause = next(cause for pattern, cause in _CAUSES.items() if re.search(pattern, reason))
-    return cause.format(quote(reason.partition(". Enable ")[0], 200))
+    without_advice = re.split(r"\. Enable |; either |; consider ", reason)[0]  # users cannot set its options
+    return cause.format(quote(without_advice, 200))

@@ -23,6 +23,7 @@ from triton_omni.tools.bench.models import BAGEL_7B
 from triton_omni.tools.bench.overload import overload
 from triton_omni.tools.bench.parallel import parallel
 from triton_omni.tools.bench.report import Measurement, ReportRow, Throughput
+from triton_omni.tools.bench.schema import schema
 from triton_omni.tools.bench.target import BenchTarget, at_once, best_seconds, chat, draw, seconds
 
 _SHARE_STEPS, _EDIT_STEPS, _FULL_STEPS = 7, 3, 50
@@ -182,6 +183,7 @@ def weights(target: BenchTarget) -> Iterator[Measurement]:
 MEASURES: dict[str, Callable[[BenchTarget], Iterator[ReportRow]]] = {
     "share": share,
     "decode": decode,
+    "schema": schema,
     "overhead": overhead,
     "sharing": sharing,
     "span-cache": span_cache,
