@@ -86,6 +86,9 @@ class LogitsProcessor:
             row.masked_fill_(upload(torch.from_numpy(bits[: len(row)].view(bool)), row.device), -math.inf)
         if params.top_logprobs is not None:
             self._logprobs = row.log_softmax(0)
+        if self._matcher and (closer := self._matcher.closer) is not None:
+            # A model that wants to end could otherwise only go on in its string or number until `max_tokens`.
+            row[closer] = torch.maximum(row[closer], logits[self._matcher.end])
         if self._penalties:
             if self.latest and _penalises(params):
                 self._penalties.count(self.latest.token())

@@ -95,7 +95,7 @@ class Preparer:
         place, name = ThoughtParser(request.think, request.answer_prefix).place, request.constraint_name
         if place is Place.ANSWER and request.answer_prefix.strip():
             raise InvalidArgument(f"{name} needs a whole answer to constrain, but this one has been begun")
-        return self.grammars.compile(constraint, name, _THOUGHT_LEFT.get(place, "none"))
+        return self.grammars.compile(constraint, name, _THOUGHT_LEFT.get(place, "none"), request.cache_scope)
 
 
 def _texts_and_sizes(parts: Sequence[Part], sizes: Sequence[Size]) -> list[str | Size]:

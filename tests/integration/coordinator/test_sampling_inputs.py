@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
+from pydantic import BaseModel
 
 from tests.support import reference, small
 from tests.support.plain import PlainBagel
@@ -84,6 +85,19 @@ def test_random_weights_answer_within_each_constraint(small_pipeline, seed):
     assert answer(structured_outputs=json.dumps({"json": SCHEMA})) == as_openai
     assert re.fullmatch(r"[a-c]{3}-\d", answer(structured_outputs={"regex": r"[a-c]{3}-[0-9]"}))
     assert answer(structured_outputs={"choice": ['a "b"', "c|d"]}) in ('a "b"', "c|d")
+
+
+@pytest.mark.parametrize("model", [None, reference.CHECKPOINT], ids=["toy", "random"])
+def test_a_model_that_wants_to_end_closes_its_unbounded_values(model):
+    class Shape(BaseModel, extra="forbid"):
+        color: str
+        sides: int
+
+    with Pipeline(model, dtype="float32") as pipeline:
+        asked = {"json": Shape.model_json_schema()}
+        result = pipeline.generate("a red circle", modality="text", max_tokens=100, structured_outputs=asked)
+    assert result.info["finish_reason"] == "stop"
+    assert Shape.model_validate_json(result.text).color
 
 
 def test_the_constraint_starts_after_the_thought(small_pipeline, plain):

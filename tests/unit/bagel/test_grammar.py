@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import subprocess
 from typing import Annotated, Literal
 
 import numpy as np
@@ -89,6 +90,30 @@ def test_a_grammar_allows_exactly_the_texts_that_match(tokenizer, constraint, th
     assert [text for text in good + bad if matches(tokenizer, constraint, text, thought)] == good
 
 
+@pytest.mark.parametrize(
+    ("text", "closer"),
+    [("{", "}"), ('{"a": "b', '"'), ('{"a": [1', "]"), ('{"a": [1]', "}"), ("{}", None), ("<think>a", None)],
+)
+def test_the_token_that_closes_a_json_value(text, closer):
+    grammars = Grammars(tokenizer := Tokenizer(Checkpoint(reference.CHECKPOINT)))
+    matcher = Matcher(grammars.vocabulary, grammars.compile(ANY_OBJECT, "field", "optional"))
+    for token in None, *tokenizer.encode(text):
+        matcher.mask_after(token)
+    assert matcher.closer == (closer and tokenizer.encode(closer)[0])
+
+
+def test_a_trial_is_remembered_within_its_scope_unless_a_signal_ended_it(monkeypatch):
+    grammars, codes = Grammars(Tokenizer(Checkpoint(reference.CHECKPOINT))), [-15, 0, 0]
+    monkeypatch.setattr(
+        subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], codes.pop(0), b"")
+    )
+    with pytest.raises(InvalidArgument):
+        grammars.compile(YES_OR_NO, "field", "none", ("a",))
+    for scope, left in ("a", 1), ("a", 1), ("b", 0):
+        grammars.compile(YES_OR_NO, "field", "none", (scope,))
+        assert len(codes) == left
+
+
 CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": {}}
 
 
@@ -103,6 +128,12 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": {
         ("json", {"$ref": "#"}, "unsatisfiable"),
         ("json", {"$defs": CHAIN, "$ref": "#/$defs/0"}, "too large or too complex"),  # overflows the stack
         ("json", {"type": "integer", "multipleOf": 999_999_937}, "too large or too complex: .*fuel"),
+        ("json", {"enum": [2**53 + 1]}, "not supported: .*beyond"),
+        (
+            "json",
+            {"properties": {f"p{n}": {} for n in range(600)}, "type": "object"},
+            "too large or too complex",
+        ),
         ("regex", "(?=é)", "not valid: .*look-around"),
         ("regex", "a\\", "not valid: .*backslash"),
         pytest.param("regex", "a?" * 60_000, "too large or too complex", id="slow"),

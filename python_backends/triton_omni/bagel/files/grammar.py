@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from triton_omni.bagel.files.tokenizer import THOUGHT_CLOSING, THOUGHT_OPENING, 
 Thought = Literal["none", "optional", "open"]
 
 _TRIAL_S = 30  # by the clock, on a busy host; the trial limits its own CPU time
+_TRIALS = threading.BoundedSemaphore(4)  # each may take half a gigabyte
 # With free white space, a weak model writes nothing else.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _BEFORE_ANSWER = {"none": "", "optional": "(opening thought GAP?)?", "open": "thought GAP?"}
@@ -43,6 +45,10 @@ class Matcher:
 
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=grammar_trial.LIMITS)
+        self.end = vocabulary.eos_token
+        self.closer: int | None = None  # in JSON, the next token that would end the current value
+        letters = '"}],\n' if '"json_schema":' in grammar else ""
+        self._punctuation = {letter: vocabulary.greedy_tokenize(letter)[0] for letter in letters}
 
     def mask_after(self, token: int | None) -> bytes:
         """Take the text's next token, or None at its start. Return a bit for each token that may follow."""
@@ -51,21 +57,41 @@ class Matcher:
         mask = self._matcher.compute_bitmask()
         if error := self._matcher.get_error():
             raise InvalidArgument(f"the answer's constraint is {_cause(error)}")
+        self.closer = self._find_closer(mask)
         return mask
+
+    def _find_closer(self, mask: bytes) -> int | None:
+        def allows(token: int) -> int:
+            return mask[token // 8] >> token % 8 & 1
+
+        allowed = {letter for letter, token in self._punctuation.items() if allows(token)}
+        if allows(self.end) or "\n" in allowed:  # the JSON is whole, or has not begun
+            return None
+        order = '"' if allowed >= {"}", "]"} else '}],"'  # only a string allows both brackets
+        return next((self._punctuation[letter] for letter in order if letter in allowed), None)
 
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def compile(self, constraint: Constraint, field: str, thought: Thought) -> str:
-        """Return the grammar of a text that matches `constraint` after its thought, or refuse `field`."""
+    def compile(
+        self, constraint: Constraint, field: str, thought: Thought, scope: tuple[str, ...] = ()
+    ) -> str:
+        """Return the grammar of a text that matches `constraint` after its thought, or refuse `field`.
+
+        A trial is remembered only within its cache `scope`, or its time would tell what others have sent.
+        """
         answer = {"name": "answer", **_answer(constraint, field)}
 
         def after(start: str) -> str:
             return json.dumps({"grammars": [{"lark_grammar": f"{_FRAME}start: {start} @answer"}, answer]})
 
-        if cause := _why_unusable(after("")):  # a thought would hide that nothing can follow it
+        try:
+            cause = _why_unusable(after(""), scope)  # a thought would hide that nothing can follow it
+        except _Killed:
+            cause = "too large or too complex: compiling it takes too much time or memory"
+        if cause:
             raise InvalidArgument(f"{field} is {cause}")
         return after(_BEFORE_ANSWER[thought])
 
@@ -85,6 +111,8 @@ def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
     if kind == "json":
         if "x-guidance" in value:
             raise InvalidArgument(f"{field} is not supported: a schema cannot set x-guidance")
+        if _has_inexact_number(value):
+            raise InvalidArgument(f"{field} is not supported: it has a whole number beyond 2**53")
         return {"json_schema": value | {"x-guidance": _JSON_OPTIONS}}
     if kind == "choice":
         value = "|".join("".join(rf"\x{{{ord(letter):x}}}" for letter in choice) for choice in value)
@@ -93,18 +121,30 @@ def _answer(constraint: Constraint, field: str) -> dict[str, Any]:
     return {"lark_grammar": f"start: /{regex_to_lark(value or '()', 'dw')}/"}
 
 
+def _has_inexact_number(schema: dict[str, Any]) -> bool:
+    """llguidance would silently round such a number to a float."""
+    numbers: list[str] = []
+    json.loads(json.dumps(schema), parse_int=numbers.append)
+    return any(abs(int(number)) > 2**53 for number in numbers)
+
+
+class _Killed(Exception):
+    """As an exception, this is not remembered: the signal may have come from elsewhere."""
+
+
 @lru_cache(64)
-def _why_unusable(grammar: str) -> str:
+def _why_unusable(grammar: str, scope: tuple[str, ...]) -> str:
     command = [sys.executable, "-S", grammar_trial.__file__]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     try:
-        trial = subprocess.run(
-            command, input=grammar.encode(), capture_output=True, env=environment, timeout=_TRIAL_S
-        )
+        with _TRIALS:
+            trial = subprocess.run(
+                command, input=grammar.encode(), capture_output=True, env=environment, timeout=_TRIAL_S
+            )
     except subprocess.TimeoutExpired:
         raise StageFailed(f"compiling the constraint took over {_TRIAL_S} s") from None
     if trial.returncode < 0:
-        return "too large or too complex: compiling it takes too much time or memory"
+        raise _Killed
     if trial.returncode:
         raise StageFailed(f"compiling the constraint failed: {quote(trial.stderr.strip()[-200:], 300)}")
     return _cause(trial.stdout.decode()) if trial.stdout else ""
