@@ -8,7 +8,7 @@ from typing import Any
 
 from triton_omni.client import Client
 from triton_omni.tools.bench.report import Measurement
-from triton_omni.tools.bench.target import BenchTarget, at_once, best_seconds, chat, seconds, uncached
+from triton_omni.tools.bench.target import BenchTarget, at_once, best_seconds, chat, seconds
 
 NEIGHBOURS = 3
 
@@ -24,7 +24,7 @@ _PERSON = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS], "add
 def _ask(client: Client, tokens: int, **keywords: Any) -> None:
     """Ask for a list that cannot end within `tokens`."""
     people = {"type": "array", "items": _PERSON, "minItems": 10 * tokens, **keywords}
-    uncached(client, "hello", modality="text", max_tokens=tokens, structured_outputs={"json": people})
+    client.generate("hello", modality="text", max_tokens=tokens, structured_outputs={"json": people})
 
 
 def schema(target: BenchTarget) -> Iterator[Measurement]:
