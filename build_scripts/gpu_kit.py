@@ -20,8 +20,13 @@ _WITH_REQUIREMENTS = (
     "msgspec",
     "pydantic<3",
 )
-_ALONE = ("nvidia-pytriton==0.7.0", "pillow-heif")
-_PLATFORMS = ("manylinux_2_35_x86_64", "manylinux_2_28_x86_64", "manylinux2014_x86_64")
+_ALONE = ("nvidia-pytriton==0.7.0", "pillow-heif", "llguidance<2")
+_PLATFORMS = (
+    "manylinux_2_35_x86_64",
+    "manylinux_2_31_x86_64",
+    "manylinux_2_28_x86_64",
+    "manylinux2014_x86_64",
+)
 _UNUSED = ("bin", "numpy/**/tests", "nvidia_pytriton.libs/libpython3*", "pytriton")
 _WITH_DEBUG_SYMBOLS = ("ml_dtypes/*.so", "rapidjson*.so")
 _FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6}]
@@ -46,6 +51,10 @@ def _trim(site: Path, python: str) -> None:
     (site / "pytriton/__init__.py").touch()
     extensions = [path for pattern in _WITH_DEBUG_SYMBOLS for path in site.glob(pattern)]
     subprocess.run(["strip", "--strip-debug", *extensions], check=True)
+    # These 29 MB of locales serve only the XML parser of a model repository in the cloud, so a stub will do.
+    (locales,) = site.glob("nvidia_pytriton.libs/libicudata-*")
+    command = ["cc", "-shared", f"-Wl,-soname,{locales.name}", "-o", str(locales), "-x", "c", "-"]
+    subprocess.run(command, input=b"const char icudt70_dat[64];", check=True)
 
 
 def _pack(site: Path, archive: Path) -> None:

@@ -26,6 +26,7 @@ dependencies)
     python3 -c "import mooncake.store" # a missing library must fail the build, and not a deployment
     if python3 -m pip show --quiet tensorrt-llm 2>/dev/null; then # importing that itself needs a GPU
         python3 -c "from openai.types.responses.response_content_part_added_event import PartReasoningText"
+        python3 -c "import llguidance.torch; llguidance.LLMatcher, llguidance.LLTokenizer"
     fi
     if [ -n "${FUSED_KERNELS:-}" ]; then
         python3 -c "import triton; triton.knobs.nvidia.ptxas.path" # and so must a missing compiler

@@ -15,6 +15,8 @@ from packaging.utils import canonicalize_name
 _FROZEN = re.compile(r"(torch|tensorrt|nvidia|cuda|flashinfer).*|triton|tritonserver|numpy")
 _COME_WITH_A_SERVER = ("nvidia-pytriton", "numpy")  # its Python backend decides which numpy works
 _FOR_TENSORRT_LLM = "openai>=2,<3"  # it imports PartReasoningText, which the base's openai 1.107 lacks
+# TensorRT-LLM pins 0.7 for its own guided decoding, which we never switch on. It can import ours too.
+_REPLACED = "llguidance"
 
 
 def requirements(declared: Iterable[str], installed: Mapping[str, str], has_server: bool) -> list[str]:
@@ -38,7 +40,12 @@ def constraints(installed: Mapping[str, str], needs: Iterable[str]) -> list[str]
         except InvalidRequirement:
             continue
         applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
-        if applies and requirement.specifier and _is_met(requirement, installed):
+        if (
+            applies
+            and requirement.name != _REPLACED
+            and requirement.specifier
+            and _is_met(requirement, installed)
+        ):
             lines.add(f"{canonicalize_name(requirement.name)}{requirement.specifier}")
     return sorted(lines)
 

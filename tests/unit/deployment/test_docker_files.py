@@ -71,6 +71,11 @@ def test_pip_may_not_disturb_the_base():
     assert set(lines) == {"starlette<0.51", *(f"{name}=={version}" for name, version in BASE.items())}
 
 
+def test_tensorrt_llms_pin_does_not_keep_our_llguidance_out():
+    lines = LISTS["constraints"]({**BASE, "llguidance": "0.7.29"}, ["llguidance==0.7.29"])
+    assert not any("llguidance" in line for line in lines)
+
+
 def enter(tmp_path, *arguments, **environment):
     """Run the entry point with `echo` in the place of triton-omni."""
     (tmp_path / "triton-omni").write_text('#!/bin/sh\necho "triton-omni $*"\n')
