@@ -26,7 +26,7 @@ class Painter:
 
     weights: str = "w"
 
-    def generate(self, text_input, images=(), on_update=None, **inputs):
+    def generate(self, text_input, images=(), on_update=None, mask=None, **inputs):
         request = parse_request({"text_input": text_input, **inputs})
         info = {
             "request": request.model_dump(mode="json"),
