@@ -67,7 +67,7 @@ def mixed(trigger):
         "edit": edit,
         "edit_resized": {**edit, "images": [WIDE], "width": 16, "height": 32},
         "edit_of_two": {**edit, "images": [WIDE, RED], "width": 32, "height": 32},
-        "edit_masked": {**EDIT, "images": [WIDE], "mask": CORNER, "width": 50, "height": 25},
+        "edit_masked": {**edit, "images": [WIDE], "mask": CORNER, "width": 50, "height": 25},
         "edit_think": {**EDIT, **_THINK, **_SAMPLED, "images": [WIDE]},
         "sampled_beside": {**_THINK, **_SAMPLED, "kv_transfer_criteria": "prefill_finished"}
         | {"stop_after_transfer": False},

@@ -151,7 +151,7 @@ def test_generate_refuses_in_one_line(small_server, flags, text):
 def test_the_models_declare_every_input(small_server, model):
     with tritonclient.grpc.InferenceServerClient(small_server.grpc) as client:
         inputs = client.get_model_config(model).config.input
-    assert {tensor.name for tensor in inputs} == {"images", *Request.model_fields}
+    assert {tensor.name for tensor in inputs} == {"images", "mask", *Request.model_fields}
     assert [tensor.name for tensor in inputs if not tensor.optional] == ["text_input"]
 
 

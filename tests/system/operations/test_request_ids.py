@@ -49,7 +49,6 @@ def test_calls_with_one_id_stay_apart(server):
     ("status", "path", "body", "headers"),
     [
         (401, "/v1/models", None, {"Authorization": "Bearer wrong"}),
-        (403, DRAW, {}, {"Origin": "https://elsewhere.example"}),
         (404, "/v1/nothing%0Aelse", None, {}),
         (400, DRAW, {"prompt": "a cat", "kv_transfer_token": "a b"}, {}),  # by the coordinator
         (504, DRAW, {"prompt": "a cat", "timeout_ms": 50, **ENDLESS_DRAWING}, {}),

@@ -66,7 +66,7 @@ function refusal({ status, param, message }, turn) {
   if (param === "num_inference_steps") return inSettings(`set Steps to ${limit.toLocaleString("en")} or fewer`);
   if (param === "lora") return `The server no longer has that adapter. ${inSettings("choose another Adapter")}`;
   if (param === "mask") {
-    return /a width and a height/.test(message)
+    return /ask for another size/.test(message)
       ? `The result cannot have this picture's size. ${inSettings("set Width and Height")}`
       : `The server cannot use this mask. ${revise("clear it under Brush")}`;
   }
