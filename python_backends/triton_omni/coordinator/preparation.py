@@ -1,7 +1,9 @@
 """The slow checks of an admitted request: compiles its grammar, reads its files, and plans its samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from triton_omni.api.conversation import DroppedImage, ImagePart, MaskPart, Part, TextPart
 from triton_omni.api.errors import InvalidArgument
@@ -42,11 +44,8 @@ class Preparer:
 
     def prepare(self, checked: CheckedRequest, context: RequestContext, samples: int) -> Prepared:
         request, parts = checked.request.model_copy(update={"timeout_ms": context.timeout_ms}), checked.parts
-        if (
-            not request.draws
-            and request.answer_prefix.strip()
-            and THOUGHT_OPENING not in request.answer_prefix
-        ):
+        begun = request.answer_prefix.strip()
+        if begun and THOUGHT_OPENING not in begun and not request.draws:
             request = request.model_copy(update={"think": False})  # a thought cannot follow a begun answer
         self._check_bias(request)
         grammar = self._compile(request)
@@ -59,21 +58,11 @@ class Preparer:
 
         def plan(request: Request, dropped: int) -> RequestPlan:
             earlier = _texts_and_sizes(drop_oldest(parts, dropped), sizes[dropped:])
-            return replace(
-                self.planner.plan(request, earlier, dropped, sizes[edited] if mask else None), grammar=grammar
-            )
+            planned = self.planner.plan(request, earlier, dropped, sizes[edited] if mask else None)
+            return replace(planned, grammar=grammar)
 
         # An answer in text may be about any of the pictures, so it is refused instead.
-        most = max(edited, 0) if request.draws else 0
-        for dropped in range(most + 1):
-            try:
-                self.leases.check(first := plan(request, dropped))
-            except InvalidArgument:
-                if dropped == most:
-                    raise
-            else:
-                if not 0 < first.max_tokens < min(request.max_tokens, _THOUGHT_ROOM):
-                    break
+        first, dropped = self._fit(partial(plan, request), max(edited, 0) if request.draws else 0)
         others = (
             plan(request.model_copy(update={"seed": first.seed + i}), dropped) for i in range(1, samples)
         )
@@ -81,6 +70,16 @@ class Preparer:
         canvas = Canvas(size, sources.masked(edited, mask, size, context) if mask else None)
         fields = [part.field for part in drop_oldest(parts, dropped) if isinstance(part, DroppedImage)]
         return Prepared([first, *others], sources, canvas, fields)
+
+    def _fit(self, plan_without: Callable[[int], RequestPlan], most: int) -> tuple[RequestPlan, int]:
+        """Drop the fewest pictures, up to `most`, that leave room for the request and its thought."""
+        for dropped in range(most):
+            with suppress(InvalidArgument):
+                self.leases.check(plan := plan_without(dropped))
+                if not 0 < plan.max_tokens < min(plan.request.max_tokens, _THOUGHT_ROOM):
+                    return plan, dropped
+        self.leases.check(plan := plan_without(most))
+        return plan, most
 
     def _check_bias(self, request: Request) -> None:
         vocabulary = self.planner.config.transformer.vocabulary
