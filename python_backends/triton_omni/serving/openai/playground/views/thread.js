@@ -11,6 +11,7 @@ const list = find("#turns");
 const nodes = new Map(); // by the turn's id
 let followsEnd = true;
 let lastTop = 0;
+let lastWidth = 0;
 
 export function showThread() {
   const { turns } = state;
@@ -30,12 +31,14 @@ export function showThread() {
 
 // New content also moves the end out of view, so only scrolling up stops the automatic scrolling.
 thread.onscroll = () => {
+  if (thread.clientWidth !== lastWidth) return; // the browser scrolled, as a new width moved the content
   const { scrollTop, scrollHeight, clientHeight } = thread;
   followsEnd = scrollHeight - scrollTop - clientHeight < NEAR_END_PX || (followsEnd && scrollTop >= lastTop);
   lastTop = scrollTop;
 };
 
 const sizes = new ResizeObserver(() => {
+  lastWidth = thread.clientWidth;
   if (!followsEnd || !state.turns.length) return;
   thread.scrollTop = thread.scrollHeight;
   lastTop = thread.scrollTop;
