@@ -67,7 +67,7 @@ class Preparer:
             plan(request.model_copy(update={"seed": first.seed + i}), dropped) for i in range(1, samples)
         )
         size = Size(first.request.width or 0, first.request.height or 0)
-        canvas = Canvas(size, sources.masked(edited, mask, size, context) if mask else None)
+        canvas = Canvas(size, sources.masked(edited, size, context) if mask else None)
         fields = [part.field for part in drop_oldest(parts, dropped) if isinstance(part, DroppedImage)]
         return Prepared([first, *others], sources, canvas, fields)
 

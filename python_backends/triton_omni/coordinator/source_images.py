@@ -29,10 +29,11 @@ class SourceImages:
         decoder: ImageDecoder,
         context: RequestContext,
     ) -> None:
-        """A mask among `files` is no source, but its URL is fetched together with theirs."""
+        """`files` are the sources in order, and any mask. Their URLs are fetched together."""
         self._decoder = decoder
-        self._fetched: dict[bytes, bytes] = {}
-        self._files = [file for file in self._unwrap(files, context) if isinstance(file, ImagePart)]
+        unwrapped = self._unwrap(files, context)
+        self._files = [file for file in unwrapped if isinstance(file, ImagePart)]
+        self._mask = next((file for file in unwrapped if isinstance(file, MaskPart)), None)
         self._fitted: dict[int, Image.Image] = {}
         self._decoding = threading.Lock()  # its holder has the same deadline as those who wait for it
         # Without the scope, the time to decode would tell whether another tenant had sent the file.
@@ -54,9 +55,11 @@ class SourceImages:
                 self._decode(source, context)
         return images.resize(self._fitted[source], size).tobytes()
 
-    def masked(self, source: int, mask: MaskPart, size: Size, context: RequestContext) -> Image.Image:
+    def masked(self, source: int, size: Size, context: RequestContext) -> Image.Image:
         """Return the source at `size` in RGBA, with alpha 0 where it is to be edited and 255 elsewhere."""
-        mask_size, alpha = self._decoder.read(context, self._unwrap([mask], context)[0], size)
+        mask = self._mask
+        assert mask is not None
+        mask_size, alpha = self._decoder.read(context, mask, size)
         source_size, picture = self._decoder.read(context, self._files[source], size)
         if mask_size != source_size:
             given, needed = (f"{width}x{height}" for width, height in (mask_size, source_size))
@@ -73,16 +76,16 @@ class SourceImages:
             data = images.unwrap(file.data, file.field)
             if not images.is_url(data):
                 check_limit(file.field, len(data), "bytes long", settings, "max_image_bytes")
-            elif data not in self._fetched:
+            else:
                 urls.setdefault(data, file.field)
             unwrapped.append(replace(file, data=data))
-        if urls:
-            from triton_omni.coordinator.image_fetcher import fetch  # here, as aiohttp is slow to import
+        if not urls:
+            return unwrapped
+        from triton_omni.coordinator.image_fetcher import fetch  # here, as aiohttp is slow to import
 
-            self._fetched |= fetch(urls, settings, context)
+        fetched = fetch(urls, settings, context)
         return [
-            replace(file, data=self._fetched[file.data]) if images.is_url(file.data) else file
-            for file in unwrapped
+            replace(file, data=fetched[file.data]) if images.is_url(file.data) else file for file in unwrapped
         ]
 
     def _decode(self, source: int, context: RequestContext) -> Size:

@@ -38,8 +38,8 @@ def masked():
         def masked(mask, size=SIZE, source=None):
             files = [as_file(RGBA.rotate(180)), source or as_file(PICTURE)]
             parts = [ImagePart(f"images[{index}]", file) for index, file in enumerate(files)]
-            sources = SourceImages(parts, (), decoder, NO_DEADLINE)
-            picture = sources.masked(1, MaskPart("mask", mask), size, NO_DEADLINE)
+            sources = SourceImages([*parts, MaskPart("mask", mask)], (), decoder, NO_DEADLINE)
+            picture = sources.masked(1, size, NO_DEADLINE)
             assert (picture.mode, picture.size) == ("RGBA", size)
             return np.asarray(picture)[..., :3], np.asarray(picture)[..., 3]
 
