@@ -27,3 +27,10 @@ def library():
     for importer in "client", "connector":
         sys.modules.pop(f"triton_omni.ar.trtllm.{importer}", None)
         vars(sys.modules["triton_omni.ar.trtllm"]).pop(importer, None)
+
+
+@pytest.fixture
+def bench(shared_bench):
+    """The module's own `shared_bench`, which each test must leave idle."""
+    yield shared_bench
+    shared_bench.assert_idle()

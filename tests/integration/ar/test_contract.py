@@ -32,12 +32,6 @@ def shared_bench(request, library, tmp_path_factory):
         yield bench
 
 
-@pytest.fixture
-def bench(shared_bench):
-    yield shared_bench
-    shared_bench.assert_idle()
-
-
 @pytest.fixture(scope="module")
 def plain():
     """Return the KV and the logits of `ids`, after the KV `past`, from `position` on."""

@@ -47,12 +47,6 @@ def shared_bench(request, library, tmp_path_factory):
         yield bench
 
 
-@pytest.fixture
-def bench(shared_bench):
-    yield shared_bench
-    shared_bench.assert_idle()
-
-
 @pytest.fixture(scope="module")
 def logits_after():
     plain = PlainBagel(reference.CHECKPOINT)
