@@ -12,6 +12,7 @@ FOLDER = Path(__file__).resolve().parents[1] / "reference"
 CHECKPOINT = FOLDER / "checkpoint"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "cases.json").read_bytes())}
 INTERLEAVED = {case["name"]: case for case in json.loads((FOLDER / "interleaved.json").read_bytes())}
+BENCHMARKS = {case["name"]: case for case in json.loads((FOLDER / "benchmarks.json").read_bytes())}
 TRANSFER_CASES = [name for name in CASES if name.startswith("transfer_")]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.04}
 # For a test whose subject is not the model's maths: guidance, an edit after a thought, and a question.
@@ -29,7 +30,7 @@ _NEAR_TIES = {
 
 def request(name):
     """The keyword arguments of `generate` for a case."""
-    inputs = (CASES | INTERLEAVED)[name]["request"]
+    inputs = (CASES | INTERLEAVED | BENCHMARKS)[name]["request"]
     images = [(FOLDER / path).read_bytes() for path in inputs.get("images", [])]
     return {**inputs, "images": images, "return_latent": True}
 

@@ -69,6 +69,8 @@ def mixed(trigger):
         "edit_of_two": {**edit, "images": [WIDE, RED], "width": 32, "height": 32},
         "edit_masked": {**edit, "images": [WIDE], "mask": CORNER, "width": 50, "height": 25},
         "edit_think": {**EDIT, **_THINK, **_SAMPLED, "images": [WIDE]},
+        "edit_benchmark": {**edit, **_SAMPLED, "images": [WIDE], "recipe": "benchmark"}
+        | {"think": True, "max_tokens": 10},
         "sampled_beside": {**_THINK, **_SAMPLED, "kv_transfer_criteria": "prefill_finished"}
         | {"stop_after_transfer": False},
         "interleaved": {**INTERLEAVED, "width": 32, "height": 32},

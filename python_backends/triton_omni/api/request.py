@@ -25,6 +25,7 @@ CACHE_SCOPE = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 RenormType = Literal["global", "channel", "text_channel"]
 Modality = Literal["image", "text", "interleaved"]
+Recipe = Literal["demo", "benchmark"]
 ImageFormat = Literal["png", "jpeg", "webp"]
 
 
@@ -84,6 +85,9 @@ class Request(BaseModel):
     modality: Modality = Field("image", description="What to answer with.")
     negative_prompt: _Text = Field("", description="What the picture should be steered away from.")
     think: bool = Field(False, description="Let the model think before it answers or draws.")
+    recipe: Recipe = Field(
+        "demo", description="Whether to resize and guide as the authors' demo or benchmarks."
+    )
     seed: _Seed | None = Field(None, description="Default, or -1: random.")
     width: _Side | None = Field(None, description="Default: the model's largest, or the source's.")
     height: _Side | None = Field(None, description="Default: the model's largest, or the source's.")
@@ -202,6 +206,10 @@ def _check_constrained(request: Request) -> None:
 
 
 def _check_interleaved(request: Request) -> None:
+    if request.recipe == "benchmark":
+        raise InvalidArgument(
+            "recipe must be demo for an interleaved answer, as no benchmark script gives one"
+        )
     if request.think:
         raise InvalidArgument(
             "think must be off for an interleaved answer: give the model's own system prompt in messages"

@@ -185,7 +185,7 @@ class Generation:
                 if span.source is None:
                     pixels = self._drawn_pixels[span.size]
                 else:
-                    pixels = self._sources.pixels(span.source, span.size, context)
+                    pixels = self._sources.pixels(span.source, span.size, context, from_file=span.from_file)
             image_job = ImageSpanJob(
                 **context.header(),
                 prefix=prefix,
@@ -234,9 +234,11 @@ class Generation:
         kept = 0
         while kept < min(ticket.tokens - 1, len(again)) and decoded[kept] == again[kept]:
             kept += 1
-        beginning = self.tree.extend("gen", TextSpan((markers.text_start, *again[:kept]), "thought"))
-        self.tree.publish(beginning, ticket.trimmed(1 + kept))
-        self.tree.extend("gen", TextSpan((*again[kept:], markers.text_end), "thought"))
+        for branch in thought.readers:
+            beginning = self.tree.extend(branch, TextSpan((markers.text_start, *again[:kept]), "thought"))
+            if branch == "gen":  # any other branch has another prefix, and must compute its own KV
+                self.tree.publish(beginning, ticket.trimmed(1 + kept))
+            self.tree.extend(branch, TextSpan((*again[kept:], markers.text_end), "thought"))
         return True
 
     def _reply(self, reply: Reply) -> None:

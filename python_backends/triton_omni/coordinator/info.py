@@ -17,6 +17,7 @@ _PHASES = ("read", "queue", "prefill", "decode", "transfer", "denoise", "preview
 _OPTIONAL = (
     *("answer_prefix", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
     *("logprobs", "top_logprobs", "response_format", "structured_outputs", "output_compression"),
+    "recipe",
 )
 
 

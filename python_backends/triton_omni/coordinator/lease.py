@@ -20,16 +20,17 @@ class Leases:
 
     def bytes_for(self, plan: RequestPlan) -> int:
         """The most bytes that a sample can have in the store."""
-        # A thought is stored as decoded, and as tokenised again.
-        thoughts = sum(isinstance(action, Thought) for action in plan.first_round.actions)
-        a_round = thoughts * (2 * plan.max_tokens + 2) * self.token_bytes
+        # A thought is stored as decoded, and as tokenised again for each branch that reads it.
+        thoughts = [action for action in plan.first_round.actions if isinstance(action, Thought)]
+        readers = sum(len(thought.readers) for thought in thoughts)
+        a_round = (len(thoughts) * plan.max_tokens + readers * (plan.max_tokens + 2)) * self.token_bytes
         if plan.drawing:
             a_round += sum(plan.output_sizes(plan.drawing).values())
             if plan.masked:
                 cells = latent_cells(plan.drawing.size, self.planner.config)
                 a_round += 3 * math.prod(plan.drawing.size) + math.prod(cells)
         size = self._bytes_of(SpanTree(plan.branches).spans) + plan.most_rounds * a_round
-        size += thoughts * 2 * len(plan.opening) * self.token_bytes
+        size += (len(thoughts) + readers) * len(plan.opening) * self.token_bytes
         return size + (plan.most_rounds - 1) * self._bytes_of(self._picture_spans(plan))
 
     def check(self, plan: RequestPlan) -> None:

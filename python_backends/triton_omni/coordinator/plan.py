@@ -12,9 +12,10 @@ from triton_omni.jobs.messages import Guidance, Lora, Noise
 
 @dataclass(frozen=True)
 class Thought:
-    """Decode up to the trigger, and add the text to `gen` for the later actions to read."""
+    """Decode up to the trigger, and add the text to some branches for the later actions to read."""
 
     part: int  # of the answer
+    readers: tuple[str, ...] = ("gen",)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,13 @@ from triton_omni.api.images import Size
 from triton_omni.api.request import LARGEST_OUTPUT_SIDE, SMALLEST_OUTPUT_SIDE, Request
 from triton_omni.bagel.files.tokenizer import THINK_PROMPTS, Tokenizer
 from triton_omni.bagel.spec.config import BagelConfig
-from triton_omni.bagel.spec.geometry import fit_for_vae, fit_for_vit, size_to_draw
+from triton_omni.bagel.spec.geometry import (
+    fit_for_benchmark_output,
+    fit_for_benchmark_vit,
+    fit_for_vae,
+    fit_for_vit,
+    size_to_draw,
+)
 from triton_omni.coordinator.plan import Action, Drawing, Reply, RequestPlan, Round, Thought
 from triton_omni.coordinator.span_tree import ImageSpan, Span, TextSpan
 from triton_omni.jobs.costs import Work, count_passes
@@ -43,15 +49,15 @@ class Planner:
 
         The sources are numbered from `first_source`. `masked` is the size of the one that has a mask.
         """
-        fitted = [fit_for_vae(item, self.config) for item in context if isinstance(item, Size)]
+        sources = [item for item in context if isinstance(item, Size)]
         seed = secrets.randbits(32) if request.seed is None else request.seed
-        size = self._output_size(request, fitted, masked)
-        guidance = _guidance(request, editing=request.interleaves or (request.draws and bool(fitted)))
+        size = self._output_size(request, sources, masked)
+        guidance = _guidance(request, editing=request.interleaves or (request.draws and bool(sources)))
         request = _with_defaults(request, seed, size, guidance)
         lora = self.lora(request)
 
         system = [self._text("think", THINK_PROMPTS[request.modality])] if request.think else []
-        earlier = self._context_spans(context, first_source, seed if request.draws else None, lora)
+        earlier = self._context_spans(request, context, first_source, lora)
         prompt = self._text("text_input", request.text_input)
         begun = self._text("answer_prefix", request.answer_prefix)
         opening = begun.ids[1:-1]
@@ -66,12 +72,16 @@ class Planner:
         branches: dict[str, tuple[Span, ...]] = {"gen": (*system, *earlier)}
         if request.draws:
             branches = self._guided_branches(request, guidance, system, earlier, prompt)
-            branches["gen"] += tuple(said)
+            readers = (
+                ("gen", "cfg_img") if request.recipe == "benchmark" and "cfg_img" in branches else ("gen",)
+            )
+            for name in readers:
+                branches[name] += tuple(said)
+            before = (Thought(0, readers),) if _waits_for_thought(request) else ()
             drawn = size_to_draw(size, self.config)
-            work = self._work(request, guidance, drawn, prompt_tokens, branches)
+            work = self._work(request, guidance, drawn, prompt_tokens, branches, before)
             noise = self._noise(seed, _last_noise(earlier), drawn)
             drawing = Drawing(1 if max_tokens else 0, drawn, noise, guidance, work)
-            before = (Thought(0),) if _waits_for_thought(request) else ()
             beside = (Reply(0),) if request.think and not request.stop_after_transfer else ()
             actions = (*before, drawing, *beside)
         rounds = request.max_pictures if request.interleaves else 1
@@ -88,7 +98,7 @@ class Planner:
         """
         drawn = previous.drawing
         assert drawn is not None
-        reads = self._image_spans(None, drawn.size, plan.seed, drawn.noise, plan.lora)
+        reads = self._image_spans(plan.request, None, drawn.size, drawn.noise, plan.lora)
         noise = self._noise(plan.seed, _last_noise(reads), drawn.size)
         work = drawn.work._replace(context=drawn.work.context + sum(span.tokens for span in reads))
         drawing = replace(drawn, part=drawn.part + 2, noise=noise, work=work)
@@ -114,7 +124,9 @@ class Planner:
     ) -> dict[str, tuple[Span, ...]]:
         branches: dict[str, tuple[Span, ...]] = {"gen": (*system, *earlier, prompt)}
         if guidance.text_scale > 1:
-            branches["cfg_text"] = (*system, *earlier)
+            # The authors' script for WISE leaves out the system prompt, but those for edits keep it.
+            is_bare = request.recipe == "benchmark" and not any(isinstance(s, ImageSpan) for s in earlier)
+            branches["cfg_text"] = tuple(earlier) if is_bare else (*system, *earlier)
             if request.negative_prompt:
                 branches["cfg_text"] += (self._text("negative_prompt", request.negative_prompt),)
                 self._check_length("negative_prompt", sum(s.tokens for s in branches["cfg_text"]), earlier)
@@ -129,17 +141,22 @@ class Planner:
         size: Size,
         tokens: int,
         branches: dict[str, tuple[Span, ...]],
+        thoughts: Sequence[Thought],
     ) -> Work:
-        # Equal branches are denoised once, but a thought will set `gen` apart.
-        grows = _waits_for_thought(request)
-        distinct = len({(grows and name == "gen", spans) for name, spans in branches.items()})
+        # Equal branches are denoised once, but a thought will set its readers apart.
+        readers = {name for thought in thoughts for name in thought.readers}
+        distinct = len({(name in readers, spans) for name, spans in branches.items()})
         steps = request.num_inference_steps - 1
         passes = count_passes(steps, request.timestep_shift, request.step_cache, guidance.interval, distinct)
         return Work(size.patches(self.config.latent_stride), tokens, steps, passes)
 
-    def _output_size(self, request: Request, fitted: Sequence[Size], masked: Size | None) -> Size:
-        largest = self.config.largest_side
-        default = masked or (fitted[-1] if fitted else Size(largest, largest))
+    def _output_size(self, request: Request, sources: Sequence[Size], masked: Size | None) -> Size:
+        if masked or not sources:
+            default = masked or Size(self.config.largest_side, self.config.largest_side)
+        elif request.recipe == "benchmark":
+            default = fit_for_benchmark_output(sources[0], self.config)
+        else:
+            default = fit_for_vae(sources[-1], self.config)
         size = Size(request.width or default.width, request.height or default.height)
         if masked and not SMALLEST_OUTPUT_SIDE <= min(size) <= max(size) <= LARGEST_OUTPUT_SIDE:
             raise InvalidArgument(
@@ -149,15 +166,14 @@ class Planner:
         return size
 
     def _context_spans(
-        self, context: Sequence[str | Size], first_source: int, seed: int | None, lora: Lora | None
+        self, request: Request, context: Sequence[str | Size], first_source: int, lora: Lora | None
     ) -> list[Span]:
-        """`seed` is None if nothing is drawn. Then the model sees the sources through the ViT alone."""
         spans: list[Span] = []
         sources = itertools.count(first_source)
         for size, items in itertools.groupby(context, lambda item: item if isinstance(item, Size) else None):
             if isinstance(size, Size):
                 for _ in items:
-                    spans += self._image_spans(next(sources), size, seed, _last_noise(spans), lora)
+                    spans += self._image_spans(request, next(sources), size, _last_noise(spans), lora)
             else:
                 spans += self._turns(map(str, items), sum(span.tokens for span in spans))
         return spans
@@ -180,15 +196,20 @@ class Planner:
         return [*spans, TextSpan(tuple(ids))] if ids else spans
 
     def _image_spans(
-        self, source: int | None, size: Size, seed: int | None, last: Noise | None, lora: Lora | None
+        self, request: Request, source: int | None, size: Size, last: Noise | None, lora: Lora | None
     ) -> tuple[ImageSpan, ...]:
+        """If nothing is drawn, the model sees a picture through the ViT alone."""
         fitted = fit_for_vae(size, self.config)
-        vae, vit = fit_for_vae(fitted, self.config), fit_for_vit(fitted, self.config)
-        seen = ImageSpan(source, vit, vit.patches(self.config.vit.patch) + 2)
-        if seed is None:
+        if from_file := request.recipe == "benchmark":
+            vae, vit = fitted, fit_for_benchmark_vit(size, self.config, draws=request.draws)
+        else:
+            vae, vit = fit_for_vae(fitted, self.config), fit_for_vit(fitted, self.config)
+        seen = ImageSpan(source, vit, vit.patches(self.config.vit.patch) + 2, from_file=from_file)
+        if not request.draws:
             return (seen,)
+        assert request.seed is not None
         tokens = vae.patches(self.config.latent_stride) + 2
-        return ImageSpan(source, vae, tokens, self._noise(seed, last, vae), lora), seen
+        return ImageSpan(source, vae, tokens, self._noise(request.seed, last, vae), lora), seen
 
     def _noise(self, seed: int, last: Noise | None, size: Size) -> Noise:
         """All noise of a request comes from one generator, whose latest draw was `last`."""

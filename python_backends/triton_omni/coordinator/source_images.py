@@ -49,7 +49,9 @@ class SourceImages:
         }
         return [sizes[source] for source in range(len(ranks))]
 
-    def pixels(self, source: int, size: Size, context: RequestContext) -> bytes:
+    def pixels(self, source: int, size: Size, context: RequestContext, *, from_file: bool) -> bytes:
+        if from_file:
+            return self._decoder.read(context, self._files[source], size)[1].tobytes()
         with self._decoding:
             if source not in self._fitted:
                 self._decode(source, context)

@@ -45,7 +45,14 @@ def span_keys(
             case TextSpan():
                 return "text", span.ids
             case ImageSpan(source=int(source)) if span.noise is None or seed_was_given:
-                return "image", source_digests[source], tuple(span.size), span.noise, span.lora
+                return (
+                    "image",
+                    source_digests[source],
+                    tuple(span.size),
+                    span.from_file,
+                    span.noise,
+                    span.lora,
+                )
         return None
 
     scope = request.cache_scope

@@ -26,6 +26,7 @@ class ImageSpan:
     tokens: int
     noise: Noise | None = None  # only a VAE span has noise
     lora: Lora | None = None  # only a VAE span goes through the image expert
+    from_file: bool = False  # its pixels are resized from the file's, and not from the fitted source's
 
     @property
     def kind(self) -> str:

@@ -236,6 +236,14 @@ def test_what_a_refused_chat_asked_for(fields, modality):
     assert guess_modality(fields, SETTINGS) == modality
 
 
+def test_a_model_id_chooses_the_benchmarks_recipe():
+    assert chatting().request.recipe == "demo"
+    request = chatting(model="bagel-benchmark").request
+    assert (request.recipe, request.modality) == ("benchmark", "text")
+    with pytest.raises(ApiError, match="contradicts model"):
+        chatting(model="bagel-benchmark", recipe="demo")
+
+
 @pytest.mark.parametrize("mask", ["BBBB", b"BBBB", {"image_url": "BBBB"}])
 def test_a_mask_follows_the_pictures_of_the_history_and_of_the_last_turn(mask):
     turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "AAAA"}}]}

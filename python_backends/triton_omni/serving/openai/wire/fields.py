@@ -58,6 +58,7 @@ class Fields:
         self.ignored = Ignored()
         self.model = find_model(self.take("model", "bagel"), settings)
         self.set("lora", self.model.lora, "model")
+        self.set("recipe", self.model.recipe, "model")
         self.ignore(*_HINTS)
 
     def take(self, name: str, default: Any = None) -> Any:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from triton_omni.api.errors import SetupError, quote
-from triton_omni.api.request import Modality
+from triton_omni.api.request import Modality, Recipe
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.settings import Settings
 
@@ -20,11 +20,16 @@ class Model:
     id: str
     modality: Modality | None = None  # of a chat, for clients that can choose a model and nothing else
     lora: str | None = None
+    recipe: Recipe | None = None
 
     @property
     def parent(self) -> str | None:
         """An adapter's base model, which is how vLLM marks an adapter in the list."""
         return _BAGEL if self.lora else None
+
+
+# lmms-eval can set no field but `model`. This one is not listed, as people who chat have no use for it.
+_BENCHMARK = Model("bagel-benchmark", recipe="benchmark")
 
 
 def listed_models(settings: Settings) -> dict[str, Model]:
@@ -47,6 +52,8 @@ def find_model(name: object, settings: Settings) -> Model:
         for spelling in spellings:
             if spelling in models:
                 return models[spelling]
+        if _BENCHMARK.id in spellings:
+            return _BENCHMARK
         if any(each == _HUB_ID or _names_checkpoint(each, settings.model) for each in spellings):
             return models[_BAGEL]
     raise ApiError(
