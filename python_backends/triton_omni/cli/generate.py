@@ -23,7 +23,7 @@ from triton_omni.cli.connection import Remote, choose_server, connect, connectio
 from triton_omni.cli.options import Callback, flags, given
 from triton_omni.runtime.files import write_in_place
 
-_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -73,7 +73,7 @@ def generate(
     if text is None and like is None:
         raise click.UsageError("Missing argument 'TEXT'.")
     settings = take_settings(values)
-    typed = given({"output_format": output and _FORMATS.get(output.suffix.lower()), "text_input": text})
+    typed = given({"output_format": output and FORMATS.get(output.suffix.lower()), "text_input": text})
     typed |= given(values)
     # Everything is checked first, because a model can take minutes to load.
     recipe = metadata.read(like, bool(sources), "messages" in typed, bool(mask)) if like else None
@@ -81,7 +81,7 @@ def generate(
     request = parse_request(inputs)
     files, mask_file = read_image_flags(sources), read_mask(mask)
     if request.draws and output and output.suffix and "output_format" not in typed:
-        raise SetupError(f"cannot write {output}: end it in {', '.join(_FORMATS)}, or give --output-format")
+        raise SetupError(f"cannot write {output}: end it in {', '.join(FORMATS)}, or give --output-format")
     if request.draws or output:
         _check_writable(path := output or Path("bagel.png"))
         if request.interleaves:

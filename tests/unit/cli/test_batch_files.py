@@ -55,7 +55,7 @@ def test_any_editors_file_gives_the_prompts_and_their_line_numbers(read, encodin
         (b'{"prompt": "a", "text_input": "b"}', "sets 'text_input' more than once"),
         (b'{"text_input": "a", "sed": 1}', "did you mean seed"),
         (b'{"text_input": "a", "seed": 1, "seed": 2}', "sets 'seed' more than once"),
-        (b'{"text_input": "caf\xe9"}', "must be valid UTF-8"),
+        (b'{"text_input": "caf\\udce9"}', "must be valid UTF-8"),
         (b'{"text_input": "a", "images": ["none.png"]}', "none.png: No such file"),
         (b'{"text_input": "a", "images": ["\\u0000.png"]}', "cannot read"),
         (b'{"text_input": "a", "images": 1}', "images is 1"),
@@ -71,9 +71,9 @@ def test_a_bad_line_is_named_and_spoils_no_other(read, line, cause):
     ("content", "name", "cause"),
     [
         ("\n \n", "a.txt", "is empty"),
-        ("prompt,seed\na cat,1", "a.csv", "is a .csv file"),
-        (json.dumps([{"text_input": "a"}]), "a.txt", "one JSON document"),
-        (json.dumps({"text_input": "a"}, indent=1), "a.txt", "one JSON document"),
+        ("a cat", "a.xlsx", "is a .xlsx file"),
+        ("a cat\ncafé".encode("cp1252"), "a.txt", "line 2 is not UTF-8"),
+        (json.dumps([{"text_input": "a"}], indent=1)[:-1], "a.txt", "not valid JSON"),
         (PNG, "a", "is not text"),
     ],
     ids=range(5),
@@ -104,8 +104,8 @@ def test_previews_are_no_flag_and_a_line_that_asks_for_them_gets_none(read):
 
 @pytest.mark.parametrize(("encoding", "words"), [("utf-8", "café-猫-1"), ("ascii", "caf-1")])
 def test_an_outputs_name_has_only_what_the_locale_can_spell(read, tmp_path, monkeypatch, encoding, words):
-    (line,), _ = read("Café/猫 #1")
     monkeypatch.setattr("sys.getfilesystemencoding", lambda: encoding)
+    (line,), _ = read("Café/猫 #1")
     with open_folder(tmp_path) as folder:
         folder.add(line, [PNG], result_of(line.request))
     assert (tmp_path / f"000001-{words}-{line.digest[:8]}.png").read_bytes() == PNG

@@ -1,1 +1,2 @@
-"""`triton-omni batch`: `lines` reads the file, `runner` sends its requests, and `folder` stores outputs."""
+"""`triton-omni batch`: `rows` reads the file, `lines` makes requests of its rows, `runner` sends them, and
+`folder` stores the outputs."""

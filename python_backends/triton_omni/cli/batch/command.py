@@ -1,7 +1,7 @@
 """The flags, progress reports and exit status of `triton-omni batch`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from triton_omni.api.errors import RequestError, SetupError
+from triton_omni.api.errors import RequestError, SetupError, quote
 from triton_omni.api.images.sources import read_mask
 from triton_omni.api.request import parse_request
 from triton_omni.api.result import Result
@@ -17,6 +17,7 @@ from triton_omni.cli import metadata
 from triton_omni.cli.batch.folder import Folder, open_folder
 from triton_omni.cli.batch.identity import ModelIdentity, ask_for_model, read_model
 from triton_omni.cli.batch.lines import Line, read_lines
+from triton_omni.cli.batch.names import Place, Template
 from triton_omni.cli.batch.runner import run_lines
 from triton_omni.cli.connection import Remote, choose_server, connect, connection_flags, take_settings
 from triton_omni.cli.generate import input_flags, printable, read_image_flags
@@ -30,6 +31,19 @@ _MODEL_CHANGED = "the server's model changed during the run"
 @click.command()
 @click.argument("file", type=Path)
 @click.option("--out", type=Path, required=True, metavar="DIR", help="The folder for the outputs.")
+@click.option(
+    "--n",
+    "samples",
+    type=click.IntRange(1, 100_000),
+    default=1,
+    metavar="N",
+    help="How many samples to make of each prompt. Sample i uses the seed + i. Default: 1.",
+)
+@click.option(
+    "--name-template",
+    metavar="TEXT",
+    help="Each output's path in DIR, as in {index:05}/samples/{sample:05}.png. Both count from 0.",
+)
 @click.option(
     "--metadata/--no-metadata",
     "with_metadata",
@@ -48,6 +62,8 @@ _MODEL_CHANGED = "the server's model changed during the run"
 def batch(
     file: Path,
     out: Path,
+    samples: int,
+    name_template: str | None,
     with_metadata: bool,
     concurrency: int,
     sources: tuple[str | Path, ...],
@@ -56,7 +72,7 @@ def batch(
     config: Path | None,
     **values: object,
 ) -> None:
-    """Run a request for each line of FILE, which is a prompt or a JSON object. `-` is standard input.
+    """Run a request for each prompt of FILE, which is text, JSON or a table. `-` is standard input.
 
     The flags are the lines' defaults. A second run skips each output whose inputs and model are unchanged.
     """
@@ -65,28 +81,46 @@ def batch(
     read_image_flags(sources)
     read_mask(mask)
     server = choose_server(url, config, settings)
-    lines, errors = read_lines(file, given(values), sources, with_metadata, mask)
-    total = len(lines) + len(errors)
+    template = None if name_template is None else Template(name_template)
+    lines, errors = read_lines(file, given(values), sources, with_metadata, mask, samples, template)
+    total = len(lines) + len(errors) * samples
+    unit = "line" if samples == 1 else "sample"
 
     with open_folder(out) as folder, ExitStack() as running:
+        read = {file for line in lines for file in (*line.sources, line.mask) if isinstance(file, Path)}
+        Place(out).check(((line.number, line.name, line.first) for line in lines), read)
+        _print_notes(lines)
         client = cache(lambda: running.enter_context(connect(server, _PATIENCE_S)))
         left = []
         if lines:  # a private server starts only if it has work
-            requests = (line.request for line in lines)
+            requests = (line.first for line in lines if not line.sample)
             model = read_model(server) if isinstance(server, Settings) else ask_for_model(client(), requests)
             left = folder.resume(lines, model)
         for number, error in errors.items():
             _report(folder if lines else None, number, error)
-        failed, kept = len(errors), len(lines) - len(left)
+        failed, kept = len(errors) * samples, len(lines) - len(left)
         if left:
             outcomes = run_lines(client(), left, concurrency)
-            with tqdm(outcomes, total=total, initial=total - len(left), unit="line") as bar:
+            with tqdm(outcomes, total=total, initial=total - len(left), unit=unit) as bar:
                 failed += _keep(bar, folder, model, with_metadata)
         if lines:
             folder.sort()
     click.echo(f"{total - kept - failed} made and {kept} kept in {out}", err=True)
     if failed:
-        raise SetupError(f"{failed} of {total} lines failed")
+        raise SetupError(f"{failed} of {total} {unit}s failed")
+
+
+def _print_notes(lines: Sequence[Line]) -> None:
+    if fields := dict.fromkeys(name for line in lines for name in line.fields or ()):
+        click.echo(f"these fields are only passed through to the results: {quote([*fields], 400)}", err=True)
+    first: dict[str, int] = {}
+    seeded = (line for line in lines if line.first.seed is not None)
+    if repeats := [line for line in seeded if first.setdefault(line.digest, line.number) != line.number]:
+        click.echo(
+            f"line {repeats[0].number} repeats the inputs and seed of line {first[repeats[0].digest]}, and "
+            f"so its output (repeats in all: {len(repeats)}); for different samples of a prompt, use --n",
+            err=True,
+        )
 
 
 def _keep(
@@ -99,11 +133,11 @@ def _keep(
     failed = 0
     for line, outcome in outcomes:
         if isinstance(outcome, RequestError):
-            _report(folder, line.number, str(outcome))
+            _report(folder, line.number, str(outcome), line)
             failed += 1
             continue
         if not model.made(outcome.info):
-            folder.add_error(line.number, _MODEL_CHANGED)
+            folder.add_error(line.number, _MODEL_CHANGED, line)
             raise SetupError(f"{_MODEL_CHANGED}; run again to make every line with the present one")
         pictures = outcome.files
         if with_metadata:
@@ -112,8 +146,9 @@ def _keep(
     return failed
 
 
-def _report(folder: Folder | None, number: int, error: str) -> None:
+def _report(folder: Folder | None, number: int, error: str, line: Line | None = None) -> None:
     shown = printable(" ".join(error.splitlines())).encode(errors="backslashreplace").decode()
-    tqdm.write(f"triton-omni: line {number}: {shown}", file=sys.stderr)
+    sample = f", sample {line.sample}" if line and line.sample else ""
+    tqdm.write(f"triton-omni: line {number}{sample}: {shown}", file=sys.stderr)
     if folder:
-        folder.add_error(number, shown)
+        folder.add_error(number, shown, line)
