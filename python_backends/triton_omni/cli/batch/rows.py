@@ -14,14 +14,16 @@ from triton_omni.cli.batch.tables import find_header, read_table
 
 # A prompt may begin with {red|blue} or {masterpiece: 1.2}. These are objects, though they may be broken.
 _OBJECT = re.compile(
-    rf"""(?ix) \{{ \s* (?: ["'\u201c\u201e] | \\" | \}}?$ | \w+ \s*:\s* ["'\u201c\[]
-                         | (?:{"|".join(INPUTS.values())}) \s*: [^{{}}]* \}}$ )
-             | \{{ .* \b(?:prompt|text_input) \W{{0,2}} [:=]
-             | (?=.*\}}\W?$) .* "(?:prompt|text_input)"+ \s*: """
+    rf"""(?ix) \{{ \s* (?: \\?["\u201c\u201e] | '[^'{{}}|:]* (?:'|$) | \}}?$      # a quoted key, or none
+                         | \w+ \s*:\s* ["'\u201c\[]                               # a bare key, a quoted value
+                         | (?:{"|".join(INPUTS.values())}) \s*: [^{{}}]* \}}$ )   # only inputs
+             | \{{ .* \b(?:prompt|text_input) \W{{0,2}} [:=]                      # a prompt's key, anywhere
+             | (?=.*\}}\W?$) .* "(?:prompt|text_input)"+ \s*:                     # a damaged start"""
 )
 _DOCUMENT = re.compile(
-    r"""(?x) \s* (?: \[ \s* (?:\{\s*)? ["'\n] | \[ \s* \] \s*$ | \{ [ \t]* \n
-                   | \{ \s* "[^"]*" \s*:\s* \{ .* (?: \}\s*\}\s*$ | [{,]\n ) )"""  # an object of objects
+    r"""(?x) \s* (?: \[ \s* (?:\{\s*)? (?: ["\n] | '[^'\n]*' \s* [,:\]] ) | \[ \s* \] \s*$   # an array
+                   | \{ [ \t]* \n                                                # an indented object
+                   | \{ \s* "[^"]*" \s*:\s* \{ .* (?: \}\s*\}\s*$ | [{,]\n ) )   # an object of objects"""
 )
 _RULED = re.compile(r"(?im)\A\s*.*\bprompts?\b.*\n[ |:+]*---[- |:+]*$")  # Markdown's and PowerShell's tables
 _UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".docx", ".rtf", ".pdf", ".yaml", ".yml", ".gz")
@@ -60,7 +62,10 @@ def _read_lines(path: Path) -> list[str]:
     if "\0" in text:
         raise SetupError(f"{path} is not text: save it as UTF-8")
     # Files that were joined have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
-    return [line.strip("\ufeff\x1a") for line in re.split(r"\r\n|\r|\n", text)]
+    lines = [line.strip("\ufeff\x1a") for line in re.split(r"\r\n|\r|\n", text)]
+    if fenced := re.fullmatch(r"(?s)```\w*(\n.*\n)```\s*", "\n".join(lines)):  # as pasted from a chat
+        return fenced[1].split("\n")
+    return lines
 
 
 def _parse(lines: Sequence[str], suffix: str) -> list[Row]:

@@ -24,26 +24,38 @@ _TYPES = {
 
 def find_header(lines: Sequence[str], is_table: bool) -> tuple[int, str] | None:
     """Return the header's place and its delimiter. Unless the file's name says so, it may be no table."""
+    single = None  # a header of one cell, which may be a title above the real one
     for place, line in enumerate(lines[:_TITLE_LINES]):
         is_first = all(map(_PREAMBLE.match, lines[:place]))
-        for delimiter in "\t;," if "{" not in line else "":
-            names = [letters(cell) for cell in line.split(delimiter)]
-            prompts = [INPUTS.get(name) == "text_input" for name in names]
-            known = sum(name in INPUTS or name in OTHER_PROMPTS for name in names)
-            if len(names) == 1:
-                is_alone = delimiter == "," and not re.search(r"[\t;]", line)
-                if is_alone and known and (is_table or (is_first and (prompts[0] or names == ["caption"]))):
-                    return place, "\t"  # so that a comma needs no quotes
-            elif is_table and known:
-                return place, delimiter
-            elif is_first and known:
-                # A prompt may have such a word between commas too, but then with spaces and other words.
-                is_terse = not any(" " in cell for cell in line.split(delimiter)) and len(lines) > place + 1
-                if prompts[0] or (any(prompts) and f"{delimiter} " not in line) or (is_terse and known > 1):
-                    return place, delimiter
-            elif any(prompts) and f"{delimiter} " not in line:
+        # In a table of one column, a comma needs no quotes.
+        for delimiter in [each for each in "\t;," if each in line] or "\t":
+            cells = line.split(delimiter)
+            if not _is_header(cells, is_first, is_table or (delimiter == "\t" and len(cells) > 1)):
+                continue
+            if not (is_first or is_table):
                 raise InvalidArgument(f"line {place + 1} is a table's header: remove the lines above it")
-    return None
+            if sum(map(bool, cells)) > 1:
+                return place, delimiter
+            single = single or (place, delimiter)
+    return single
+
+
+def _is_header(cells: Sequence[str], is_first: bool, is_table: bool) -> bool:
+    """A plain prompt may have such words between commas too, so a header needs more evidence."""
+    names = [letters(cell) for cell in cells]
+    prompts = [INPUTS.get(name) == "text_input" for name in names]
+    if any("{" in cell for cell in cells):
+        return False
+    if len(cells) == 1:
+        is_named = names[0] == "caption" or (is_table and names[0] in OTHER_PROMPTS)
+        return (prompts[0] and is_table) or (is_first and (prompts[0] or is_named))
+    if any(prompts):
+        is_prose = any(cell.startswith(" ") for cell in cells)
+        is_sure = is_table or prompts[0] or "id" in names or "seed" in names
+        return not is_prose or (is_first and is_sure) or (is_table and prompts[0])
+    known = sum(name in INPUTS or name in OTHER_PROMPTS for name in names)
+    is_sure = is_table or known > 1 or any(re.fullmatch(r'(?i)"?(seed|(\w+_)?id)"?', cell) for cell in cells)
+    return is_first and known > 0 and is_sure and not any(" " in cell for cell in cells)
 
 
 def read_table(lines: Sequence[str], start: int, delimiter: str) -> dict[int, dict[str, str] | str]:
@@ -57,6 +69,7 @@ def read_table(lines: Sequence[str], start: int, delimiter: str) -> dict[int, di
         if delimiter != "\t" or any(cell.count('"') % 2 or '""' in cell for cell in quoted):
             raise
         records = list(_records(lines, start, delimiter, csv.QUOTE_NONE, is_spaced))
+    records = [record for record in records if any(record[1])]
     header = [re.sub(r"^Unnamed: [\d.]+$", "", name.strip()) for name in records[0][1]]
     prompt = header.index(
         split_fields(without_repeats((name, name) for name in header if name))[0]["text_input"]
@@ -70,6 +83,8 @@ def read_table(lines: Sequence[str], start: int, delimiter: str) -> dict[int, di
         is_cut = delimiter != "\t" and re.match(r" +\S", "".join(cells[prompt + 1 : prompt + 2]))
         if is_cut or any(place >= len(header) or not header[place] for place in filled if place >= first):
             rows[number] = f"it does not fit the header; put a cell that holds {quote(delimiter)} in quotes"
+        elif number == records[-1][0] and letters(filled.get(prompt, "")) in ("total", "grandtotal", "sum"):
+            rows[number] = "it is a spreadsheet's row of totals: remove it"
         else:
             rows[number] = {header[place]: text for place, text in filled.items() if place >= first}
     return rows
@@ -103,7 +118,7 @@ def read_cell(name: str, text: str) -> object:
     try:
         if _FAILED_CELL.fullmatch(text):
             raise ValueError("the program that saved the table lost this value")
-        if name != "text_input" and text in ("NA", "N/A", "NaN", "nan", "NULL", "null"):
+        if name != "text_input" and text.lower() in ("na", "n/a", "nan", "null"):
             return None
         if "integer" in types:
             if name == "seed" and re.search(r"\d[eE][+-]?\d|\d{16}[.,]", text):
@@ -114,7 +129,8 @@ def read_cell(name: str, text: str) -> object:
     if "number" in types and not re.fullmatch(r"[1-9]\d*,\d{3}", text):
         return text.replace(",", ".")
     if name == "cfg_interval":
-        return [part.replace(",", ".") for part in re.split(r"[,;]?\s+|;|(?<=\.\d),", text.strip("[()] "))]
+        parts = re.split(r"[,;]?\s+|;" if re.search(r"[\s;]", text) else ",", text.strip("[()] "))
+        return [part.replace(",", ".") for part in parts]
     if "array" in types and re.match(r"""\[\s*["'\]]""", text):
         for read in json.loads, ast.literal_eval:  # pandas writes a list as Python does
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
