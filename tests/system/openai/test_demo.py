@@ -1,14 +1,19 @@
 """The bundled model with default settings, for what needs a model that makes sense."""
 
+import json
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from tests.support.install import ROOT
+from tests.support.install import ROOT, shell
 from tests.support.server import run_command
 from tests.system.openai.support import QUICK, OpenAIServer, picture_part, text_part
 from triton_omni.bagel import demo
-from triton_omni.tools.demo.scoring import SKILLS
+from triton_omni.tools.demo.scoring import SKILLS, picture_fault, text_fault
 
 DOCS = ROOT / "docs" / "openai.md"
 
@@ -27,6 +32,34 @@ def test_the_documented_examples_run(demo_routes, capsys, monkeypatch):
     exec("".join(examples).replace("http://127.0.0.1:8080", demo_routes.url), {})
     assert "green" in capsys.readouterr().out
     assert demo_routes.sdk.models.retrieve("bagel").demo_notice == demo.NOTICE
+
+
+def test_the_documented_commands_fill_the_folders_that_geneval_reads(demo_routes, tmp_path):
+    figures = [("red", "circle"), ("blue", "square")]
+    rows = [
+        {"tag": "colors", "include": [{"class": shape, "color": color}], "prompt": f"a {color} {shape}"}
+        for color, shape in figures
+    ]
+    (tmp_path / "prompts").mkdir()
+    (tmp_path / "prompts/evaluation_metadata.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    page = (ROOT / "docs/evaluating.md").read_text(encoding="utf-8")
+    (commands,) = re.findall(r"```sh\n(triton-omni batch .*?)```", page, re.DOTALL)
+    commands = commands.replace("127.0.0.1:8001", f"{demo_routes.grpc} --num-inference-steps 10")
+    shell(commands, tmp_path, {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.defpath}"})
+
+    for index, (row, figure) in enumerate(zip(rows, figures, strict=True)):
+        folder = tmp_path / f"images/0000{index}"
+        assert json.loads((folder / "metadata.jsonl").read_text()) == row
+        samples = sorted((folder / "samples").iterdir())
+        assert [path.name for path in samples] == [f"0000{sample}.png" for sample in range(4)]
+        pictures = [Image.open(path).convert("RGB") for path in samples]
+        assert [picture_fault(picture, *figure) for picture in pictures] == [None] * 4
+        assert len({picture.tobytes() for picture in pictures}) == 4
+
+    question = [picture_part(samples[0].read_bytes()), text_part("what color is the square?")]
+    reply = demo_routes.chat(question, model="bagel-benchmark")
+    assert reply.info["request"]["recipe"] == "benchmark"
+    assert text_fault(reply.choices[0].message.content, "blue") is None
 
 
 def test_a_thought_is_kept_apart_from_its_answer(demo_routes):
