@@ -2,8 +2,8 @@
 
 import os
 
+from triton_omni.bagel.files.components import EMBEDDINGS
 from triton_omni.bagel.files.weight_files import LOCAL_FILES
-from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
 
 
 def negate_unsampled(folder, most=None, name=EMBEDDINGS, file="ema.safetensors"):

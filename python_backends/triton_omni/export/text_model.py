@@ -11,16 +11,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.components import EMBEDDINGS
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.loading.loader import check_tensors
-from triton_omni.bagel.loading.tensor_names import EMBEDDINGS, sources
+from triton_omni.bagel.loading.tensor_names import sources
 from triton_omni.bagel.model.models import TextModel
+from triton_omni.bagel.spec.config import read_json
 
 FORMAT_VERSION = 2
 MANIFEST = "triton_omni.json"
 
 _SHARD_BYTES = 2 << 30
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 _SOURCE_PREFIX = "language_model."
 
 
@@ -52,14 +53,25 @@ def write_text_model(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
             raise OSError(str(error)) from None
         file.chmod(folder.stat().st_mode & 0o666)  # the library ignores the umask
         weight_map |= dict.fromkeys(names, file.name)
-    for source in map(checkpoint.file("tokenizer.json").with_name, _TOKENIZER_FILES):
-        if source.is_file():
-            shutil.copyfile(source, folder / source.name)
+    _write_tokenizer(checkpoint, folder)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     # The config comes last, as no reader takes a folder without one for a model.
     documents = {"model.safetensors.index.json": index, MANIFEST: describe(checkpoint, dtype)}
     for name, content in {**documents, "config.json": _config(checkpoint, dtype)}.items():
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
+    """If the served tokenizer combines several files, a copy of any one of them could contradict it."""
+    tokenizer = checkpoint.tokenizer
+    (folder / "tokenizer.json").write_text(tokenizer.text, encoding="utf-8")
+    if (config := checkpoint.file("tokenizer_config.json")).is_file():
+        added = {token.id: token.as_json() for token in tokenizer.tokens}
+        values = read_json(config) | {"added_tokens_decoder": added}
+        (folder / config.name).write_text(json.dumps(values, indent=1) + "\n")
+    for source in map(tokenizer.sources[0].with_name, ("vocab.json", "merges.txt")):
+        if source.is_file() and not tokenizer.is_amended:
+            shutil.copyfile(source, folder / source.name)
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:

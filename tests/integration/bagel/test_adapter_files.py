@@ -68,9 +68,9 @@ def nested(folder):
 FAULTS = [
     (renamed("layers.1.", "layers.7."), r"layers\.7\..* binds to nothing"),
     (renamed("q_proj_moe_gen", "to_q"), "to_q.lora_A.weight binds to nothing"),
-    (renamed("lora_A", "lora_down"), "but no .*lora_A|lora_down.weight binds to nothing"),
+    (renamed("lora_A", "lora_down"), "but no .*lora_A"),
     (tensors(lambda all_: all_.pop(f"{MODULE}.lora_B.weight")), "but no .*lora_B.weight"),
-    (tensors(lambda all_: all_.update({f"{MODULE}.alpha": torch.ones(1)})), "alpha binds to nothing"),
+    (tensors(lambda all_: all_.update({f"{MODULE}.scale": torch.ones(1)})), "scale binds to nothing"),
     (tensors(lambda all_: all_.update({f"{MODULE}.lora_A.weight": torch.ones(4, 9)})), "of another size"),
     (tensors(dict.clear), "is not a LoRA adapter"),
     (renamed("_moe_gen", ""), "changes the text expert .* --merge-lora"),
@@ -82,7 +82,7 @@ FAULTS = [
     (config(init_lora_weights="pissa_niter_4"), "init_lora_weights is 'pissa_niter_4'"),
     (lambda folder: (folder / CONFIG).unlink(), "write the trainer's alpha into"),
     (lambda folder: (folder / WEIGHTS).write_text(LFS_POINTER), "is a Git LFS pointer"),
-    (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "has only a pickle"),
+    (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "is a PyTorch pickle"),
     (nested, "give a folder inside it, such as .*lora_adapter"),
 ]
 

@@ -93,6 +93,11 @@ def lose_a_shard(folder):
     (folder / "model-00002-of-00003.safetensors").unlink()
 
 
+def lose_the_tokenizer(folder):
+    for name in "tokenizer.json", "merges.txt":
+        (folder / name).unlink()
+
+
 def cut_short(folder):
     (folder / "ema.safetensors").write_bytes((folder / "ema.safetensors").read_bytes()[:-100])
 
@@ -117,7 +122,7 @@ FAULTS = [
     (lose_a_shard, "missing: model-00002-of-00003.safetensors"),
     (cut_short, "cannot read .*ema.safetensors.*partly downloaded"),
     (lambda folder: (folder / "ae.safetensors").unlink(), "has no ae.safetensors"),
-    (lambda folder: (folder / "tokenizer.json").unlink(), "cannot read .*tokenizer.json"),
+    (lose_the_tokenizer, "cannot read .*tokenizer.json"),
     (lambda folder: (folder / "vit_config.json").write_text("{"), "vit_config.json is not valid JSON"),
     (lambda folder: edit_json(folder / "llm_config.json", num_hidden_layers=2), "the weights have 3"),
     (lambda folder: edit_json(folder / "llm_config.json", rope_theta=None), "rope_theta must be a positive"),
@@ -235,6 +240,7 @@ def test_the_real_models_sizes_load_on_the_meta_device(folder, monkeypatch):
     in_vae = {name: shape for name, shape in shapes.items() if name.startswith(("encoder", "decoder"))}
     write_hollow(folder / "ae.safetensors", in_vae)
     write_hollow(folder / "ema.safetensors", {name: shapes[name] for name in shapes.keys() - in_vae.keys()})
+    # The authors' modules have these names, and their trainer finds no unexpected keys in the release.
     assert round((folder / "ema.safetensors").stat().st_size / 1e9, 1) == 29.2
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "vocab_size": 152064}
     edit_json(folder / "llm_config.json", num_hidden_layers=28, num_key_value_heads=4, **sizes)

@@ -1,7 +1,6 @@
 """Fine-tunes as trainers and publishers leave them. Other formats are stand-ins with their names."""
 
 import logging
-import re
 import shutil
 
 import pytest
@@ -135,47 +134,6 @@ def adding(*names, weight=None):
             tensors[f"{WEIGHT}.weight"] = tensors[f"{WEIGHT}.weight"].to(weight)
 
     return lambda folder: rewrite(folder / "ema.safetensors", change)
-
-
-def test_a_tensor_that_nothing_uses_gets_a_warning(folder, opened):
-    assert opened(folder)[1] == ""
-    adding("value_head.weight")(folder)
-    assert opened(folder)[1] == f"nothing uses 1 of the tensors of {folder}, such as 'value_head.weight'"
-
-
-def test_vit_layers_past_the_configs_get_the_warning_too(folder, opened):
-    edit_json(folder / "vit_config.json", num_hidden_layers=2)
-    assert opened(folder)[1].startswith("nothing uses 16 of the tensors")
-
-
-def test_spare_bytes_and_a_scale_do_not_pass_for_quantisation(folder, opened):
-    spare = {"logit_scale": torch.ones(1), "rng_state": torch.ones(8, dtype=torch.uint8)}
-    rewrite(folder / "ema.safetensors", lambda all_: all_.update(spare))
-    assert opened(folder)[1].startswith("nothing uses 2 of the tensors")
-
-
-@pytest.mark.parametrize("wrapper", ["_orig_mod", "base_model.model"])
-def test_the_base_does_not_replace_a_part_that_a_wrapper_renamed(wrapper, folder, opened):
-    def wrap(all_):
-        all_.update(
-            {n.replace("language_model", f"language_model.{wrapper}"): all_.pop(n) for n in list(all_)}
-        )
-
-    rewrite(folder / "ema.safetensors", wrap)
-    with pytest.raises(SetupError, match=f"has its text expert under other names, such as .*{wrapper}"):
-        opened(folder, base_model=str(BASE))
-
-
-def test_the_base_does_not_replace_layers_that_were_wrapped_one_by_one(folder, opened):
-    def keep_only_wrapped_layers(all_):
-        for name in [name for name in all_ if name.startswith("language_model")]:
-            tensor = all_.pop(name)
-            if ".layers." in name:
-                all_[re.sub(r"layers\.\d+", r"\g<0>._checkpoint_wrapped_module", name)] = tensor
-
-    rewrite(folder / "ema.safetensors", keep_only_wrapped_layers)
-    with pytest.raises(SetupError, match=r"under other names, such as .*_checkpoint_wrapped_module"):
-        opened(folder, base_model=str(BASE))
 
 
 def replacing_the_weights(name):

@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.server import run_command
 from triton_omni import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
-from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
+from triton_omni.bagel.files.components import EMBEDDINGS
 from triton_omni.cli.export import export
 from triton_omni.export import cache, graphs, text_model
 from triton_omni.export.cache import cached_text_model

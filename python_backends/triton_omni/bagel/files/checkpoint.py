@@ -1,9 +1,8 @@
 """A checkpoint: which tensors a model has, and in which files. Opening one reads only the headers."""
 
-import codecs
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -11,21 +10,20 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from triton_omni.api.errors import SetupError
+from triton_omni.api.errors import SetupError, quote
 from triton_omni.api.version import __version__
 from triton_omni.bagel.files.adapter_files import StoredAdapter
-from triton_omni.bagel.files.components import COMPONENTS, IMAGE_EXPERT, VAE, component_of
+from triton_omni.bagel.files.components import EMBEDDINGS, IMAGE_EXPERT, VAE, component_of, lacking_components
+from triton_omni.bagel.files.model_tensors import find_tensors
 from triton_omni.bagel.files.tensor_contents import hash_tensors
-from triton_omni.bagel.files.unsupported import refuse_by_files, refuse_by_tensors, refuse_misnamed
+from triton_omni.bagel.files.tokenizer_files import StoredTokenizer, added_tokens, read_tokenizer
 from triton_omni.bagel.files.weight_files import (
-    FLOAT_TYPES,
     LOCAL_FILES,
     VAE_FILE,
     Files,
     StoredTensor,
     downloaded,
     read_tensor,
-    transformer_files,
 )
 from triton_omni.bagel.spec.config import BagelConfig, read_config
 from triton_omni.settings import Settings
@@ -58,21 +56,20 @@ class Checkpoint:
         files: Files = LOCAL_FILES,
     ) -> None:
         """`path` is a folder or a file in one. The folder `base` supplies what it lacks."""
-        self.path, self.folder, self.base = path, _folder_of(path), base
-        self.tensors = _own_tensors(path, files)
-        if base and (lacking := lacking_components(self.tensors)):
-            spare = _read_vae(base, files) if lacking == [VAE] else {}
-            spare = spare or _own_tensors(base, files)
-            spare = {name: each for name, each in spare.items() if component_of(name) in lacking}
-            refuse_misnamed(self.tensors, spare)
-            self.tensors |= spare
+        self.path, self.folder, self.base = path, path if path.is_dir() else path.parent, base
+        self.tensors = find_tensors(path, base, files)
         self._refuse_what_is_lacking()
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
-        text_config, vit_config = map(self.file, CONFIG_FILES)
-        self.config = read_config(text_config, vit_config, shapes)
+        self.config = self._read_config()
         self.merged = [StoredAdapter(each, self.tensors, files) for each in merged]
         # A request can name one of these.
         self.adapters = {name: self._switchable(each, files) for name, each in adapters.items()}
+        for adapter in (*self.merged, *self.adapters.values()):
+            if adapter.has_config:
+                self._refuse_unknown_tokens(adapter)
+
+    @cached_property
+    def tokenizer(self) -> StoredTokenizer:
+        return read_tokenizer(self.folder, self.base)
 
     def file(self, name: str) -> Path:
         """Return the model's own file of that name, or else the base model's."""
@@ -81,7 +78,7 @@ class Checkpoint:
 
     def read(self, name: str, rows: slice | None = None) -> "Tensor":
         """Read a tensor or some of its `rows`. It keeps its dtype, or is float32 if an adapter is merged."""
-        tensor = read_tensor(self.tensors[name], name, rows)
+        tensor = read_tensor(self.tensors[name], rows)
         for adapter in self.merged:
             if factors := adapter.factors.get(name):
                 a, b = adapter.read(factors)
@@ -96,12 +93,13 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the sizes, the tokenizer and all weights. `api/fingerprint.py` describes its format."""
-        tokenizer, sample = self.file("tokenizer.json"), _hash_samples(self.config, self.tensors, self.merged)
+        tokenizer = self.tokenizer
+        extras = [adapter.digest for adapter in self.merged] + [tokenizer.text] * tokenizer.is_amended
+        sample = _hash_samples(self.config, self.tensors, extras)
         digest = xxhash.xxh3_64(sample.encode())
         for _, tensor_hash in sorted(hash_tensors(self.tensors).items()):
             digest.update(tensor_hash.encode())
-        with suppress(OSError):  # `Tokenizer` reports an unreadable file
-            digest.update(tokenizer.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r", b""))
+        digest.update(tokenizer.text.encode())
         return sample + digest.hexdigest()
 
     def identity(self, settings: Settings) -> dict[str, str]:
@@ -119,6 +117,32 @@ class Checkpoint:
             ending = f", nor has its base {self.base}" if self.base else f"; {remedy}"
             raise SetupError(f"{self.path} has no {', no '.join(lacking)}{ending}")
 
+    def _read_config(self) -> BagelConfig:
+        text_config, vit_config = map(self.file, CONFIG_FILES)
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        config = read_config(text_config, vit_config, shapes)
+        # A trainer resizes the table to fit its tokenizer, and may save no config.
+        declared = config.transformer.vocabulary
+        rows = (shapes.get(EMBEDDINGS) or (declared,))[0]
+        if rows > declared and self.tokenizer.largest_id < declared:
+            raise SetupError(
+                f"{self.tensors[EMBEDDINGS].file} embeds {rows} tokens, but {text_config} declares "
+                f"{declared} and the tokenizer has no more; put the trainer's tokenizer files into "
+                f"{self.folder}, or correct vocab_size if it added no tokens"
+            )
+        return replace(config, transformer=replace(config.transformer, vocabulary=rows))
+
+    def _refuse_unknown_tokens(self, adapter: StoredAdapter) -> None:
+        """Trainers save their tokenizer along with an adapter's config."""
+        added = [each for each in added_tokens(adapter.file.parent) if not each.is_qwens]
+        served = {(each.id, each.content) for each in self.tokenizer.tokens} if added else set()
+        for token in added:
+            if (token.id, token.content) not in served:
+                raise SetupError(
+                    f"{token.file} adds the token {quote(token.content)} as {token.id}, but the model's "
+                    f"tokenizer does not; copy the adapter's tokenizer files into {self.folder}"
+                )
+
     def _switchable(self, path: Path, files: Files) -> StoredAdapter:
         adapter = StoredAdapter(path, self.tensors, files)
         for weight in adapter.factors:
@@ -130,52 +154,7 @@ class Checkpoint:
         return adapter
 
 
-def _own_tensors(path: Path, files: Files) -> dict[str, StoredTensor]:
-    """Return the tensors of a folder, or those of one file and of the VAE beside it."""
-    refuse_by_files(path, files)
-    tensors: dict[str, StoredTensor] = {}
-    for file in transformer_files(path, files):
-        _add(tensors, file, files)
-    refuse_by_tensors(path, tensors)
-    if not any(map(component_of, tensors)):
-        example = f", such as {min(tensors)}," if tensors else ""
-        raise SetupError(f"{path} is not a BAGEL checkpoint: its tensors{example} have none of BAGEL's names")
-    folder = _folder_of(path)
-    if VAE_FILE in files.safetensors_in(folder) and (path.is_dir() or VAE in lacking_components(tensors)):
-        _add(tensors, folder / VAE_FILE, files)
-    return tensors
-
-
-def lacking_components(tensors: Iterable[str]) -> list[str]:
-    """Return the components that have no tensor at all. The loader refuses those that are incomplete."""
-    present = set(map(component_of, tensors))
-    return [name for name in COMPONENTS if name not in present]
-
-
-def _folder_of(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
-
-
-def _read_vae(folder: Path, files: Files) -> dict[str, StoredTensor]:
-    """Read only the VAE's header, as reading any other header would make its file be downloaded."""
-    return files.header(folder / VAE_FILE) if VAE_FILE in files.safetensors_in(folder) else {}
-
-
-def _add(tensors: dict[str, StoredTensor], file: Path, files: Files) -> None:
-    header = files.header(file)
-    if twice := sorted(header.keys() & tensors.keys()):
-        other = tensors[twice[0]].file
-        is_quantised = any(header[name].dtype not in FLOAT_TYPES for name in twice)
-        raise SetupError(
-            f"{file.parent}: both {other.name} and {file.name} hold {twice[0]}; "
-            f"choose one, as in --model {other if is_quantised else file}"
-        )
-    tensors |= header
-
-
-def _hash_samples(
-    config: BagelConfig, tensors: Mapping[str, StoredTensor], merged: Sequence[StoredAdapter]
-) -> str:
+def _hash_samples(config: BagelConfig, tensors: Mapping[str, StoredTensor], extras: Sequence[str]) -> str:
     """Hash samples of each tensor. Files of format 1 hold this hash, so it must never change."""
     digest = xxhash.xxh3_64(_SIZES.format(c=config, t=config.transformer, v=config.vit).encode())
     for name, tensor in sorted(tensors.items()):
@@ -184,6 +163,5 @@ def _hash_samples(
             for offset in tensor.offsets[:: max(_SAMPLE_BYTES, len(tensor.offsets) // _SAMPLES)]:
                 size = min(_SAMPLE_BYTES, tensor.offsets.stop - offset)
                 digest.update(os.pread(file.fileno(), size, offset))
-    for adapter in merged:
-        digest.update(adapter.digest.encode())
+    digest.update("".join(extras).encode())
     return digest.hexdigest()

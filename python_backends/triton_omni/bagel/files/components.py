@@ -1,9 +1,10 @@
 """The components of a checkpoint. Each one comes whole from either the model or its base model."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 TEXT_EXPERT, IMAGE_EXPERT, VAE = "text expert", "image expert", "VAE"
+EMBEDDINGS = "language_model.model.embed_tokens.weight"
 
 
 def _expert(gen: str) -> str:
@@ -29,13 +30,47 @@ COMPONENTS = {
 }
 
 
+# What torch.compile, activation checkpointing, FSDP, Lightning and DDP call the module that they wrap.
+WRAPPERS = (
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+    "_forward_module",
+    "_original_module",
+    "module",
+)
+_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)}|base_model\.model)\.")
+# A trainer's state, and buffers that follow from the configs.
+_NO_WEIGHT = re.compile(
+    r"(.*\.)?((optim|optimi[sz]er|(lr_)?scheduler)(_state(_dict)?|s)?\..*|(max_)?exp_avg(_sq)?|momentum_buffer"
+    r"|(global_)?step|epoch|n_averaged|(\w+_)?rng_state\w*|rotary_emb\.inv_freq|position_ids)"
+)
+
+
+def is_no_weight(tensor: str) -> bool:
+    return bool(_NO_WEIGHT.fullmatch(tensor))
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
 def component_of(tensor: str) -> str | None:
     """Return the component that a tensor belongs to, or None if no module uses it."""
     return next((name for name, pattern in COMPONENTS.items() if pattern.fullmatch(tensor)), None)
 
 
-def stored_name(name: str, weights: Container[str]) -> str | None:
-    """Find `name` among `weights` by its ending, as trainers put different prefixes before BAGEL's names."""
+def lacking_components(tensors: Iterable[str]) -> list[str]:
+    """Return the components that have no tensor at all. The loader refuses those that are incomplete."""
+    present = set(map(component_of, tensors))
+    return [name for name in COMPONENTS if name not in present]
+
+
+def stored_name(name: str, weights: Container[str] | None = None) -> str | None:
+    """Return BAGEL's name for a trainer's, if it is among `weights`. Prefixes vary, so the ending decides."""
+    if is_no_weight(name):
+        return None
     # The ViT's layers have the same names as the text expert's.
     in_vit = re.search(r"vit_model|vision|visual|encoder\.layers", name)
     roots = (
@@ -43,6 +78,8 @@ def stored_name(name: str, weights: Container[str]) -> str | None:
         if in_vit
         else ("", "language_model.", "language_model.model.")
     )
-    words = name.split(".")
+    words = unwrapped(name).split(".")
     candidates = (root + ".".join(words[start:]) for start in range(len(words)) for root in roots)
-    return next((each for each in candidates if each in weights and component_of(each)), None)
+    return next(
+        (each for each in candidates if (weights is None or each in weights) and component_of(each)), None
+    )

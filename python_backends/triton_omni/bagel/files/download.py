@@ -12,6 +12,7 @@ import huggingface_hub  # which loads its parts only when they are used
 import psutil
 
 from triton_omni.api.errors import SetupError
+from triton_omni.bagel.files.other_formats import OTHER_SUFFIXES
 from triton_omni.bagel.files.weight_files import NOT_DOWNLOADED, Files, StoredTensor
 from triton_omni.runtime.files import write_atomically
 from triton_omni.runtime.sigterm import exiting_at_once_on_sigterm
@@ -37,15 +38,18 @@ class HubFiles(Files):
 
     def __init__(self) -> None:
         self.snapshots: list[_Snapshot] = []
+        self._metadata: dict[Path, dict[str, str]] = {}  # of the headers that came from the Hub
 
     def add(self, setting: str, text: str, revision: str | None) -> Path:
-        """Fetch the JSON files of `owner/name`, or of a path inside it, and return its place in the cache."""
+        """Fetch the text files of `owner/name`, or of a path inside it, and return its place in the cache."""
         owner, name, *parts = text.split("/")
         repository, inside = f"{owner}/{name}", Path(*parts)
-        is_file = inside.suffix in (".safetensors", ".gguf")
-        folder = inside.parent if is_file else inside
         names, commit, why_unlisted = _list(repository, revision)
-        small = [each for each in names if Path(each).parent == folder and each.endswith(".json")]
+        is_folder = any(each.startswith(f"{inside}/") for each in names)
+        is_file = inside.suffix in (".safetensors", ".gguf", *OTHER_SUFFIXES) and not is_folder
+        folder = inside.parent if is_file else inside
+        beside = [each for each in names if Path(each).parent == folder]
+        small = [each for each in beside if each.endswith(".json") or Path(each).name == "merges.txt"]
         failure = f"{setting} {text} is not a {'file' if is_file else 'folder'}, and cannot be had"
         with _calling_the_hub(failure, why_unlisted):
             root = Path(
@@ -83,10 +87,14 @@ class HubFiles(Files):
                 snapshot.repository, name, revision=snapshot.folder.name
             )
         snapshot.wanted.add(name)
+        self._metadata[path] = found.metadata or {}
         return {
-            key: StoredTensor(path, NOT_DOWNLOADED, tensor.dtype, tuple(tensor.shape), range(0))
+            key: StoredTensor(path, NOT_DOWNLOADED, tensor.dtype, tuple(tensor.shape), range(0), key)
             for key, tensor in found.tensors.items()
         }
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return self._metadata[path] if path in self._metadata else super().metadata(path)
 
     def download(self) -> None:
         for snapshot in (each for each in self.snapshots if each.wanted):
@@ -105,6 +113,12 @@ class HubFiles(Files):
         for snapshot in (each for each in self.snapshots if each.listed):
             message = message.replace(str(snapshot.folder), snapshot.repository)
         return message
+
+
+def in_its_repository(path: Path) -> bool:
+    """Whether `path` is in the cache's snapshot of a repository that has that file, downloaded or not."""
+    roots = (each for each in path.parents if each.parent.name == "snapshots")
+    return any(str(path.relative_to(root)) in _recall(root) for root in roots)
 
 
 def _list(repository: str, revision: str | None) -> tuple[list[str], str | None, str | None]:

@@ -10,6 +10,7 @@ from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.download import HubFiles
+from triton_omni.bagel.files.other_formats import refuse_other_formats
 from triton_omni.bagel.files.provenance import log_provenance, warn_of_unread_files
 from triton_omni.bagel.files.weight_files import LOCAL_FILES, downloaded
 from triton_omni.settings import Settings
@@ -81,6 +82,7 @@ def _locate_all(settings: Settings, files: HubFiles) -> _Paths:
     model = _locate("model", text, files, settings.revision)
     base = None if settings.base_model is None else _locate("base_model", settings.base_model, files)
     if base and not base.is_dir():
+        refuse_other_formats(Path(str(settings.base_model)), files)
         raise SetupError(f"base_model {settings.base_model} is a file; give the folder that holds it")
     return _Paths(model, base, merged, adapters)
 

@@ -1,13 +1,12 @@
-"""Log lines that say which file each component came from, and which files and tensors are unused."""
+"""Log lines that say which file each component came from, and which files are unused."""
 
 import logging
-import re
 from functools import cache
 from pathlib import Path
 
-from triton_omni.api.errors import quote
-from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint, lacking_components
-from triton_omni.bagel.files.components import COMPONENTS, component_of
+from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint
+from triton_omni.bagel.files.components import COMPONENTS, component_of, lacking_components
+from triton_omni.bagel.files.other_formats import weights_in_other_formats
 from triton_omni.bagel.files.weight_files import EMA_FILE, LOCAL_FILES, VAE_FILE
 
 _log = logging.getLogger(__name__)
@@ -21,11 +20,11 @@ def log_provenance(checkpoint: Checkpoint) -> None:
         _inform(_origins(checkpoint))
     for part in lacking_components(tensors):
         _warn(f"{path} has no {part}, so it cannot draw; give --base-model")
-    if unused := sorted(name for name in tensors if not _is_used(name, checkpoint)):
-        _warn(f"nothing uses {len(unused)} of the tensors of {path}, such as {quote(unused[0], 160)}")
     if path.is_dir():
         read = {tensor.file.name for tensor in tensors.values() if tensor.file.parent == path}
         warn_of_unread_files(path, LOCAL_FILES.safetensors_in(path) - read, str(path))
+        for file in weights_in_other_formats(path, LOCAL_FILES, "*")[:1]:
+            _warn(f"serving the safetensors of {path}, not {file.name}, which would have to be converted")
     uses = [("merging an adapter", adapter) for adapter in checkpoint.merged]
     for use, adapter in uses + [(f"adapter {name}", each) for name, each in checkpoint.adapters.items()]:
         _inform(f"{use} from {adapter.file}, which changes {len(adapter.factors)} weights")
@@ -42,16 +41,9 @@ def _origins(checkpoint: Checkpoint) -> str:
     for part in filter(files.__contains__, COMPONENTS):
         first, *others = sorted(files[part])
         origins.setdefault(first.parent if others else first, []).append(part)
-    for name in *CONFIG_FILES, "tokenizer.json":
-        origins.setdefault(checkpoint.file(name).parent, []).append(name)
+    for file in *map(checkpoint.file, CONFIG_FILES), *checkpoint.tokenizer.sources:
+        origins.setdefault(file.parent, []).append(file.name)
     return "; ".join(f"{', '.join(parts)} from {origin}" for origin, parts in origins.items())
-
-
-def _is_used(tensor: str, checkpoint: Checkpoint) -> bool:
-    vit_layer = re.search(r"\.encoder\.layers\.(\d+)\.", tensor)
-    return bool(component_of(tensor)) and not (
-        vit_layer and int(vit_layer[1]) >= checkpoint.config.vit.layers
-    )
 
 
 def warn_of_unread_files(path: Path, unread: set[str], shown_as: str) -> None:

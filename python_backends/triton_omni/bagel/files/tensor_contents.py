@@ -43,11 +43,13 @@ class _Memo(msgspec.Struct):
 
 
 def hash_tensors(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
-    hashes: dict[str, str] = {}
+    by_file: dict[Path, dict[str, str]] = {}
     for file, stamp in {tensor.file: tensor.stamp for tensor in tensors.values()}.items():
-        own = {name: tensor for name, tensor in tensors.items() if tensor.file == file}
-        hashes |= _hash(own) if stamp.size < _REMEMBERED_FROM_BYTES else _recall_or_hash(file, stamp, own)
-    return hashes
+        own = {tensor.key: tensor for tensor in tensors.values() if tensor.file == file}
+        by_file[file] = (
+            _hash(own) if stamp.size < _REMEMBERED_FROM_BYTES else _recall_or_hash(file, stamp, own)
+        )
+    return {name: by_file[tensor.file][tensor.key] for name, tensor in tensors.items()}
 
 
 def _recall_or_hash(file: Path, stamp: Stamp, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
@@ -96,7 +98,27 @@ def _remember(file: Path, memo: _Memo) -> None:
         _log.warning("every start will hash %s again (%s); set XDG_CACHE_HOME", file, error)
 
 
-def differ_only_by_a_cast(first: StoredTensor, second: StoredTensor) -> bool:
+def first_difference(copies: Mapping[str, StoredTensor], originals: Mapping[str, StoredTensor]) -> str | None:
+    """Return a name under which the two differ by more than a cast."""
+    if not all(each.is_here for each in (*copies.values(), *originals.values())):
+        return None  # they are compared when the files are opened again, after the download
+    ours, theirs = hash_tensors(copies), hash_tensors(originals)
+    unequal = (name for name in sorted(copies) if ours[name] != theirs[name])
+    return next((name for name in unequal if not _differ_only_by_a_cast(copies[name], originals[name])), None)
+
+
+def read_number(tensor: StoredTensor) -> float:
+    """Return the value of a tensor that holds one number. It is NaN for any other."""
+    if math.prod(tensor.shape) != 1:
+        return math.nan
+    if tensor.dtype in _ROUNDING:
+        return float(_numbers(tensor, 0)[0])
+    if (kind := tensor.dtype[0].lower()) not in "fiu" or not tensor.dtype[1:].isdigit():
+        return math.nan
+    return float(np.frombuffer(b"".join(read_chunks(tensor)), f"<{kind}{len(tensor.offsets)}")[0])
+
+
+def _differ_only_by_a_cast(first: StoredTensor, second: StoredTensor) -> bool:
     if first.shape != second.shape or not {first.dtype, second.dtype} <= _ROUNDING.keys():
         return False
     relative, absolute = map(max, _ROUNDING[first.dtype], _ROUNDING[second.dtype])

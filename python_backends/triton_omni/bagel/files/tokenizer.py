@@ -1,13 +1,13 @@
 """Converts text to token ids and back, and finds the marker tokens that open and close a span."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import tokenizers
 
-from triton_omni.api.errors import SetupError
+from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.tokenizer_files import StoredTokenizer
 
 # The system prompts that BAGEL was trained to think with, from ByteDance-Seed/Bagel (Apache-2.0).
 # They are model data: every character counts, the space before each line break too.
@@ -40,14 +40,17 @@ class Markers(NamedTuple):
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.file("tokenizer.json")
-        self._with_markers, self._literal = _load(path), _load(path)
+        stored = checkpoint.tokenizer
+        self._with_markers, self._literal = _load(stored), _load(stored)
         self._literal.encode_special_tokens = True
         self._added = {id: token.content for id, token in self._literal.get_added_tokens_decoder().items()}
         self.markers = Markers(*(self.encode_with_markers(name)[0] for name in MARKER_NAMES))
         self.vocabulary = rows = checkpoint.config.transformer.vocabulary  # the logits' width
-        if (largest := max(self._literal.get_vocab().values())) >= rows:
-            raise SetupError(f"{path} has ids up to {largest}, but the model embeds only {rows}")
+        if (largest := stored.largest_id) >= rows:
+            last = quote(self.decode([largest]))
+            raise SetupError(
+                f"{stored.origin} has ids up to {largest}, {last}, but the model embeds only {rows}"
+            )
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Tokenise a user's text, in which a typed marker is ordinary text."""
@@ -64,9 +67,8 @@ class Tokenizer:
         return bytes(_BYTE_OF[letter] for letter in self._literal.id_to_token(token) or "")
 
     def special_ids(self) -> set[int]:
-        """Return the tokens that stand for no text, such as the markers. A thought's tags are text."""
-        added, tags = self._literal.get_added_tokens_decoder(), (THOUGHT_OPENING, THOUGHT_CLOSING)
-        return {id for id, token in added.items() if token.special and token.content not in tags}
+        """Return the tokens that stand for no text, such as the markers. A fine-tune's own are text."""
+        return {id for id, token in self._literal.get_added_tokens_decoder().items() if token.special}
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.spell, tokens)).decode(errors="replace")
@@ -77,11 +79,10 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> tuple[int, ...]:
     return tuple(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
+def _load(stored: StoredTokenizer) -> tokenizers.Tokenizer:
+    path = stored.origin
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise SetupError(f"cannot read {path}: there is none; --base-model can supply it") from None
+        tokenizer = tokenizers.Tokenizer.from_str(stored.text)
     except Exception as error:  # the library raises plain Exception
         raise SetupError(f"cannot read {path}: {error}") from None
     if not isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel):

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from triton_omni.api.errors import SetupError, quote
-from triton_omni.bagel.files.components import VAE, component_of, stored_name
+from triton_omni.bagel.files.components import component_of
+from triton_omni.bagel.files.other_formats import refuse_other_formats
 from triton_omni.bagel.files.weight_files import VAE_FILE, Files, StoredTensor
 from triton_omni.bagel.spec.config import read_json
 
@@ -25,6 +26,7 @@ _ARCHITECTURES = {"neo_chat": "SenseNova-U1", "qwen2_5_vl": "Lance or Qwen2.5-VL
 
 def refuse_by_files(model: Path, files: Files) -> None:
     """Refuse a model whose file names or config files show that it is unsupported."""
+    refuse_other_formats(model, files)
     if not model.is_dir():
         if model.suffix.lower() == ".gguf":
             _refuse_quantised(model, "GGUF")
@@ -67,19 +69,6 @@ def refuse_by_tensors(model: Path, tensors: Mapping[str, StoredTensor]) -> None:
         _refuse_quantised(model, f"scales, such as {quote(scale)}")
     if any("_mot_gen" in tensor for tensor in unused):
         _refuse_architecture(model, "SenseNova-U1")
-
-
-def refuse_misnamed(tensors: Mapping[str, StoredTensor], spare: Mapping[str, StoredTensor]) -> None:
-    """Refuse a model whose trained tensors were renamed, as the base's `spare` ones would replace them."""
-    for name, tensor in sorted(tensors.items()):
-        unwrapped = re.sub(r"\._\w+", "", name)  # torch's wrappers, such as `_checkpoint_wrapped_module`
-        meant = None if component_of(name) else stored_name(unwrapped, spare)
-        # A VAE that a trainer saved along with the rest was frozen.
-        if meant and spare[meant].shape == tensor.shape and component_of(meant) != VAE:
-            raise SetupError(
-                f"{tensor.file} has its {component_of(meant)} under other names, such as {name} for {meant}, "
-                "so the base's would be served; rename those tensors"
-            )
 
 
 def _config(path: Path) -> dict[str, Any]:

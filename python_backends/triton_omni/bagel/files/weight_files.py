@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     offsets: range  # of its bytes in the file
+    key: str = ""  # its name in the file
 
     @property
     def is_here(self) -> bool:
@@ -84,6 +86,8 @@ class Files:
         except OSError as error:
             raise SetupError(f"cannot read {path}: {error.strerror or error}") from None
         except SafetensorError as error:
+            if zipfile.is_zipfile(path):
+                raise SetupError(f"{path} is a PyTorch pickle under another name; rename it to .pt") from None
             raise SetupError(f"cannot read {path} ({error}); is it only partly downloaded?") from None
         header.pop("__metadata__", None)
         return {
@@ -93,9 +97,15 @@ class Files:
                 entry["dtype"],
                 tuple(entry["shape"]),
                 range(*(start + at for at in entry["data_offsets"])),
+                name,
             )
             for name, entry in header.items()
         }
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        """Return the text that a trainer put into a header. Call `header` first, which reports faults."""
+        with safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
 
     def safetensors_in(self, folder: Path) -> set[str]:
         return {file.name for file in self.glob(folder, "[!.]*.safetensors")}
@@ -112,7 +122,7 @@ def transformer_files(model: Path, files: Files) -> list[Path]:
         return [model]
     present = files.safetensors_in(model) - {VAE_FILE}
     if not present:
-        steps = sorted(files.glob(model, f"*/{EMA_FILE}"))
+        steps = sorted(files.glob(model, f"*/{EMA_FILE}") or files.glob(model, "*/model*.safetensors"))
         advice = f"; give a folder inside it, such as {steps[-1].parent}" if steps else ""
         raise SetupError(f"{model} has no {EMA_FILE}, nor any other transformer weights{advice}")
     return [model / name for name in sorted({EMA_FILE} & present or _indexed(model, present) or present)]
@@ -156,8 +166,8 @@ def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:
             yield file.read(min(_CHUNK_BYTES, tensor.offsets.stop - offset))
 
 
-def read_tensor(stored: StoredTensor, name: str, rows: slice | None = None) -> "Tensor":
+def read_tensor(stored: StoredTensor, rows: slice | None = None) -> "Tensor":
     """Read a tensor. FP8 is widened to bfloat16, which is exact, as PyTorch has few operators for FP8."""
     with stored.stamp.held_by(stored.file), safe_open(stored.file, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+        tensor: Tensor = file.get_tensor(stored.key) if rows is None else file.get_slice(stored.key)[rows]
     return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

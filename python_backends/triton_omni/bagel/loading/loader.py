@@ -9,12 +9,13 @@ from torch import nn
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.components import component_of
+from triton_omni.bagel.files.model_tensors import refuse_unused
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.files.weight_files import FLOAT_TYPES
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels
 from triton_omni.bagel.linear import Linear
 from triton_omni.bagel.linear.tuning import tune
-from triton_omni.bagel.loading.tensor_names import sources
+from triton_omni.bagel.loading.tensor_names import sources, stored_shapes
 from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.model.offload import OffloadedExpert, offload_between_calls
 from triton_omni.bagel.model.transformer import Expert, Layer
@@ -118,7 +119,7 @@ def check_weights(checkpoint: Checkpoint, settings: Settings) -> None:
 
 
 def check_tensors(checkpoint: Checkpoint, wanted: Mapping[str, Shapes]) -> None:
-    """Raise unless the checkpoint has all tensors in `wanted`, which is a result of `sources`."""
+    """Raise unless the checkpoint has all tensors in `wanted`, a result of `sources`, and none to spare."""
     faults = {}
     for name, shape in (each for parts in wanted.values() for each in parts.items()):
         stored = checkpoint.tensors.get(name)
@@ -128,7 +129,11 @@ def check_tensors(checkpoint: Checkpoint, wanted: Mapping[str, Shapes]) -> None:
             faults[name] = f"has shape {list(stored.shape)}, not {list(shape)}"
         elif stored.dtype not in FLOAT_TYPES:
             faults[name] = f"is {stored.dtype}, not one of {', '.join(FLOAT_TYPES)}"
-    if not faults:
+    if not faults:  # opening the checkpoint has refused the names that fit no model of any size
+        used = stored_shapes(checkpoint.config)
+        refuse_unused(
+            [each for name, each in checkpoint.tensors.items() if component_of(name) and name not in used]
+        )
         return
     part = component_of(first := next(iter(faults)))
     files = [tensor.file for name, tensor in checkpoint.tensors.items() if component_of(name) == part]

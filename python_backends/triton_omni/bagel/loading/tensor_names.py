@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from triton_omni.bagel.files.components import EMBEDDINGS
 from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.spec.config import BagelConfig, Shapes, TransformerConfig
-
-EMBEDDINGS = "language_model.model.embed_tokens.weight"
 
 _LAYER = r"language_model.model.layers.\1"
 _VIT = "vit_model.vision_model"

@@ -14,6 +14,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 LATENT_PATCH = 2
 BLOCK_TOKENS = 16  # in one block of a paged KV cache
+_VIT_LAYERS = "vit_model.vision_model.encoder.layers"
 
 # The keys of `llm_config.json`, by `TransformerConfig`'s fields.
 _SIZE_KEYS = {
@@ -136,8 +137,14 @@ def _read_transformer(path: Path, shapes: Shapes) -> TransformerConfig:
 
 def _read_vit(path: Path, shapes: Shapes) -> VitConfig:
     values = read_json(path)
+    layers = _whole(path, values, "num_hidden_layers") - 1  # BAGEL drops SigLIP's last layer
+    if (stored := _count(shapes, rf"{re.escape(_VIT_LAYERS)}\.(\d+)\.")) > layers:
+        raise SetupError(
+            f"{path} makes {layers} layers run, one fewer than its num_hidden_layers, but the weights have "
+            f"{_VIT_LAYERS}.{stored - 1}; set it to {stored + 1} if the trainer ran all, or remove the others"
+        )
     return VitConfig(
-        layers=_whole(path, values, "num_hidden_layers") - 1,  # BAGEL drops SigLIP's last layer
+        layers=layers,
         width=_whole(path, values, "hidden_size"),
         mlp_width=_whole(path, values, "intermediate_size"),
         heads=_whole(path, values, "num_attention_heads"),

@@ -85,7 +85,7 @@ def adapter_bytes(checkpoint: Checkpoint, settings: PlannedSettings) -> int:
     return settings.value_bytes * sum(
         math.prod(adapter.tensors[name].shape)
         for adapter in checkpoint.adapters.values()
-        for name in adapter.tensors.keys() - adapter.base_tensors
+        for name in {name for each in adapter.factors.values() for name in (each.a, each.b)}
     )
 
 

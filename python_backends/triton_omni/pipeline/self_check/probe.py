@@ -16,11 +16,11 @@ from torch import Tensor
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.components import EMBEDDINGS
 from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.layers.attention import Causal
 from triton_omni.bagel.layers.cache import CachedAttention
 from triton_omni.bagel.layers.kernels import RotaryEmbedding, on_device
-from triton_omni.bagel.loading.tensor_names import EMBEDDINGS
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import TokenGroup, run_layers
 from triton_omni.bagel.spec.config import TransformerConfig

@@ -1,0 +1,118 @@
+"""Reads an adapter's settings under PEFT's names: those in its own header, and those that lie beside it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from triton_omni.api.errors import SetupError, quote
+from triton_omni.bagel.files.download import in_its_repository
+from triton_omni.bagel.files.weight_files import Files, downloaded
+from triton_omni.bagel.spec.config import read_json
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+WAY_OUT = "merge it in the trainer, as with PEFT's merge_and_unload, and give the result with --model"
+
+# With any of these, PEFT computes something other than the weight plus a multiple of B·A.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+)
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_SYNONYMS = {
+    "lora_alpha": ("alpha", "network_alpha"),
+    "r": ("rank", "lora_rank", "lora_r", "network_dim"),
+    "use_rslora": ("rs_lora", "rslora"),
+}
+_VAGUE = ("alpha", "rank", "scale")  # among a trainer's arguments, these may be about anything
+
+
+class Config(NamedTuple):
+    origin: str
+    values: dict[str, Any]
+    writer: Literal["peft", "kohya", "ai-toolkit"] = "peft"
+    prefix: str = ""  # of the modules that it is for
+
+
+def config_beside(file: Path, files: Files) -> Config | None:
+    """Return the config in the file's folder, unless that is the folder of another PEFT adapter."""
+    path = file.with_name(CONFIG_FILE)
+    owners = (file.with_name(WEIGHTS_FILE), file.with_name("adapter_model.bin"))
+    taken = any(files.glob(file.parent, owner.name) or in_its_repository(owner) for owner in owners)
+    if not os.path.lexists(path) or (taken and file.name != WEIGHTS_FILE):
+        return None
+    return _plain(_under_pefts_names(Config(str(path), read_json(downloaded(path)))))
+
+
+def configs_in_header(file: Path, metadata: Mapping[str, str]) -> list[Config]:
+    header, where = _decoded(metadata), f"the header of {file}"
+    configs = [Config(where, header)]
+    for key, value in header.items():
+        if key in ("lora_adapter_metadata", "ss_network_args") and not isinstance(value, dict | None):
+            raise SetupError(f"{where}: {key} must be a JSON object, got {quote(value)}")
+        if key == "ss_network_args" or not isinstance(value, dict):
+            continue
+        # For a pipeline, diffusers puts the component's name before each setting and each module.
+        for prefix in (
+            name.removesuffix("lora_alpha") for name in value if f".{name}".endswith(".lora_alpha")
+        ):
+            own = {name.removeprefix(prefix): each for name, each in value.items() if name.startswith(prefix)}
+            own = {name: each for name, each in own.items() if name not in _VAGUE}
+            configs.append(Config(f"{quote(key)} in {where}", own, prefix=prefix))
+    kohya = {
+        name: header[f"ss_{name}"] for name in ("network_alpha", "network_dim") if f"ss_{name}" in header
+    }
+    if kohya := _decoded(header.get("ss_network_args") or {}) | kohya:
+        configs.append(Config(f"ss_network_alpha and ss_network_args in {where}", kohya, "kohya"))
+    if isinstance(software := header.get("software"), dict) and software.get("name") == "ai-toolkit":
+        configs.append(Config(f"ai-toolkit, which {where} names,", {}, "ai-toolkit"))
+    return [_plain(_under_pefts_names(config)) for config in configs]
+
+
+def _decoded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A header holds only text, which trainers make with `json.dumps` or `str`."""
+
+    def decode(text: str) -> object:
+        try:
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (ValueError, RecursionError):
+            return text
+
+    return {key: decode(value) if isinstance(value, str) else value for key, value in sorted(values.items())}
+
+
+def _under_pefts_names(config: Config) -> Config:
+    values = dict(config.values)
+    for name, synonyms in _SYNONYMS.items():
+        given = [key for key in (name, *synonyms) if values.get(key) is not None]
+        for key in given:
+            if key != given[0] and values[key] != values[given[0]]:
+                raise SetupError(f"{config.origin} gives {given[0]} and {key} different values")
+            values[name] = values[key]
+    return config._replace(values=values)
+
+
+def _plain(config: Config) -> Config:
+    values = config.values
+    unusual = [key for key in _VARIANTS if values.get(key)]
+    for key, usual in ("peft_type", "lora"), ("bias", "none"):
+        if str(values.get(key) or usual).lower().removeprefix("pefttype.") != usual:
+            unusual.append(key)
+    if str(values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+        unusual.append("init_lora_weights")
+    if unusual:
+        key = unusual[0]
+        raise SetupError(
+            f"{config.origin}: {key} is {quote(values[key])}, which is not plain LoRA; {WAY_OUT}"
+        )
+    return config
