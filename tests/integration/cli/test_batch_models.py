@@ -117,7 +117,7 @@ def test_a_finished_batch_starts_no_private_server():
 
 
 def test_a_model_that_cannot_load_leaves_the_folder_alone():
-    Path("checkpoint/tokenizer.json").unlink()
+    Path("checkpoint/tokenizer.json").write_text("{")
     done = run("batch", pytest.fail, "lines.jsonl", "--config=config.yaml", *FLAGS)
     assert "tokenizer.json" in str(done.exception)
     assert results(OUT) == results(STORED / "out")

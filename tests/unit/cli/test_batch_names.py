@@ -208,6 +208,12 @@ def test_a_run_that_is_killed_at_any_move_loses_nothing_and_misnames_nothing(bat
     assert limit > 8
 
 
+def test_pictures_that_an_evaluator_would_score_with_the_outputs_are_remarked(batch):
+    assert "did not make" not in batch("a", GENEVAL).stderr
+    (OUT / "00000/samples/00003.png").write_text("theirs")
+    assert "among the outputs: 1, as 'out/00000/samples/00003.png'" in batch("a", GENEVAL).stderr
+
+
 def test_repeated_prompts_with_one_seed_get_one_note(batch):
     notes = [line for line in batch("a\nb\na\na\nb", "--seed=1").stderr.splitlines() if "--n" in line]
     assert [note.startswith("line 3 repeats the inputs and seed of line 1") for note in notes] == [True]

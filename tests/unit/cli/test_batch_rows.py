@@ -65,6 +65,10 @@ def test_every_form_of_a_row_gives_the_same_request(read, name, content):
         ("Prompt\na\nb, prompt, c", "a.csv", ["a", "b, prompt, c"]),
         ('prompt,tag\n"a\n```\nb",x', "a.csv", ["a\n```\nb"]),
         ("item_id,text,keywords\n1,a,b", "a.txt", ["a"]),
+        ("Category, Prompt\nx, a", "a.txt", ["a"]),
+        ("text,category\na,x", "a.txt", ["a"]),
+        ("caption,file_name\na,x.png", "a.txt", ["a"]),
+        ("a\nwriting,prompt,typewriter", "a.txt", ["a", "writing,prompt,typewriter"]),
         ('["a", "b"]', "a.json", ["a", "b"]),
     ],
 )
@@ -126,6 +130,11 @@ def test_a_bad_row_is_named_by_its_line(read, row, cause):
         ("a sign,Text\na cat,Colors", "a.csv", "no header"),
         ("a cat\t1\na dog\t2", "a.txt", "it has tabs"),
         ("description,seed\na cat,1", "a.txt", "name that field prompt"),
+        ("id,prompt_text\n1,a cat", "a.txt", "name that field prompt"),
+        ("positive_prompt,negative_prompt\na,b", "a.txt", "name that field prompt"),
+        ("No.;Prompt (English);Seed\n1;a;2", "a.txt", "did you mean text_input"),
+        ("id,text,prompt_en\n1,OPEN,a sign", "a.csv", "name that field prompt"),
+        ("text,promt\na,b", "a.csv", "did you mean text_input"),
         ("My list\nprompt,seed\na cat,1", "a.txt", "line 2 is a table's header"),
         ("\nprompt seed\n------ ----\na cat     1", "a.txt", "laid out for reading"),
         ("| prompt | seed |\n|---|---|\n| a cat | 1 |", "a.txt", "laid out for reading"),
@@ -138,6 +147,19 @@ def test_a_bad_row_is_named_by_its_line(read, row, cause):
 def test_a_table_that_could_be_misread_is_refused_whole(read, content, name, cause):
     with pytest.raises(SetupError, match=cause):
         read(content, name)
+
+
+@pytest.mark.parametrize("content", ['{"prompt": "a", "edit_image": ["a.png"]}', "prompt,refs\na,['a.png']"])
+def test_an_edit_is_not_drawn_without_a_source_that_is_listed_under_another_name(read, content):
+    lines, errors = read(content)
+    assert (lines, ["did you mean images?" in error for error in errors.values()]) == ([], [True])
+
+
+def test_a_table_that_its_name_does_not_announce_is_remarked(read, caplog):
+    read("prompt,tag\na,b", "a.csv")
+    assert not caplog.text
+    read("prompt,tag\na,b")
+    assert "line 1 is read as a table's header" in caplog.text
 
 
 def test_the_benchmarks_own_fields_pass_through(read):
@@ -162,7 +184,11 @@ def test_the_benchmarks_own_fields_pass_through(read):
         ("widht Width(px)", "width"),
         ("size resolution", "width and height"),
         ("n num_images", "the flag --n"),
-        ("image_path input_image ori_img id path", "images"),
+        ("image_path input_image ori_img id path control_path conditioning_image", "images"),
+        ("lora_name adapter", "lora"),
+        ("lora_weight", "lora_scale"),
+        ("thinking", "think"),
+        ("parameters", "its keys, as fields of the row"),
     ],
 )
 def test_a_near_miss_of_an_input_is_refused(read, names, meant):
@@ -181,6 +207,12 @@ def test_a_near_miss_of_an_input_is_refused(read, names, meant):
         "text, watermark, logo",
         "a bird, seed, a prompt",
         "text",
+        "logo,text,mask",
+        "1girl,solo,mask,holding,text,smile",
+        "Prompt, a poster of a typewriter",
+        "{style: 'anime'}, a red circle",
+        'a screen that shows {"prompt": "hi"}',
+        "{masterpiece}, a writing prompt: a red circle",
     ],
 )
 def test_a_prompt_that_resembles_json_or_a_header_is_a_prompt_anywhere(read, text):

@@ -96,6 +96,8 @@ def batch(
             requests = (line.first for line in lines if not line.sample)
             model = read_model(server) if isinstance(server, Settings) else ask_for_model(client(), requests)
             left = folder.resume(lines, model)
+            if template:
+                _note_other_files(out, lines)
         for number, error in errors.items():
             _report(folder if lines else None, number, error)
         failed, kept = len(errors) * samples, len(lines) - len(left)
@@ -120,6 +122,17 @@ def _print_notes(lines: Sequence[Line]) -> None:
             f"line {repeats[0].number} repeats the inputs and seed of line {first[repeats[0].digest]}, and "
             f"so its output (repeats in all: {len(repeats)}); for different samples of a prompt, use --n",
             err=True,
+        )
+
+
+def _note_other_files(out: Path, lines: Sequence[Line]) -> None:
+    """An evaluator scores all that it finds beside the outputs, but `batch` moves only what is in its way."""
+    ours = {out / line.name for line in lines}
+    patterns = {(path.parent, f"*{path.suffix}") for path in ours}
+    if others := sorted(path for folder, like in patterns for path in folder.glob(like) if path not in ours):
+        example = quote(str(others[0]), 200)
+        click.echo(
+            f"files that batch did not make lie among the outputs: {len(others)}, as {example}", err=True
         )
 
 

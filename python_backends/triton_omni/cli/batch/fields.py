@@ -30,7 +30,12 @@ _SYNONYMS = {
     r"(input|init|source|src|ori|original)?(image|img)s?(path|file|url)?s?": "images",
     r"mask(image|img)?(path|file|url)?": "mask",
     r"max(new|completion)tokens": "max_tokens",
+    r"(lora|adapter)s?(name|path|file)?": "lora",
+    r"(lora|adapter)(weight|strength|scale|multiplier)": "lora_scale",
+    r"(use|enable)?think(ing)?": "think",
+    r"param(eter)?s|inputs|settings|extrabody|(gen(eration)?)?kwargs": "its keys, as fields of the row",
 }
+_NAMES_AN_OUTPUT = re.compile(r"(file)?name|file|key|(out|save|target|gt|groundtruth).*|.+id")
 
 
 def split_fields(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -38,7 +43,8 @@ def split_fields(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     inputs = without_repeats((ours, value) for name, value in row.items() if (ours := _input(name)))
     others = {name: value for name, value in row.items() if not _input(name)}
     prompts = [name for name in others if letters(name) in OTHER_PROMPTS]
-    if "text_input" not in inputs and len(prompts) == 1:
+    has_rival = any(re.search("prompt(?!id)", letters(name)) or _meant(name) for name in others)
+    if "text_input" not in inputs and len(prompts) == 1 and not has_rival:
         inputs["text_input"] = others.pop(prompts[0])
     for name in others:
         if (meant := _meant(name)) and not (meant == "text_input" and meant in inputs):
@@ -52,8 +58,9 @@ def split_fields(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
 def check_for_sources(others: Mapping[str, Any]) -> None:
     """Refuse a row without sources that seems to name one, as ImgEdit's do in `id`."""
     for name, value in others.items():
-        is_picture = isinstance(value, str) and value.lower().endswith((".png", ".jpg", ".jpeg", ".webp"))
-        if is_picture and re.fullmatch(r"id|path|input|source|src|(ref|edit).*", letters(name)):
+        # The ending allows for a list, also one that a cell spells out.
+        is_picture = re.search(r"""(?i)\.(png|jpe?g|webp|bmp|tiff?)['"]?\]?$""", str(value))
+        if is_picture and not _NAMES_AN_OUTPUT.fullmatch(letters(name)):
             raise InvalidArgument(f"{quote(name)} names a picture, {quote(value)}; did you mean images?")
 
 

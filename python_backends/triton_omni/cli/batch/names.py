@@ -108,6 +108,7 @@ class Place:
             elif key in owners:
                 advice = "{sample}" if owners[key] == number else "{index}"
                 fault = f"so would another, of line {owners[key]}; add {advice} to --name-template"
+                fault += ", set apart from other numbers"
             if fault:
                 raise SetupError(f"line {number}'s output would be named {quote(name, 120)}, but {fault}")
             owners[key] = number

@@ -1,6 +1,7 @@
 """Reads a batch's file as rows of fields: plain prompts, JSON Lines, one JSON document or a table."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -12,13 +13,15 @@ from triton_omni.api.errors import InvalidArgument, SetupError, quote
 from triton_omni.cli.batch.fields import INPUTS, without_repeats
 from triton_omni.cli.batch.tables import find_header, read_table
 
+_log = logging.getLogger(__name__)
+
 # A prompt may begin with {red|blue} or {masterpiece: 1.2}. These are objects, though they may be broken.
 _OBJECT = re.compile(
     rf"""(?ix) \{{ \s* (?: \\?["\u201c\u201e] | '[^'{{}}|:]* (?:'|$) | \}}?$      # a quoted key, or none
-                         | \w+ \s*:\s* ["'\u201c\[]                               # a bare key, a quoted value
+                         | \w+ \s*:\s* ["'\u201c\[] (?: [^}}]* | .*\}}\W? ) $     # a bare key, a quoted value
                          | (?:{"|".join(INPUTS.values())}) \s*: [^{{}}]* \}}$ )   # only inputs
-             | \{{ .* \b(?:prompt|text_input) \W{{0,2}} [:=]                      # a prompt's key, anywhere
-             | (?=.*\}}\W?$) .* "(?:prompt|text_input)"+ \s*:                     # a damaged start"""
+             | \{{ [^}}]* \b(?:prompt|text_input) \W{{0,2}} [:=]                   # a prompt's key, later
+             | (?=.*\}}\W?$) [\W\d]* [a-z_]\w* "+ \s*:                            # a damaged start"""
 )
 _DOCUMENT = re.compile(
     r"""(?x) \s* (?: \[ \s* (?:\{\s*)? (?: ["\n] | '[^'\n]*' \s* [,:\]] ) | \[ \s* \] \s*$   # an array
@@ -75,6 +78,8 @@ def _parse(lines: Sequence[str], suffix: str) -> list[Row]:
     if _DOCUMENT.match(whole):
         return _read_document(_load(whole))
     if header := find_header(lines, is_table):
+        if not is_table:
+            _log.warning("line %d is read as a table's header; to draw it, write JSON Lines", header[0] + 1)
         return [Row(number, cells, True) for number, cells in read_table(lines, *header).items()]
     objects = {number for number, text in texts.items() if _OBJECT.match(text)}
     is_json = is_json or 2 * len(objects) >= len(texts)

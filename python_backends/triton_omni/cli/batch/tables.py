@@ -15,6 +15,10 @@ from triton_omni.settings.spellings import milliseconds, whole_number
 
 _TITLE_LINES = 20  # how far down the header may be
 _PREAMBLE = re.compile(r'#TYPE |"?sep=.|\W*$')  # PowerShell's, Excel's, or an empty row
+_USUAL_COLUMN = re.compile(
+    rf"{'|'.join(OTHER_PROMPTS)}|(sub)?category|challenge|note|tag|type|index|no|(file)?name|(item|image)?id"
+    r"|(positive|edit)prompt|prompt(id|text|en|english)"
+)
 _FAILED_CELL = re.compile(r"#(NAME\?|REF!|VALUE!|DIV/0!|NUM!|N/A|ERROR!)|System\.Object\[\]")
 _TYPES = {
     name: {option.get("type") for option in schema.get("anyOf", [schema])}
@@ -49,13 +53,17 @@ def _is_header(cells: Sequence[str], is_first: bool, is_table: bool) -> bool:
     if len(cells) == 1:
         is_named = names[0] == "caption" or (is_table and names[0] in OTHER_PROMPTS)
         return (prompts[0] and is_table) or (is_first and (prompts[0] or is_named))
+    usual = [name in INPUTS or bool(_USUAL_COLUMN.fullmatch(name)) for name in names if name]
     if any(prompts):
         is_prose = any(cell.startswith(" ") for cell in cells)
-        is_sure = is_table or prompts[0] or "id" in names or "seed" in names
-        return not is_prose or (is_first and is_sure) or (is_table and prompts[0])
-    known = sum(name in INPUTS or name in OTHER_PROMPTS for name in names)
-    is_sure = is_table or known > 1 or any(re.fullmatch(r'(?i)"?(seed|(\w+_)?id)"?', cell) for cell in cells)
-    return is_first and known > 0 and is_sure and not any(" " in cell for cell in cells)
+        is_sure = is_table or (prompts[0] and not any(" " in cell.strip() for cell in cells))
+        if is_table and (prompts[0] or not is_prose):
+            return True
+        return 2 * sum(usual) > len(usual) or (is_first and (is_sure or not is_prose))
+    if not (is_first and any(name in INPUTS or name in OTHER_PROMPTS or "prompt" in name for name in names)):
+        return False
+    is_sure = is_table or any(re.fullmatch(r'(?i)"?(seed|(\w+_)?id)"?', cell) for cell in cells)
+    return all(usual) or (is_sure and not any(" " in cell for cell in cells))
 
 
 def read_table(lines: Sequence[str], start: int, delimiter: str) -> dict[int, dict[str, str] | str]:
