@@ -91,6 +91,9 @@ SPELLINGS = {
         },
     ),
     "a trainer's arguments": spelled(header={"args": {"lora_alpha": 8, "lora_rank": 4, "rank": 0}}),
+    "a config with short names": spelled(header={"lora_config": {"rank": 4, "alpha": 8}}),
+    "a config as Python prints it": spelled(header={"lora_config": "{'r': 4, 'lora_alpha': 8}"}),
+    "a config inside another": spelled(header={"config": {"alpha": 1, "lora": {"r": 4, "lora_alpha": 8}}}),
     "FSDP": spelled(
         lambda name: "module." + re.sub(r"layers\.\d", r"\g<0>._checkpoint_wrapped_module", name),
         "lora_A.default._fsdp_wrapped_module.weight",
@@ -163,6 +166,8 @@ REFUSALS = [
         "ss_network_a",
     ),
     (spelled("diffusion_model.{}", header={"ss_network_alpha": "8"}), None, "does not say how strong"),
+    (spelled(), {"lora_alpha": 8, "target_modules": ["k_proj"]}, "is another adapter's, as its target_mod"),
+    (spelled(header=EIGHT | {"lora_config": {"use_rslora": True}}), None, "but 'lora_config' in the header"),
     (kohya(None), None, "If the trainer has no alpha, write the rank, 4"),
     (kohya(None, header={"ss_network_alpha": "8", "ss_network_dim": "2"}), None, "rank 2, but its tensors"),
     (spelled(header=EIGHT | {"alpha": "4"}), None, "gives lora_alpha and alpha different values"),
@@ -191,6 +196,13 @@ def test_a_refusal_names_the_cause(write, config, message, peft, digest, tmp_pat
         (tmp_path / CONFIG).write_text(json.dumps(config))
     with pytest.raises(SetupError, match=message):
         digest(write(peft, tmp_path / "ink.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["non_lora_trainables.bin", "ink_emb.safetensors"])
+def test_weights_that_were_trained_beside_an_adapter_are_not_dropped(name, peft, digest, tmp_path):
+    (shutil.copytree(peft, tmp_path / "ink") / name).touch()
+    with pytest.raises(SetupError, match=f"{name} holds weights that were trained along with {WEIGHTS}"):
+        digest(tmp_path / "ink")
 
 
 def test_a_file_without_an_alpha_does_not_take_another_adapters(peft, digest, tmp_path):

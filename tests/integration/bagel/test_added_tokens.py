@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen2TokenizerFast
 
+from tests.integration.bagel.test_adapter_spellings import spelled
 from tests.integration.bagel.test_checkpoint import edit_json, rewrite
 from tests.support.adapters import Trained
 from tests.support.reference import CHECKPOINT as BASE
@@ -135,6 +136,18 @@ def test_an_adapters_tokens_must_be_the_models(folder, tmp_path):
         Checkpoint(folder, BASE, [adapter])
     shutil.copy(adapter / ADDED, folder)
     assert Tokenizer(Checkpoint(folder, BASE, [adapter])).encode("<mydog>") == (DOG,)
+
+
+@pytest.mark.parametrize("place", ["tuned/tokenizer", "lora/tokenizer", "lora"])
+def test_a_tokenizer_that_is_not_read_must_add_nothing(place, folder, tmp_path):
+    adapter = Trained(BASE).save(tmp_path / "peft")
+    (tmp_path / "lora").mkdir()
+    file = spelled(header={"lora_alpha": "8"})(adapter, tmp_path / "lora/ink.safetensors")
+    Qwen2Tokenizer.from_pretrained(BASE).save_pretrained(tmp_path / place)
+    assert Checkpoint(folder, BASE, [file]).fingerprint == Checkpoint(BASE, None, [adapter]).fingerprint
+    train(tmp_path / place)
+    with pytest.raises(SetupError, match=f"{place}/.* adds the token '<mydog>'"):
+        Checkpoint(folder, BASE, [file])
 
 
 REFUSALS = [

@@ -53,6 +53,21 @@ def test_a_wrapped_file_is_its_clean_twin(name, folder, small_checkpoint):
     assert torch.equal(wrapped.read(TRAINED, slice(1, 3)), load_file(folder / EMA)[TRAINED][1:3])
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("pytorch_model.bin", "is a PyTorch pickle"), ("experts.safetensors", "would not be read")],
+)
+def test_the_base_supplies_no_part_that_an_unread_file_may_hold(name, cause, folder, small_checkpoint):
+    step = renamed(folder, "^", "", keep="vit|connector").parent
+    shutil.copy(step / "model.safetensors", step / EMA)
+    (step / "optimizer.pt").touch()
+    expected = Checkpoint(step, small_checkpoint).fingerprint
+    (step / name).touch()
+    with pytest.raises(SetupError, match=f"{name} {cause}"):
+        Checkpoint(step, small_checkpoint)
+    assert Checkpoint(step / EMA, small_checkpoint).fingerprint == expected
+
+
 def test_a_wrapped_file_draws_merges_and_exports_as_its_twin(folder, small_checkpoint, make_rig, tmp_path):
     file, lora = (
         renamed(folder, *WRAPPED["FSDP"]),

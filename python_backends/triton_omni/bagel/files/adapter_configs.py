@@ -1,8 +1,11 @@
 """Reads an adapter's settings under PEFT's names: those in its own header, and those that lie beside it."""
 
+import ast
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -60,15 +63,8 @@ def configs_in_header(file: Path, metadata: Mapping[str, str]) -> list[Config]:
     for key, value in header.items():
         if key in ("lora_adapter_metadata", "ss_network_args") and not isinstance(value, dict | None):
             raise SetupError(f"{where}: {key} must be a JSON object, got {quote(value)}")
-        if key == "ss_network_args" or not isinstance(value, dict):
-            continue
-        # For a pipeline, diffusers puts the component's name before each setting and each module.
-        for prefix in (
-            name.removesuffix("lora_alpha") for name in value if f".{name}".endswith(".lora_alpha")
-        ):
-            own = {name.removeprefix(prefix): each for name, each in value.items() if name.startswith(prefix)}
-            own = {name: each for name, each in own.items() if name not in _VAGUE}
-            configs.append(Config(f"{quote(key)} in {where}", own, prefix=prefix))
+        if key != "ss_network_args":
+            configs += _nested(key, value, where)
     kohya = {
         name: header[f"ss_{name}"] for name in ("network_alpha", "network_dim") if f"ss_{name}" in header
     }
@@ -79,14 +75,31 @@ def configs_in_header(file: Path, metadata: Mapping[str, str]) -> list[Config]:
     return [_plain(_under_pefts_names(config)) for config in configs]
 
 
+def _nested(key: str, values: object, where: str) -> Iterator[Config]:
+    """Find the settings in a trainer's arguments, at any depth."""
+    if not isinstance(values, dict):
+        return
+    values, origin = {str(name): each for name, each in values.items()}, f"{quote(key)} in {where}"
+    # For a pipeline, diffusers puts the component's name before each setting and each module.
+    prefixes = [name.removesuffix("lora_alpha") for name in values if f".{name}".endswith(".lora_alpha")]
+    is_loras = re.search("(?i)lora|peft", key)
+    for prefix in prefixes or [""] * bool(is_loras):
+        own = {name.removeprefix(prefix): each for name, each in values.items() if name.startswith(prefix)}
+        yield Config(origin, {k: v for k, v in own.items() if is_loras or k not in _VAGUE}, prefix=prefix)
+    for name, each in values.items():
+        yield from _nested(name, each, origin)
+
+
 def _decoded(values: Mapping[str, Any]) -> dict[str, Any]:
     """A header holds only text, which trainers make with `json.dumps` or `str`."""
 
     def decode(text: str) -> object:
-        try:
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except (ValueError, RecursionError):
-            return text
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        if text.startswith("{") or text in ("True", "False", "None"):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(text)
+        return text
 
     return {key: decode(value) if isinstance(value, str) else value for key, value in sorted(values.items())}
 

@@ -20,6 +20,9 @@ from triton_omni.bagel.files.weight_files import LOCAL_FILES, Files, StoredTenso
 if TYPE_CHECKING:
     from torch import Tensor
 
+# Where LLaVA's and diffusers' trainers save what they trained besides the LoRA.
+_TRAINED_BESIDE = ("non_lora_*", "mm_projector.*", "learned_embeds*", "*_emb.safetensors")
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -35,10 +38,10 @@ class StoredAdapter:
     def __init__(self, path: Path, weights: Mapping[str, StoredTensor], files: Files = LOCAL_FILES) -> None:
         """`path` is a PEFT folder or a file. Every tensor in it must belong to one of `weights`."""
         self.file = _weights_file(path, files)
+        _refuse_other_trained_weights(self.file, files)
         self.tensors, self._weights = files.header(self.file), weights
         self._own_configs = configs_in_header(self.file, files.metadata(self.file))
         self._config_beside = config_beside(self.file, files)
-        self.has_config = self._config_beside is not None
         # Some trainers save the whole wrapped model.
         wrapped = any(".base_layer." in name for name in self.tensors)
         self.base_tensors = self._find_the_base() if wrapped else set()
@@ -106,6 +109,12 @@ class StoredAdapter:
         for name, (rows, _) in zip(names, shapes, strict=True):
             yield name, Factors(module.a.key, module.b.key, range(start, start + rows), scale)
             start += rows
+
+
+def _refuse_other_trained_weights(file: Path, files: Files) -> None:
+    for pattern in _TRAINED_BESIDE:
+        for other in sorted(files.glob(file.parent, pattern) - {file}):
+            raise SetupError(f"{other} holds weights that were trained along with {file.name}; {WAY_OUT}")
 
 
 def _weights_file(path: Path, files: Files) -> Path:

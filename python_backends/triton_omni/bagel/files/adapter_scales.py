@@ -66,12 +66,25 @@ def scale_of(module: Module, in_header: Sequence[Config], beside: Config | None)
 def _configs_for(module: Module, in_header: Sequence[Config], beside: Config | None) -> list[Config]:
     if any(each.prefix and module.name.startswith(each.prefix) for each in in_header):
         in_header = [each for each in in_header if module.name.startswith(each.prefix)]
+    if beside and module.a.file.name != WEIGHTS_FILE and not _is_targeted(module, beside):
+        raise SetupError(
+            f"{beside.origin} is another adapter's, as its target_modules lack {module.name}; "
+            f"give {module.a.file} a folder of its own"
+        )
     # PEFT's config is its file's own, so the header need not repeat all of it.
     shared = beside.values if beside and module.a.file.name == WEIGHTS_FILE else {}
     own = [
         each._replace(values=shared | each.values) if each.writer == "peft" else each for each in in_header
     ]
     return [beside, *own] if beside else own
+
+
+def _is_targeted(module: Module, config: Config) -> bool:
+    """A pattern depends on the trainer's prefixes, which the file may not have, so only a list can tell."""
+    targets = config.values.get("target_modules")
+    if not (targets and isinstance(targets, list)):
+        return True
+    return any(str(target).rpartition(".")[2] == module.name.rpartition(".")[2] for target in targets)
 
 
 def _read_alpha(tensor: StoredTensor) -> float:

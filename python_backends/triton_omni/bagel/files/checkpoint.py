@@ -19,6 +19,7 @@ from triton_omni.bagel.files.tensor_contents import hash_tensors
 from triton_omni.bagel.files.tokenizer_files import StoredTokenizer, added_tokens, read_tokenizer
 from triton_omni.bagel.files.weight_files import (
     LOCAL_FILES,
+    TOKENIZER_FOLDER,
     VAE_FILE,
     Files,
     StoredTensor,
@@ -63,9 +64,10 @@ class Checkpoint:
         self.merged = [StoredAdapter(each, self.tensors, files) for each in merged]
         # A request can name one of these.
         self.adapters = {name: self._switchable(each, files) for name, each in adapters.items()}
+        self._refuse_unknown_tokens(self.folder / TOKENIZER_FOLDER)
         for adapter in (*self.merged, *self.adapters.values()):
-            if adapter.has_config:
-                self._refuse_unknown_tokens(adapter)
+            for folder in adapter.file.parent, adapter.file.with_name(TOKENIZER_FOLDER):
+                self._refuse_unknown_tokens(folder)
 
     @cached_property
     def tokenizer(self) -> StoredTokenizer:
@@ -132,15 +134,15 @@ class Checkpoint:
             )
         return replace(config, transformer=replace(config.transformer, vocabulary=rows))
 
-    def _refuse_unknown_tokens(self, adapter: StoredAdapter) -> None:
-        """Trainers save their tokenizer along with an adapter's config."""
-        added = [each for each in added_tokens(adapter.file.parent) if not each.is_qwens]
+    def _refuse_unknown_tokens(self, folder: Path) -> None:
+        """Trainers also save their tokenizer beside an adapter or in a subfolder, where it is not read."""
+        added = [each for each in added_tokens(folder) if not each.is_qwens]
         served = {(each.id, each.content) for each in self.tokenizer.tokens} if added else set()
         for token in added:
             if (token.id, token.content) not in served:
                 raise SetupError(
                     f"{token.file} adds the token {quote(token.content)} as {token.id}, but the model's "
-                    f"tokenizer does not; copy the adapter's tokenizer files into {self.folder}"
+                    "tokenizer does not; copy the tokenizer's files into the folder of your --model"
                 )
 
     def _switchable(self, path: Path, files: Files) -> StoredAdapter:

@@ -13,7 +13,7 @@ import psutil
 
 from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.other_formats import OTHER_SUFFIXES
-from triton_omni.bagel.files.weight_files import NOT_DOWNLOADED, Files, StoredTensor
+from triton_omni.bagel.files.weight_files import NOT_DOWNLOADED, TOKENIZER_FOLDER, Files, StoredTensor
 from triton_omni.runtime.files import write_atomically
 from triton_omni.runtime.sigterm import exiting_at_once_on_sigterm
 
@@ -48,7 +48,7 @@ class HubFiles(Files):
         is_folder = any(each.startswith(f"{inside}/") for each in names)
         is_file = inside.suffix in (".safetensors", ".gguf", *OTHER_SUFFIXES) and not is_folder
         folder = inside.parent if is_file else inside
-        beside = [each for each in names if Path(each).parent == folder]
+        beside = [each for each in names if Path(each).parent in (folder, folder / TOKENIZER_FOLDER)]
         small = [each for each in beside if each.endswith(".json") or Path(each).name == "merges.txt"]
         failure = f"{setting} {text} is not a {'file' if is_file else 'folder'}, and cannot be had"
         with _calling_the_hub(failure, why_unlisted):

@@ -1,5 +1,6 @@
 """Collects the tensors of a model and its base under BAGEL's names, and refuses any that would go unused."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,18 +12,22 @@ from triton_omni.bagel.files.components import (
     lacking_components,
     stored_name,
 )
+from triton_omni.bagel.files.other_formats import OTHER_SUFFIXES, refuse_other_formats, weights_in
 from triton_omni.bagel.files.tensor_contents import first_difference
 from triton_omni.bagel.files.unsupported import refuse_by_files, refuse_by_tensors
 from triton_omni.bagel.files.weight_files import FLOAT_TYPES, VAE_FILE, Files, StoredTensor, transformer_files
 
 _Tensors = dict[str, StoredTensor]
 _NAMED_AT_MOST = 4
+_OTHER_SET = re.compile(r"^(ema|model).*\.safetensors$|lora|adapter")  # the same parts again, or an adapter
 
 
 def find_tensors(path: Path, base: Path | None, files: Files) -> _Tensors:
     """Tensors that are no weights, and a second copy of the VAE, keep their keys. Nothing loads those."""
     tensors = _own_tensors(path, files, vae_elsewhere=bool(base and VAE_FILE in files.safetensors_in(base)))
     if base and (lacking := lacking_components(tensors)):
+        if path.is_dir() and lacking != [VAE]:
+            _refuse_unread_weights(path, tensors, lacking[0], files)
         # Reading any other header than the VAE's would make its file be downloaded.
         only_the_vae = lacking == [VAE] and VAE_FILE in files.safetensors_in(base)
         spare = _own_tensors(base / VAE_FILE if only_the_vae else base, files)
@@ -46,6 +51,18 @@ def refuse_unused(tensors: Sequence[StoredTensor]) -> None:
         raise SetupError(
             f"{tensors[0].file} holds {named}{more}, for which BAGEL has no place; "
             "if only training needs such tensors, save the file without them"
+        )
+
+
+def _refuse_unread_weights(folder: Path, tensors: _Tensors, part: str, files: Files) -> None:
+    """The base must not supply a part that may be in a file of the model's own."""
+    read = {tensor.file for tensor in tensors.values()}
+    unread = weights_in(folder, files, "[!.]*", (".safetensors", *OTHER_SUFFIXES))
+    for file in (each for each in unread if each not in read and not _OTHER_SET.search(each.name)):
+        refuse_other_formats(file, files)
+        raise SetupError(
+            f"{file} would not be read, and the base would supply the {part}; join the model's tensors "
+            f"in one file, or choose one, as in --model {min(read - {folder / VAE_FILE}, default=file)}"
         )
 
 

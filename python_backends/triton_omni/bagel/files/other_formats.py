@@ -1,6 +1,7 @@
 """Recognises weights that are not in safetensors files, and says how to convert them."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from triton_omni.api.errors import SetupError
@@ -38,8 +39,11 @@ _FORMATS = {
 }
 
 
-def weights_in_other_formats(folder: Path, files: Files, pattern: str) -> list[Path]:
-    found = (file for file in files.glob(folder, pattern) if file.suffix.lower() in OTHER_SUFFIXES)
+def weights_in(
+    folder: Path, files: Files, pattern: str, suffixes: Container[str] = OTHER_SUFFIXES
+) -> list[Path]:
+    """Return the matching files, but for a trainer's state."""
+    found = (file for file in files.glob(folder, pattern) if file.suffix.lower() in suffixes)
     return sorted(file for file in found if not (_TRAINER_STATE.search(file.name) or file.is_dir()))
 
 
@@ -50,9 +54,9 @@ def refuse_other_formats(path: Path, files: Files) -> None:
     elif files.safetensors_in(path) - {VAE_FILE}:
         return
     else:
-        found = weights_in_other_formats(path, files, "*")
+        found = weights_in(path, files, "*")
         if not (found or files.glob(path, "*/*.safetensors")):  # shards often lie one folder down
-            found = weights_in_other_formats(path, files, "*/*")
+            found = weights_in(path, files, "*/*")
     for pattern, (name, advice) in _FORMATS.items():
         if file := next((each for each in found if re.search(pattern, each.name)), None):
             raise SetupError(f"{file} is {name}, but only safetensors files are read; {advice}")

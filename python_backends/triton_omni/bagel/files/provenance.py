@@ -6,7 +6,7 @@ from pathlib import Path
 
 from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint
 from triton_omni.bagel.files.components import COMPONENTS, component_of, lacking_components
-from triton_omni.bagel.files.other_formats import weights_in_other_formats
+from triton_omni.bagel.files.other_formats import weights_in
 from triton_omni.bagel.files.weight_files import EMA_FILE, LOCAL_FILES, VAE_FILE
 
 _log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def log_provenance(checkpoint: Checkpoint) -> None:
     if path.is_dir():
         read = {tensor.file.name for tensor in tensors.values() if tensor.file.parent == path}
         warn_of_unread_files(path, LOCAL_FILES.safetensors_in(path) - read, str(path))
-        for file in weights_in_other_formats(path, LOCAL_FILES, "*")[:1]:
+        for file in weights_in(path, LOCAL_FILES, "*")[:1]:
             _warn(f"serving the safetensors of {path}, not {file.name}, which would have to be converted")
     uses = [("merging an adapter", adapter) for adapter in checkpoint.merged]
     for use, adapter in uses + [(f"adapter {name}", each) for name, each in checkpoint.adapters.items()]:

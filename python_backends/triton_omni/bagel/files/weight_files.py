@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 VAE_FILE = "ae.safetensors"
 EMA_FILE = "ema.safetensors"
+TOKENIZER_FOLDER = "tokenizer"  # as diffusers lays a model out
 FLOAT_TYPES = ("F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
 
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
