@@ -94,6 +94,11 @@ SPELLINGS = {
     "a config with short names": spelled(header={"lora_config": {"rank": 4, "alpha": 8}}),
     "a config as Python prints it": spelled(header={"lora_config": "{'r': 4, 'lora_alpha': 8}"}),
     "a config inside another": spelled(header={"config": {"alpha": 1, "lora": {"r": 4, "lora_alpha": 8}}}),
+    "a flattened config": spelled(header={"model.lora_alpha": "8", "model.lora_bias": "none"}),
+    "kohya's name among arguments": spelled(header={"args": {"network_alpha": 8}}),
+    "text inside JSON": spelled(header={"args": {"peft": '{"lora_alpha": 8}'}}),
+    "a list of configs": spelled(header={"adapters": [{"lora_alpha": 8}]}),
+    "kohya, with captions": kohya(header={"ss_tag_frequency": {"10_lora": {"strength": 3, "r": 2}}}),
     "FSDP": spelled(
         lambda name: "module." + re.sub(r"layers\.\d", r"\g<0>._checkpoint_wrapped_module", name),
         "lora_A.default._fsdp_wrapped_module.weight",
@@ -168,6 +173,12 @@ REFUSALS = [
     (spelled("diffusion_model.{}", header={"ss_network_alpha": "8"}), None, "does not say how strong"),
     (spelled(), {"lora_alpha": 8, "target_modules": ["k_proj"]}, "is another adapter's, as its target_mod"),
     (spelled(header=EIGHT | {"lora_config": {"use_rslora": True}}), None, "but 'lora_config' in the header"),
+    (spelled(), {"lora_alpha": 8, "target_modules": ["mlp.q_proj_moe_gen"]}, "as its target_modules lack"),
+    (spelled(header={"args": {"use_rslora": True}}), {"lora_alpha": 8}, "but 'args' in the header"),
+    (spelled(header={"args": "LoraConfig(lora_alpha=32)"}), {"lora_alpha": 8}, "a form that cannot be read"),
+    (spelled(), {"lora_alpha": 0}, "lora_alpha is 0, which would change nothing"),
+    (spelled(), {"lora_alpha": 8, "alpha_pattern": {"a{99999999999999}": 1}}, "must map patterns to"),
+    (kohya(None, header={"ss_network_args": "{1: 2}"}), None, "does not say how strong it is"),
     (kohya(None), None, "If the trainer has no alpha, write the rank, 4"),
     (kohya(None, header={"ss_network_alpha": "8", "ss_network_dim": "2"}), None, "rank 2, but its tensors"),
     (spelled(header=EIGHT | {"alpha": "4"}), None, "gives lora_alpha and alpha different values"),
@@ -200,8 +211,10 @@ def test_a_refusal_names_the_cause(write, config, message, peft, digest, tmp_pat
 
 @pytest.mark.parametrize("name", ["non_lora_trainables.bin", "ink_emb.safetensors"])
 def test_weights_that_were_trained_beside_an_adapter_are_not_dropped(name, peft, digest, tmp_path):
-    (shutil.copytree(peft, tmp_path / "ink") / name).touch()
-    with pytest.raises(SetupError, match=f"{name} holds weights that were trained along with {WEIGHTS}"):
+    (shutil.copytree(peft, tmp_path / "ink") / "non_lora_baseline.png").touch()
+    assert digest(tmp_path / "ink") == digest(peft)
+    (tmp_path / "ink" / name).touch()
+    with pytest.raises(SetupError, match=f"{name} would not be read. If it was trained along with {WEIGHTS}"):
         digest(tmp_path / "ink")
 
 

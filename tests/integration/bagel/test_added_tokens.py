@@ -112,19 +112,18 @@ def test_a_grammar_allows_the_token_and_an_export_carries_it(folder, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "export").encode(PROMPT) == expected
 
 
-def test_a_grown_table_loads_only_with_its_tokens(folder):
-    def grow(tensors):
+@pytest.mark.parametrize("id", [384, DOG], ids=["grown", "without its padding"])
+def test_a_resized_table_loads_only_with_its_tokens(id, folder):
+    def resize(tensors):
         for name in EMBEDDINGS, "language_model.lm_head.weight":
-            tensors[name] = torch.cat([tensors[name], tensors[name][7:8]])
+            tensors[name] = torch.cat([tensors[name][:id], tensors[name][7:8]])
 
-    rewrite(folder / "ema.safetensors", grow)
-    with pytest.raises(
-        SetupError, match=r"embeds 385 tokens, but .* declares 384 and the tokenizer has no more"
-    ):
+    rewrite(folder / "ema.safetensors", resize)
+    with pytest.raises(SetupError, match=f"embeds {id + 1} tokens, but .* 384 and the tokenizer has 365"):
         Checkpoint(folder, BASE)
-    add(folder, {"<mydog>": 384})
+    add(folder, {"<mydog>": id})
     with Pipeline(folder, base_model=str(BASE)) as pipeline:
-        inputs = {"modality": "text", "max_tokens": 2, "logit_bias": {"384": 100}}
+        inputs = {"modality": "text", "max_tokens": 2, "logit_bias": {str(id): 100}}
         assert pipeline.generate("<mydog>", **inputs).text == "<mydog><mydog>"
 
 
@@ -162,6 +161,7 @@ REFUSALS = [
         {"additional_special_tokens": ["<mydog>"]},
         f"names the token '<mydog>'; give its id in {ADDED}",
     ),
+    (CONFIG, {"extra_special_tokens": {"dog_token": "<mydog>"}}, "names the token '<mydog>'"),
     ("vocab.json", {"<mydog>": 365}, f"vocab.json has '<mydog>' as 365, but .*{WHOLE} does not"),
 ]
 

@@ -30,3 +30,10 @@ def test_a_pickle_is_refused_before_its_download(hub):  # noqa: F811
         assert hub.open(model) is None
         assert "me/tuned/pytorch_model.bin is a PyTorch pickle" in hub.log
     assert not any(path.endswith(".bin") for path in hub.asked)
+
+
+def test_a_part_in_an_unread_file_is_found_without_its_download(hub):  # noqa: F811
+    (hub.folder / "ae.safetensors").rename(hub.folder / "vae.safetensors")
+    assert hub.open(base_model=str(CHECKPOINT)) is None
+    assert "me/tuned/vae.safetensors would not be read" in hub.log
+    assert "vae.safetensors" not in hub.downloaded

@@ -13,6 +13,7 @@ from tests.support.workload import EDIT
 from triton_omni import Pipeline, SetupError
 from triton_omni.bagel.files import tensor_contents
 from triton_omni.bagel.files.checkpoint import Checkpoint
+from triton_omni.bagel.files.provenance import log_provenance
 from triton_omni.export.text_model import write_text_model
 
 EMA, VAE = "ema.safetensors", "ae.safetensors"
@@ -54,18 +55,36 @@ def test_a_wrapped_file_is_its_clean_twin(name, folder, small_checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
-    [("pytorch_model.bin", "is a PyTorch pickle"), ("experts.safetensors", "would not be read")],
+    ("name", "holds", "part"),
+    [
+        ("experts.bin", EMA, "text expert"),
+        ("model_experts.safetensors", EMA, "text expert"),
+        ("llm/model.safetensors", EMA, "text expert"),
+        ("vae.safetensors", VAE, "VAE"),
+        ("vae/ae.safetensors", VAE, "VAE"),
+        ("ae.pt", VAE, "VAE"),
+    ],
 )
-def test_the_base_supplies_no_part_that_an_unread_file_may_hold(name, cause, folder, small_checkpoint):
+def test_the_base_supplies_no_part_that_an_unread_file_may_hold(name, holds, part, folder, small_checkpoint):
     step = renamed(folder, "^", "", keep="vit|connector").parent
     shutil.copy(step / "model.safetensors", step / EMA)
-    (step / "optimizer.pt").touch()
+    for harmless in "optimizer.pt", "sampler.bin", "model.pt", "pytorch_model.bin", "unpulled.safetensors":
+        (step / harmless).touch()
+    Trained(small_checkpoint).save_whole(step / "ink", lora_alpha=8)
     expected = Checkpoint(step, small_checkpoint).fingerprint
-    (step / name).touch()
-    with pytest.raises(SetupError, match=f"{name} {cause}"):
+    (step / name).parent.mkdir(exist_ok=True)
+    shutil.copy(folder / holds, step / name)
+    with pytest.raises(SetupError, match=f"{name} would not be read, and the base would supply the {part}"):
         Checkpoint(step, small_checkpoint)
     assert Checkpoint(step / EMA, small_checkpoint).fingerprint == expected
+
+
+def test_an_adapter_inside_the_models_folder_is_remarked_unless_it_is_used(folder, caplog):
+    adapter = Trained(folder).save(folder / "lora_adapter")
+    log_provenance(Checkpoint(folder, merged=[adapter]))
+    assert "--merge-lora" not in caplog.text
+    log_provenance(Checkpoint(folder))
+    assert f"give --merge-lora {adapter}" in caplog.text
 
 
 def test_a_wrapped_file_draws_merges_and_exports_as_its_twin(folder, small_checkpoint, make_rig, tmp_path):

@@ -38,6 +38,7 @@ _SYNONYMS = {
     "use_rslora": ("rs_lora", "rslora"),
 }
 _VAGUE = ("alpha", "rank", "scale")  # among a trainer's arguments, these may be about anything
+_SURELY_LORAS = re.compile(r"(|.*\.)(lora_alpha|network_alpha|use_rslora)")
 
 
 class Config(NamedTuple):
@@ -59,12 +60,12 @@ def config_beside(file: Path, files: Files) -> Config | None:
 
 def configs_in_header(file: Path, metadata: Mapping[str, str]) -> list[Config]:
     header, where = _decoded(metadata), f"the header of {file}"
-    configs = [Config(where, header)]
-    for key, value in header.items():
-        if key in ("lora_adapter_metadata", "ss_network_args") and not isinstance(value, dict | None):
-            raise SetupError(f"{where}: {key} must be a JSON object, got {quote(value)}")
-        if key != "ss_network_args":
-            configs += _nested(key, value, where)
+    for key in "lora_adapter_metadata", "ss_network_args":
+        if not isinstance(header.get(key), dict | None):
+            raise SetupError(f"{where}: {key} must be a JSON object, got {quote(header[key])}")
+    # kohya's keys are read below. Its statistics of captions may look like settings.
+    others = {key: value for key, value in header.items() if not key.startswith("ss_")}
+    configs = list(_settings_in(others, where, file, is_loras=True))
     kohya = {
         name: header[f"ss_{name}"] for name in ("network_alpha", "network_dim") if f"ss_{name}" in header
     }
@@ -75,22 +76,30 @@ def configs_in_header(file: Path, metadata: Mapping[str, str]) -> list[Config]:
     return [_plain(_under_pefts_names(config)) for config in configs]
 
 
-def _nested(key: str, values: object, where: str) -> Iterator[Config]:
+def _settings_in(values: object, origin: str, file: Path, is_loras: bool) -> Iterator[Config]:
     """Find the settings in a trainer's arguments, at any depth."""
+    if isinstance(values, str) and re.search(r"lora_alpha\W{0,3}[:=]", values) and file.name != WEIGHTS_FILE:
+        raise SetupError(
+            f"{origin} gives an alpha in a form that cannot be read; name the file {WEIGHTS_FILE}, "
+            f"and write the alpha into an {CONFIG_FILE} beside it"
+        )
+    if isinstance(values, list):
+        for each in values:
+            yield from _settings_in(each, origin, file, is_loras)
     if not isinstance(values, dict):
         return
-    values, origin = {str(name): each for name, each in values.items()}, f"{quote(key)} in {where}"
+    values = _decoded(values)
     # For a pipeline, diffusers puts the component's name before each setting and each module.
-    prefixes = [name.removesuffix("lora_alpha") for name in values if f".{name}".endswith(".lora_alpha")]
-    is_loras = re.search("(?i)lora|peft", key)
-    for prefix in prefixes or [""] * bool(is_loras):
+    prefixes = [found[1] for name in values if (found := _SURELY_LORAS.fullmatch(name))]
+    for prefix in dict.fromkeys([""] * is_loras + prefixes):
         own = {name.removeprefix(prefix): each for name, each in values.items() if name.startswith(prefix)}
         yield Config(origin, {k: v for k, v in own.items() if is_loras or k not in _VAGUE}, prefix=prefix)
     for name, each in values.items():
-        yield from _nested(name, each, origin)
+        is_named = bool(re.search(r"(?i)(?<![a-z])(lora|peft)", name))
+        yield from _settings_in(each, f"{quote(name)} in {origin}", file, is_named)
 
 
-def _decoded(values: Mapping[str, Any]) -> dict[str, Any]:
+def _decoded(values: Mapping[Any, Any]) -> dict[str, Any]:
     """A header holds only text, which trainers make with `json.dumps` or `str`."""
 
     def decode(text: str) -> object:
@@ -101,7 +110,8 @@ def _decoded(values: Mapping[str, Any]) -> dict[str, Any]:
                 return ast.literal_eval(text)
         return text
 
-    return {key: decode(value) if isinstance(value, str) else value for key, value in sorted(values.items())}
+    items = sorted(values.items(), key=lambda item: str(item[0]))
+    return {str(key): decode(value) if isinstance(value, str) else value for key, value in items}
 
 
 def _under_pefts_names(config: Config) -> Config:
@@ -117,7 +127,7 @@ def _under_pefts_names(config: Config) -> Config:
 
 def _plain(config: Config) -> Config:
     values = config.values
-    unusual = [key for key in _VARIANTS if values.get(key)]
+    unusual = [key for key in _VARIANTS if values.get(key) and values[key] != "none"]
     for key, usual in ("peft_type", "lora"), ("bias", "none"):
         if str(values.get(key) or usual).lower().removeprefix("pefttype.") != usual:
             unusual.append(key)

@@ -13,7 +13,7 @@ from triton_omni.bagel.files.adapter_configs import WAY_OUT, WEIGHTS_FILE, confi
 from triton_omni.bagel.files.adapter_keys import FUSED, Module, find_modules
 from triton_omni.bagel.files.adapter_scales import scale_of
 from triton_omni.bagel.files.components import stored_name
-from triton_omni.bagel.files.other_formats import refuse_other_formats
+from triton_omni.bagel.files.other_formats import WEIGHT_SUFFIXES, refuse_other_formats, weights_in
 from triton_omni.bagel.files.tensor_contents import first_difference
 from triton_omni.bagel.files.weight_files import LOCAL_FILES, Files, StoredTensor, read_chunks, read_tensor
 
@@ -113,8 +113,11 @@ class StoredAdapter:
 
 def _refuse_other_trained_weights(file: Path, files: Files) -> None:
     for pattern in _TRAINED_BESIDE:
-        for other in sorted(files.glob(file.parent, pattern) - {file}):
-            raise SetupError(f"{other} holds weights that were trained along with {file.name}; {WAY_OUT}")
+        if others := set(weights_in(file.parent, files, pattern, WEIGHT_SUFFIXES)) - {file}:
+            raise SetupError(
+                f"{min(others)} would not be read. If it was trained along with {file.name}, {WAY_OUT}; "
+                "if not, give the adapter a folder of its own"
+            )
 
 
 def _weights_file(path: Path, files: Files) -> Path:

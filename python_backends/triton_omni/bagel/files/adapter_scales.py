@@ -82,9 +82,10 @@ def _configs_for(module: Module, in_header: Sequence[Config], beside: Config | N
 def _is_targeted(module: Module, config: Config) -> bool:
     """A pattern depends on the trainer's prefixes, which the file may not have, so only a list can tell."""
     targets = config.values.get("target_modules")
-    if not (targets and isinstance(targets, list)):
+    if not (targets and isinstance(targets, list)) or "all-linear" in targets:
         return True
-    return any(str(target).rpartition(".")[2] == module.name.rpartition(".")[2] for target in targets)
+    endings = (".".join(unwrapped(str(target)).split(".")[-2:]) for target in targets)
+    return any(f".{module.name}".endswith(f".{each}") or each.endswith(f".{module.name}") for each in endings)
 
 
 def _read_alpha(tensor: StoredTensor) -> float:
@@ -103,7 +104,7 @@ def _claim_of(config: Config, module: Module) -> _Claim | None:
     try:
         alpha = _for_module(config, "lora_alpha", "alpha_pattern", module)
         rank = _for_module(config, "r", "rank_pattern", module)
-    except (re.error, AttributeError):
+    except (re.error, AttributeError, OverflowError):
         raise SetupError(f"{origin}: alpha_pattern and rank_pattern must map patterns to numbers") from None
     if config.writer == "kohya":
         # These are the trainer's defaults. A block may have its own, and resizing changes only the tensors.
@@ -124,6 +125,10 @@ def _claim_of(config: Config, module: Module) -> _Claim | None:
         return _Claim(origin, None, True) if stabilised else None
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not abs(alpha) < 1e300:
         raise SetupError(f"{origin}: lora_alpha must be a number, got {quote(alpha)}")
+    if (
+        alpha == 0 == values.get("lora_alpha")
+    ):  # verl's merger has written 0 for an alpha that it did not know
+        raise SetupError(f"{origin}: lora_alpha is 0, which would change nothing; write the trainer's alpha")
     return _Claim(origin, alpha, bool(stabilised))
 
 

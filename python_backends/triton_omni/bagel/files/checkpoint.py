@@ -126,13 +126,20 @@ class Checkpoint:
         # A trainer resizes the table to fit its tokenizer, and may save no config.
         declared = config.transformer.vocabulary
         rows = (shapes.get(EMBEDDINGS) or (declared,))[0]
-        if rows > declared and self.tokenizer.largest_id < declared:
+        if rows != declared and self._lacks_tokens(rows, declared):
             raise SetupError(
                 f"{self.tensors[EMBEDDINGS].file} embeds {rows} tokens, but {text_config} declares "
-                f"{declared} and the tokenizer has no more; put the trainer's tokenizer files into "
-                f"{self.folder}, or correct vocab_size if it added no tokens"
+                f"{declared} and the tokenizer has {self.tokenizer.largest_id + 1}; put the trainer's "
+                f"tokenizer files into {self.folder}, or correct vocab_size if it added no tokens"
             )
         return replace(config, transformer=replace(config.transformer, vocabulary=rows))
+
+    def _lacks_tokens(self, rows: int, declared: int) -> bool:
+        """Qwen's table is padded, so resizing it for a few more tokens makes it smaller."""
+        tokens = self.tokenizer.largest_id + 1
+        if rows > declared:
+            return tokens <= declared
+        return tokens < rows and all(each.is_qwens for each in self.tokenizer.tokens)
 
     def _refuse_unknown_tokens(self, folder: Path) -> None:
         """Trainers also save their tokenizer beside an adapter or in a subfolder, where it is not read."""
@@ -142,7 +149,8 @@ class Checkpoint:
             if (token.id, token.content) not in served:
                 raise SetupError(
                     f"{token.file} adds the token {quote(token.content)} as {token.id}, but the model's "
-                    "tokenizer does not; copy the tokenizer's files into the folder of your --model"
+                    "tokenizer does not; copy the tokenizer's files into the folder of your --model, "
+                    "or move them away if they are another model's"
                 )
 
     def _switchable(self, path: Path, files: Files) -> StoredAdapter:

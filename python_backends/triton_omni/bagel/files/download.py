@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub  # which loads its parts only when they are used
 import psutil
@@ -31,6 +32,13 @@ class _Snapshot:
     listed: set[Path]  # its files and folders
     why_unlisted: str | None
     wanted: set[str] = field(default_factory=set)
+
+    def header(self, path: Path) -> Any:
+        name = str(path.relative_to(self.folder))
+        with _calling_the_hub(f"{self.repository}/{name} cannot be had", self.why_unlisted):
+            return huggingface_hub.HfApi().parse_safetensors_file_metadata(
+                self.repository, name, revision=self.folder.name
+            )
 
 
 class HubFiles(Files):
@@ -78,20 +86,22 @@ class HubFiles(Files):
         return super().glob(folder, pattern) | matching
 
     def header(self, path: Path) -> dict[str, StoredTensor]:
-        snapshot = next((each for each in self.snapshots if path in each.listed), None)
-        if snapshot is None or path.exists():
+        if not (snapshot := self._yet_to_supply(path)):
             return super().header(path)
-        name = str(path.relative_to(snapshot.folder))
-        with _calling_the_hub(f"{snapshot.repository}/{name} cannot be had", snapshot.why_unlisted):
-            found = huggingface_hub.HfApi().parse_safetensors_file_metadata(
-                snapshot.repository, name, revision=snapshot.folder.name
-            )
-        snapshot.wanted.add(name)
+        found = snapshot.header(path)
+        snapshot.wanted.add(str(path.relative_to(snapshot.folder)))
         self._metadata[path] = found.metadata or {}
         return {
             key: StoredTensor(path, NOT_DOWNLOADED, tensor.dtype, tuple(tensor.shape), range(0), key)
             for key, tensor in found.tensors.items()
         }
+
+    def keys(self, path: Path) -> set[str]:
+        snapshot = self._yet_to_supply(path)
+        return set(snapshot.header(path).tensors) if snapshot else super().keys(path)
+
+    def _yet_to_supply(self, path: Path) -> _Snapshot | None:
+        return next((each for each in self.snapshots if path in each.listed and not path.exists()), None)
 
     def metadata(self, path: Path) -> dict[str, str]:
         return self._metadata[path] if path in self._metadata else super().metadata(path)

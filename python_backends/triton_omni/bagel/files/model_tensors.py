@@ -1,33 +1,34 @@
 """Collects the tensors of a model and its base under BAGEL's names, and refuses any that would go unused."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel.files.components import (
+    COMPONENTS,
     VAE,
     component_of,
     is_no_weight,
     lacking_components,
     stored_name,
 )
-from triton_omni.bagel.files.other_formats import OTHER_SUFFIXES, refuse_other_formats, weights_in
+from triton_omni.bagel.files.other_formats import WEIGHT_SUFFIXES, weights_in
 from triton_omni.bagel.files.tensor_contents import first_difference
 from triton_omni.bagel.files.unsupported import refuse_by_files, refuse_by_tensors
 from triton_omni.bagel.files.weight_files import FLOAT_TYPES, VAE_FILE, Files, StoredTensor, transformer_files
 
 _Tensors = dict[str, StoredTensor]
 _NAMED_AT_MOST = 4
-_OTHER_SET = re.compile(r"^(ema|model).*\.safetensors$|lora|adapter")  # the same parts again, or an adapter
 
 
 def find_tensors(path: Path, base: Path | None, files: Files) -> _Tensors:
     """Tensors that are no weights, and a second copy of the VAE, keep their keys. Nothing loads those."""
     tensors = _own_tensors(path, files, vae_elsewhere=bool(base and VAE_FILE in files.safetensors_in(base)))
     if base and (lacking := lacking_components(tensors)):
-        if path.is_dir() and lacking != [VAE]:
-            _refuse_unread_weights(path, tensors, lacking[0], files)
+        if path.is_dir():
+            _refuse_unread_weights(path, base, tensors, files)
         # Reading any other header than the VAE's would make its file be downloaded.
         only_the_vae = lacking == [VAE] and VAE_FILE in files.safetensors_in(base)
         spare = _own_tensors(base / VAE_FILE if only_the_vae else base, files)
@@ -54,16 +55,34 @@ def refuse_unused(tensors: Sequence[StoredTensor]) -> None:
         )
 
 
-def _refuse_unread_weights(folder: Path, tensors: _Tensors, part: str, files: Files) -> None:
+def _refuse_unread_weights(folder: Path, base: Path, tensors: _Tensors, files: Files) -> None:
     """The base must not supply a part that may be in a file of the model's own."""
-    read = {tensor.file for tensor in tensors.values()}
-    unread = weights_in(folder, files, "[!.]*", (".safetensors", *OTHER_SUFFIXES))
-    for file in (each for each in unread if each not in read and not _OTHER_SET.search(each.name)):
-        refuse_other_formats(file, files)
-        raise SetupError(
-            f"{file} would not be read, and the base would supply the {part}; join the model's tensors "
-            f"in one file, or choose one, as in --model {min(read - {folder / VAE_FILE}, default=file)}"
-        )
+    read, lacking = {tensor.file for tensor in tensors.values()}, lacking_components(tensors)
+    beside = weights_in(folder, files, "[!.]*", WEIGHT_SUFFIXES)
+    below = weights_in(folder, files, "[!.]*/[!.]*", (".safetensors",))
+    for file in (each for each in beside + below if each not in read and each.parent != base):
+        held = _parts_in(file, files)
+        if part := next((each for each in lacking if each in held), None):
+            home = folder / VAE_FILE if part == VAE else "one safetensors file with the others"
+            raise SetupError(
+                f"{file} would not be read, and the base would supply the {part}; to serve it, save its "
+                f"tensors in {home}, or to leave it out, move it away or name the model's file with --model"
+            )
+
+
+def _parts_in(file: Path, files: Files) -> Container[str | None]:
+    """A pickle is never opened, so its name decides."""
+    if file.suffix == ".safetensors":
+        keys: set[str] = set()
+        with suppress(SetupError):  # as for a Git LFS pointer, which a clone leaves for an unwanted file
+            keys = files.keys(file)
+        is_adapter = any("lora" in key for key in keys)  # it may hold a copy of the base
+        return set() if is_adapter else {component_of(stored_name(key) or "") for key in keys}
+    converted = f"{file.stem.removeprefix('pytorch_')}.safetensors" in files.safetensors_in(file.parent)
+    if converted or re.search("(?i)lora|adapter", file.name):
+        return set()
+    is_vae = re.search(r"(?i)\bv?ae\b", file.stem.replace("_", " "))
+    return {VAE} if is_vae else set(COMPONENTS) - {VAE}
 
 
 def _own_tensors(path: Path, files: Files, vae_elsewhere: bool = False) -> _Tensors:

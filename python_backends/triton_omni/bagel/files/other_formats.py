@@ -8,9 +8,11 @@ from triton_omni.api.errors import SetupError
 from triton_omni.bagel.files.weight_files import VAE_FILE, Files
 
 OTHER_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp")
+WEIGHT_SUFFIXES = (".safetensors", *OTHER_SUFFIXES)
 
 _TRAINER_STATE = re.compile(
     r"optim|scheduler|scaler|rng_state|random_states|training_args|data_status|extra_state"
+    r"|trainer_state|sampler|dl_state_dict|custom_checkpoint"
 )
 _CONVERT_PICKLE = (
     "python -c \"import sys, pathlib, torch, safetensors.torch as st; d = torch.load(sys.argv[1], 'cpu'); "

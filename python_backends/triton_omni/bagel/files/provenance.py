@@ -4,6 +4,7 @@ import logging
 from functools import cache
 from pathlib import Path
 
+from triton_omni.bagel.files.adapter_configs import WEIGHTS_FILE
 from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint
 from triton_omni.bagel.files.components import COMPONENTS, component_of, lacking_components
 from triton_omni.bagel.files.other_formats import weights_in
@@ -16,17 +17,20 @@ _inform, _warn = cache(_log.info), cache(_log.warning)
 
 def log_provenance(checkpoint: Checkpoint) -> None:
     path, tensors = checkpoint.path, checkpoint.tensors
+    uses = [("merging an adapter", adapter) for adapter in checkpoint.merged]
+    uses += [(f"adapter {name}", adapter) for name, adapter in checkpoint.adapters.items()]
     if checkpoint.base or path != checkpoint.folder:
         _inform(_origins(checkpoint))
     for part in lacking_components(tensors):
         _warn(f"{path} has no {part}, so it cannot draw; give --base-model")
     if path.is_dir():
-        read = {tensor.file.name for tensor in tensors.values() if tensor.file.parent == path}
-        warn_of_unread_files(path, LOCAL_FILES.safetensors_in(path) - read, str(path))
+        # verl leaves the base's weights at the top, and what it trained in a subfolder.
+        present = {*path.glob("[!.]*.safetensors"), *path.glob(f"*/{WEIGHTS_FILE}")}
+        read = {tensor.file for tensor in tensors.values()} | {adapter.file for _, adapter in uses}
+        warn_of_unread_files(path, {str(file.relative_to(path)) for file in present - read}, str(path))
         for file in weights_in(path, LOCAL_FILES, "*")[:1]:
             _warn(f"serving the safetensors of {path}, not {file.name}, which would have to be converted")
-    uses = [("merging an adapter", adapter) for adapter in checkpoint.merged]
-    for use, adapter in uses + [(f"adapter {name}", each) for name, each in checkpoint.adapters.items()]:
+    for use, adapter in uses:
         _inform(f"{use} from {adapter.file}, which changes {len(adapter.factors)} weights")
         if count := len(adapter.base_tensors):
             unread = f"{adapter.file} also holds {count} tensors of the model that it was trained on"

@@ -175,7 +175,10 @@ def _refuse_contradictions(home: Path, folder: Path, vocab: dict[str, int], toke
             )
     for file in folder / _CONFIG, folder / "special_tokens_map.json":
         with _reading(file):
-            for entry in _json(file).get("additional_special_tokens") or ():
+            config = _json(file)
+            extra = config.get("extra_special_tokens") or ()  # a list, or tokens by their roles
+            named = extra.values() if isinstance(extra, dict) else extra
+            for entry in (*(config.get("additional_special_tokens") or ()), *named):
                 name = entry if isinstance(entry, str) else entry["content"]
                 if name not in ids and not _QWENS.fullmatch(name):
                     raise SetupError(f"{file} names the token {quote(name)}; give its id in {_ADDED}")

@@ -103,6 +103,10 @@ class Files:
             for name, entry in header.items()
         }
 
+    def keys(self, path: Path) -> set[str]:
+        """Return the keys of a file that is not going to be read."""
+        return set(self.header(path))
+
     def metadata(self, path: Path) -> dict[str, str]:
         """Return the text that a trainer put into a header. Call `header` first, which reports faults."""
         with safe_open(path, framework="numpy") as file:
