@@ -25,7 +25,7 @@ CACHE_SCOPE = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 RenormType = Literal["global", "channel", "text_channel"]
 Modality = Literal["image", "text", "interleaved"]
-Recipe = Literal["demo", "benchmark"]
+RecipeName = Literal["demo", "benchmark"]
 ImageFormat = Literal["png", "jpeg", "webp"]
 
 
@@ -85,7 +85,7 @@ class Request(BaseModel):
     modality: Modality = Field("image", description="What to answer with.")
     negative_prompt: _Text = Field("", description="What the picture should be steered away from.")
     think: bool = Field(False, description="Let the model think before it answers or draws.")
-    recipe: Recipe = Field(
+    recipe: RecipeName = Field(
         "demo", description="Whether to resize and guide as the authors' demo or benchmarks."
     )
     seed: _Seed | None = Field(None, description="Default, or -1: random.")

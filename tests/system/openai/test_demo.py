@@ -44,7 +44,7 @@ def test_the_documented_commands_fill_the_folders_that_geneval_reads(demo_routes
     (tmp_path / "prompts/evaluation_metadata.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
     page = (ROOT / "docs/evaluating.md").read_text(encoding="utf-8")
     (commands,) = re.findall(r"```sh\n(triton-omni batch .*?)```", page, re.DOTALL)
-    commands = commands.replace("127.0.0.1:8001", f"{demo_routes.grpc} --num-inference-steps 10")
+    commands = commands.replace("127.0.0.1:8001", f"{demo_routes.grpc} --num-inference-steps 10 --seed 42")
     shell(commands, tmp_path, {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.defpath}"})
 
     for index, (row, figure) in enumerate(zip(rows, figures, strict=True)):

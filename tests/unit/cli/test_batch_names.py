@@ -144,7 +144,7 @@ def test_foreign_files_with_an_outputs_names_are_set_aside(batch):
         ("link/{index}.png", "ab", "is a link or a file"),
         ("source.png/{index}.png", "ab", "is a link or a file"),
         ("{id}.png", ["a", "folder"], "a folder has that name"),
-        ("{id}.png", ["a", "source"], "a source picture has that name"),
+        ("{id}.png", ["a", "source"], "'source.png' is a source picture"),
         ("{index.real}.png", "ab", "has only"),
         ("{id[0]}.png", "ab", "has only"),
         ("{}.png", "ab", "has only"),
@@ -153,6 +153,7 @@ def test_foreign_files_with_an_outputs_names_are_set_aside(batch):
         ("{index.png", "ab", "expected '}'"),
         ("{id}.png", ["a", "猫" * 80], "longer than"),
         ("{index}", "ab", "must end in"),
+        ("{index}.TXT", "ab", "must end in"),
         ("{index}.txt", "ab", "make a .png file"),
         ("{sample}.png", "ab", "so would another, of line 1"),
         ("{id}.png", "aA", "so would another, of line 1"),
@@ -177,6 +178,35 @@ def test_samples_formats_and_an_answers_pictures_must_agree_with_the_names(batch
         {"prompt": "a", "name": "a.txt", "modality": "interleaved"}, {"prompt": "b", "name": "a.1.png"}
     )
     assert "lines 1 and 2 would both need 'a.1.png'" in str(batch(text, "--name-template={name}").exception)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "modality"),
+    [
+        ("base.png", "edit.png", "image"),
+        ("page.1.png", "page.txt", "text"),
+        ("link.png", "link.png", "image"),
+    ],
+)
+def test_a_source_is_not_moved_aside(batch, source, name, modality):
+    made(batch("a", "--name-template=base.png"))
+    for each in "base.png", "page.1.png":
+        (OUT / each).write_bytes(PNG)
+    Path("real.png").write_bytes(PNG)
+    (OUT / "link.png").symlink_to("../real.png")
+    done = batch(
+        rows({"prompt": "b", "image": f"out/{source}", "modality": modality}), f"--name-template={name}"
+    )
+    assert f"'{source}' is a source picture" in str(done.exception)
+    assert not (OUT / "replaced").exists()
+
+
+def test_outputs_that_stay_aside_are_counted(batch, caplog):
+    for text in "a\nb\nc", "c\nb\na":
+        made(batch(text, GENEVAL))
+    assert "moved" not in caplog.text
+    made(batch("a", GENEVAL))
+    assert "moved to out/replaced: 2" in caplog.text
 
 
 def test_a_record_cannot_name_a_file_behind_a_link(batch):

@@ -70,6 +70,12 @@ def test_every_form_of_a_row_gives_the_same_request(read, name, content):
         ("caption,file_name\na,x.png", "a.txt", ["a"]),
         ("a\nwriting,prompt,typewriter", "a.txt", ["a", "writing,prompt,typewriter"]),
         ('["a", "b"]', "a.json", ["a", "b"]),
+        ('\n```json\n["a",\n"b"]\n```', "a.txt", ["a", "b"]),
+        ('Prompts:\n{"prompt": "a"}\nb\nc', "a.txt", ["a", "b", "c"]),
+        ("Prompt, Art Style\na,oil", "a.txt", ["a"]),
+        ('Category, Prompt, Style, Artist\nx, "a, b", y, z', "a.txt", ["a, b"]),
+        ("Prompts\nid,caption,seed\n1,a,5", "a.csv", ["a"]),
+        ("a writing prompt\n---", "a.txt", ["a writing prompt", "---"]),
     ],
 )
 def test_quotes_titles_and_lists(read, content, name, expected):
@@ -138,6 +144,10 @@ def test_a_bad_row_is_named_by_its_line(read, row, cause):
         ("My list\nprompt,seed\na cat,1", "a.txt", "line 2 is a table's header"),
         ("\nprompt seed\n------ ----\na cat     1", "a.txt", "laid out for reading"),
         ("| prompt | seed |\n|---|---|\n| a cat | 1 |", "a.txt", "laid out for reading"),
+        ("# Mine\n\n| prompt | seed |\n|---|---|\n| a cat | 1 |", "a.txt", "laid out for reading"),
+        ("Prompt\n------\na cat", "a.txt", "laid out for reading"),
+        ("My list\nid,prompt,style,artist\n1,a,oil,x", "a.txt", "line 2 is a table's header"),
+        ('[{prompt: "a"}, {prompt: "b"}]', "a.txt", "not valid JSON"),
         ("prompt,seed,seed\na,1,2", "a.csv", "more than once"),
         ("prompt,steps\na,1", "a.csv", "did you mean num_inference_steps"),
         ("prompt,seed\n", "a.csv", "is empty"),
@@ -149,7 +159,21 @@ def test_a_table_that_could_be_misread_is_refused_whole(read, content, name, cau
         read(content, name)
 
 
-@pytest.mark.parametrize("content", ['{"prompt": "a", "edit_image": ["a.png"]}', "prompt,refs\na,['a.png']"])
+def test_a_title_does_not_make_json_lines_a_table(read):
+    lines, errors = read(f"# prompts\n{json.dumps(CAT)}", "a.jsonl")
+    assert ([line.request.given() for line in lines], list(errors)) == ([CAT], [1])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,refs\na,['a.png']",
+        *(
+            json.dumps({"prompt": "a", "edit_image": value})
+            for value in (["a.png"], {"path": "a.heic"}, "https://example.com/a.png?raw=1", "data:image/png;")
+        ),
+    ],
+)
 def test_an_edit_is_not_drawn_without_a_source_that_is_listed_under_another_name(read, content):
     lines, errors = read(content)
     assert (lines, ["did you mean images?" in error for error in errors.values()]) == ([], [True])
@@ -166,7 +190,7 @@ def test_the_benchmarks_own_fields_pass_through(read):
     names = (
         "tag include exclude prompt_id Category Subcategory Challenge Note Explanation Hint id type task key "
         "index item_id image_id keywords edit_type task_type instruction_language explain_en gt_img "
-        "reference reference_img models weight style source prompt_en original_prompt file_name text"
+        "reference reference_img models weight shape style source prompt_en original_prompt file_name text"
     )
     fields = dict.fromkeys([*names.split(), "prompt in Chinese", "Prompt (Chinese)"], "x")
     (line,), _ = read(json.dumps({"prompt": "a", **fields}))
@@ -182,12 +206,16 @@ def test_the_benchmarks_own_fields_pass_through(read):
         ("cfg CFG_scale guidance_scale", "cfg_text_scale"),
         ("cfg_image_scale", "cfg_img_scale"),
         ("widht Width(px)", "width"),
-        ("size resolution", "width and height"),
+        ("size resolution image_shapes", "width and height"),
         ("n num_images", "the flag --n"),
         ("image_path input_image ori_img id path control_path conditioning_image", "images"),
         ("lora_name adapter", "lora"),
         ("lora_weight", "lora_scale"),
         ("thinking", "think"),
+        ("text_temperature do_sample", "temperature"),
+        ("max_think_token_n max_length max_new_tokens", "max_tokens"),
+        ("understanding_output", "modality"),
+        ("system_prompt", "messages"),
         ("parameters", "its keys, as fields of the row"),
     ],
 )

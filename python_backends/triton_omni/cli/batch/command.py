@@ -17,7 +17,7 @@ from triton_omni.cli import metadata
 from triton_omni.cli.batch.folder import Folder, open_folder
 from triton_omni.cli.batch.identity import ModelIdentity, ask_for_model, read_model
 from triton_omni.cli.batch.lines import Line, read_lines
-from triton_omni.cli.batch.names import Place, Template
+from triton_omni.cli.batch.names import PICTURE, Place, Template
 from triton_omni.cli.batch.runner import run_lines
 from triton_omni.cli.connection import Remote, choose_server, connect, connection_flags, take_settings
 from triton_omni.cli.generate import input_flags, printable, read_image_flags
@@ -87,8 +87,7 @@ def batch(
     unit = "line" if samples == 1 else "sample"
 
     with open_folder(out) as folder, ExitStack() as running:
-        read = {file for line in lines for file in (*line.sources, line.mask) if isinstance(file, Path)}
-        Place(out).check(((line.number, line.name, line.first) for line in lines), read)
+        Place(out).check((line.number, line.name, line.first) for line in lines)
         _print_notes(lines)
         client = cache(lambda: running.enter_context(connect(server, _PATIENCE_S)))
         left = []
@@ -129,7 +128,8 @@ def _note_other_files(out: Path, lines: Sequence[Line]) -> None:
     """An evaluator scores all that it finds beside the outputs, but `batch` moves only what is in its way."""
     ours = {out / line.name for line in lines}
     patterns = {(path.parent, f"*{path.suffix}") for path in ours}
-    if others := sorted(path for folder, like in patterns for path in folder.glob(like) if path not in ours):
+    found = (path for folder, like in patterns for path in folder.glob(like) if path not in ours)
+    if others := sorted(path for path in found if Path(PICTURE.sub(r"\1.txt", str(path))) not in ours):
         example = quote(str(others[0]), 200)
         click.echo(
             f"files that batch did not make lie among the outputs: {len(others)}, as {example}", err=True

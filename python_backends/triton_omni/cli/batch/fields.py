@@ -25,16 +25,21 @@ _SYNONYMS = {
     r"(true|text)?(cfg|guidance)(scale)?": "cfg_text_scale",
     r"(image|img)(cfg|guidance)(scale)?": "cfg_img_scale",
     r"(flow|time)?shift": "timestep_shift",
-    r"(image|img)?(size|width|height)|resolution|aspectratio|w|h": "width and height",
+    r"(image|img)?(size|width|height)|imageshapes?|resolution|aspectratio|w|h": "width and height",
     r"n|(n|num)(images|samples|outputs)(perprompt)?|samples|batchsize": "the flag --n",
     r"(input|init|source|src|ori|original)?(image|img)s?(path|file|url)?s?": "images",
     r"mask(image|img)?(path|file|url)?": "mask",
-    r"max(new|completion)tokens": "max_tokens",
+    r"max(new|completion|think)tokens?n?|maxlength": "max_tokens",
+    r"texttemperature|dosample": "temperature",
+    r"understandingoutput": "modality",
+    r"system(prompt)?": "messages",
     r"(lora|adapter)s?(name|path|file)?": "lora",
     r"(lora|adapter)(weight|strength|scale|multiplier)": "lora_scale",
     r"(use|enable)?think(ing)?": "think",
     r"param(eter)?s|inputs|settings|extrabody|(gen(eration)?)?kwargs": "its keys, as fields of the row",
 }
+# It may be in a URL, or quoted inside a list or an object.
+_PICTURE = re.compile(r"""(?i)\.(png|jpe?g|webp|bmp|tiff?|gif|heic|avif)(\?\w|['"][,\]}]|$)|data:image/""")
 _NAMES_AN_OUTPUT = re.compile(r"(file)?name|file|key|(out|save|target|gt|groundtruth).*|.+id")
 
 
@@ -58,9 +63,7 @@ def split_fields(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
 def check_for_sources(others: Mapping[str, Any]) -> None:
     """Refuse a row without sources that seems to name one, as ImgEdit's do in `id`."""
     for name, value in others.items():
-        # The ending allows for a list, also one that a cell spells out.
-        is_picture = re.search(r"""(?i)\.(png|jpe?g|webp|bmp|tiff?)['"]?\]?$""", str(value))
-        if is_picture and not _NAMES_AN_OUTPUT.fullmatch(letters(name)):
+        if _PICTURE.search(str(value)) and not _NAMES_AN_OUTPUT.fullmatch(letters(name)):
             raise InvalidArgument(f"{quote(name)} names a picture, {quote(value)}; did you mean images?")
 
 

@@ -8,6 +8,7 @@ An interleaved answer's file is its text. Its pictures lie beside that file, and
 """
 
 import fcntl
+import logging
 import os
 import re
 from collections import defaultdict
@@ -19,7 +20,7 @@ from typing import Any
 
 import msgspec
 
-from triton_omni.api.errors import SetupError
+from triton_omni.api.errors import SetupError, quote
 from triton_omni.api.request import CACHE_SCOPE
 from triton_omni.api.result import Result
 from triton_omni.cli.batch.identity import ModelIdentity
@@ -27,6 +28,8 @@ from triton_omni.cli.batch.lines import Line
 from triton_omni.cli.batch.names import PICTURE, REPLACED, RESULTS, Place, parents, split_suffix
 from triton_omni.cli.generate import latent_file, numbered
 from triton_omni.runtime.files import append, write_atomically
+
+_log = logging.getLogger(__name__)
 
 _DRAFT = re.compile(r"(?i)\..+\.(png|jpe?g|webp|txt|npy|jsonl)\.\d+\.partial")
 
@@ -64,8 +67,11 @@ class Folder:
             else:
                 wanted[name] = line
         # An output may have taken hours, so none is deleted or overwritten, not even one without a record.
-        self._set_aside(earlier | wanted, earlier, replaced, pictures)
+        self._refuse_to_move_sources(earlier | wanted, pictures, lines)
+        moved = self._set_aside(earlier | wanted, earlier, replaced, pictures)
         left = self._take_back(wanted, replaced, model)
+        if aside := sum(os.path.lexists(self._replaced / name) for name in moved):
+            _log.warning("files that are not this run's outputs were moved to %s: %d", self._replaced, aside)
         for folder in sorted({folder for name in earlier for folder in parents(name)}, reverse=True):
             with suppress(OSError):  # it is not empty
                 (self._path / folder).rmdir()
@@ -77,13 +83,28 @@ class Folder:
                 self._replaced.rmdir()
         return left
 
+    def _refuse_to_move_sources(
+        self, names: Iterable[str], pictures: dict[str, list[str]], lines: Sequence[Line]
+    ) -> None:
+        given = {file for line in lines for file in (*line.sources, line.mask) if isinstance(file, Path)}
+        read = {str(path) for file in given for path in (file.resolve(), file.parent.resolve() / file.name)}
+        root = self._path.resolve()
+        for name in names:
+            for each in name, *(split_suffix(name)[0] + ending for ending in pictures.get(name, ())):
+                if f"{root}/{each}" in read:
+                    raise SetupError(
+                        f"{quote(each, 120)} is a source picture, but would be moved to {self._replaced} as "
+                        "an old output or for a new one; choose another --out"
+                    )
+
     def _set_aside(
         self,
         names: Iterable[str],
         earlier: dict[str, Record],
         replaced: dict[str, Record],
         pictures: dict[str, list[str]],
-    ) -> None:
+    ) -> Iterable[str]:
+        """Return the new names."""
         moves: dict[str, str] = {}  # maps each new name to the old one
         taken = {path.name.partition(".")[0].casefold() for path in self._replaced.glob("*")}
         for name in names:
@@ -96,6 +117,7 @@ class Folder:
             _write(self._replaced, replaced.values())
         for new, name in moves.items():
             _move(self._path / name, self._replaced / new, pictures.get(name, ()))
+        return moves
 
     def _take_back(
         self, wanted: dict[str, Line], replaced: dict[str, Record], model: ModelIdentity

@@ -81,7 +81,7 @@ class Place:
     def fault(self, name: str) -> str | None:
         if re.search(r"(^|/)[./]|[\\\x00-\x1f]", name):
             return "it must be a path inside --out, with / between its parts and no dot at the start of one"
-        if split_suffix(name)[1].lower() not in _KINDS:
+        if not (format_of(name) or name.endswith(".txt")):
             return f"it must end in one of {', '.join(_KINDS)}"
         if name.partition("/")[0].casefold() in (RESULTS, REPLACED):
             return f"{RESULTS} and {REPLACED}/ are batch's own"
@@ -93,9 +93,8 @@ class Place:
         self._folders.update(parents(name))
         return None
 
-    def check(self, outputs: Iterable[tuple[int, str, Request]], sources: Iterable[Path]) -> None:
+    def check(self, outputs: Iterable[tuple[int, str, Request]]) -> None:
         """Raise unless each line's output, and what lies beside it, has a name of its own."""
-        root, read = self._path.resolve(), {str(source.resolve()) for source in sources}
         owners: dict[str, int] = {}
         for number, name, request in outputs:
             key = unicodedata.normalize("NFC", name).casefold()  # as some disks compare names
@@ -103,8 +102,8 @@ class Place:
                 pass
             elif _KINDS[split_suffix(name)[1].lower()] != _kind(request):
                 fault = f"its modality and output_format make a .{_kind(request)} file"
-            elif (path := f"{root}/{name}") in read or os.path.isdir(path):  # noqa: PTH112 (Path is slower)
-                fault = f"a {'source picture' if path in read else 'folder'} has that name"
+            elif os.path.isdir(f"{self._path}/{name}"):  # noqa: PTH112 (Path is slower)
+                fault = "a folder has that name"
             elif key in owners:
                 advice = "{sample}" if owners[key] == number else "{index}"
                 fault = f"so would another, of line {owners[key]}; add {advice} to --name-template"

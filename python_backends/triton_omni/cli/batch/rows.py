@@ -11,7 +11,7 @@ from typing import Any
 
 from triton_omni.api.errors import InvalidArgument, SetupError, quote
 from triton_omni.cli.batch.fields import INPUTS, without_repeats
-from triton_omni.cli.batch.tables import find_header, read_table
+from triton_omni.cli.batch.tables import find_header, is_laid_out, read_table
 
 _log = logging.getLogger(__name__)
 
@@ -25,10 +25,10 @@ _OBJECT = re.compile(
 )
 _DOCUMENT = re.compile(
     r"""(?x) \s* (?: \[ \s* (?:\{\s*)? (?: ["\n] | '[^'\n]*' \s* [,:\]] ) | \[ \s* \] \s*$   # an array
+                   | \[ \s* \{ \s* \w+ \s*:\s* ["']                              # one with bare keys
                    | \{ [ \t]* \n                                                # an indented object
                    | \{ \s* "[^"]*" \s*:\s* \{ .* (?: \}\s*\}\s*$ | [{,]\n ) )   # an object of objects"""
 )
-_RULED = re.compile(r"(?im)\A\s*.*\bprompts?\b.*\n[ |:+]*---[- |:+]*$")  # Markdown's and PowerShell's tables
 _UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".docx", ".rtf", ".pdf", ".yaml", ".yml", ".gz")
 _FORMS = "give a prompt or a JSON object on each line, or a CSV or TSV table with a prompt column"
 BACKSLASHES = "JSON reads a backslash as an escape, so write a Windows path with / and a backslash as \\\\"
@@ -66,29 +66,31 @@ def _read_lines(path: Path) -> list[str]:
         raise SetupError(f"{path} is not text: save it as UTF-8")
     # Files that were joined have a byte-order mark inside, and DOS ends a file with Ctrl-Z.
     lines = [line.strip("\ufeff\x1a") for line in re.split(r"\r\n|\r|\n", text)]
-    if fenced := re.fullmatch(r"(?s)```\w*(\n.*\n)```\s*", "\n".join(lines)):  # as pasted from a chat
-        return fenced[1].split("\n")
+    if fenced := re.fullmatch(r"(?s)(\s*)```\w*(\n.*\n)```\s*", "\n".join(lines)):  # as pasted from a chat
+        return "".join(fenced.groups()).split("\n")
     return lines
 
 
 def _parse(lines: Sequence[str], suffix: str) -> list[Row]:
-    whole = "\n".join(lines)
     texts = {number: text for number, line in enumerate(lines, 1) if (text := line.strip())}
     is_table, is_json = suffix in (".csv", ".tsv"), suffix in (".jsonl", ".ndjson", ".json")
-    if _DOCUMENT.match(whole):
+    if _DOCUMENT.match(whole := "\n".join(lines)):
         return _read_document(_load(whole))
-    if header := find_header(lines, is_table):
-        if not is_table:
-            _log.warning("line %d is read as a table's header; to draw it, write JSON Lines", header[0] + 1)
-        return [Row(number, cells, True) for number, cells in read_table(lines, *header).items()]
+    if is_laid_out(lines):
+        raise InvalidArgument(f"it is a table laid out for reading: {_FORMS}")
     objects = {number for number, text in texts.items() if _OBJECT.match(text)}
+    if not is_json and (header := find_header(lines, is_table)):
+        place, delimiter = header
+        if not is_table:
+            _log.warning("line %d is read as a table's header; to draw it, write JSON Lines", place + 1)
+        if is_table or delimiter in lines[place] or not any(texts[number][0] == "{" for number in objects):
+            return [Row(number, cells, True) for number, cells in read_table(lines, *header).items()]
+        del texts[place + 1]  # it is a title above objects
     is_json = is_json or 2 * len(objects) >= len(texts)
     has_tabs = 2 * sum("\t" in text for text in texts.values()) >= len(texts)
     if not is_json and (is_table or has_tabs):
         kind = "it is a table" if is_table else "it has tabs, as a table does"
         raise InvalidArgument(f"{kind}, but no header with a column named prompt")
-    if _RULED.match(whole):
-        raise InvalidArgument(f"it is a table laid out for reading: {_FORMS}")
     return [
         Row(number, _read_object(text) if is_json or number in objects else {"text_input": text})
         for number, text in texts.items()

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from triton_omni.api.errors import InvalidArgument, quote
@@ -34,14 +35,36 @@ def find_header(lines: Sequence[str], is_table: bool) -> tuple[int, str] | None:
         # In a table of one column, a comma needs no quotes.
         for delimiter in [each for each in "\t;," if each in line] or "\t":
             cells = line.split(delimiter)
-            if not _is_header(cells, is_first, is_table or (delimiter == "\t" and len(cells) > 1)):
+            is_aligned = len(cells) > 1 and (
+                delimiter == "\t" or _has_rows(cells, lines[place + 1 :], delimiter)
+            )
+            if not _is_header(cells, is_first, is_table or is_aligned):
                 continue
             if not (is_first or is_table):
-                raise InvalidArgument(f"line {place + 1} is a table's header: remove the lines above it")
+                remedy = "remove the lines above it, or to draw it, write JSON Lines"
+                raise InvalidArgument(f"line {place + 1} is a table's header: {remedy}")
             if sum(map(bool, cells)) > 1:
                 return place, delimiter
             single = single or (place, delimiter)
     return single
+
+
+def is_laid_out(lines: Sequence[str]) -> bool:
+    """Markdown and PowerShell rule off a table's header."""
+    return any(
+        re.fullmatch(r"[ |:+]*---[- |:+]*", rule)
+        and re.search(r"(?i)\bprompts?\b", header)
+        and (re.search(r"-[ |:+]+-", rule) or letters(header) in INPUTS)
+        for header, rule in pairwise(lines[:_TITLE_LINES])
+    )
+
+
+def _has_rows(cells: Sequence[str], below: Sequence[str], delimiter: str) -> bool:
+    """Whether the line has a cell named prompt, and the next lines have as many cells."""
+    unquoted = (re.sub(r'"[^"]*"', "", line) for line in below[:_TITLE_LINES] if line.strip())
+    return "prompt" in map(letters, cells) and {line.count(delimiter) + 1 for line in unquoted} == {
+        len(cells)
+    }
 
 
 def _is_header(cells: Sequence[str], is_first: bool, is_table: bool) -> bool:
@@ -60,6 +83,8 @@ def _is_header(cells: Sequence[str], is_first: bool, is_table: bool) -> bool:
         if is_table and (prompts[0] or not is_prose):
             return True
         return 2 * sum(usual) > len(usual) or (is_first and (is_sure or not is_prose))
+    if is_table and len(usual) > 1 and all(usual) and any(name in OTHER_PROMPTS for name in names):
+        return True
     if not (is_first and any(name in INPUTS or name in OTHER_PROMPTS or "prompt" in name for name in names)):
         return False
     is_sure = is_table or any(re.fullmatch(r'(?i)"?(seed|(\w+_)?id)"?', cell) for cell in cells)

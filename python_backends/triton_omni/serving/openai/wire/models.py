@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from triton_omni.api.errors import SetupError, quote
-from triton_omni.api.request import Modality, Recipe
+from triton_omni.api.request import Modality, RecipeName
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.settings import Settings
 
@@ -20,7 +20,7 @@ class Model:
     id: str
     modality: Modality | None = None  # of a chat, for clients that can choose a model and nothing else
     lora: str | None = None
-    recipe: Recipe | None = None
+    recipe: RecipeName | None = None
 
     @property
     def parent(self) -> str | None:
