@@ -35,10 +35,8 @@ def find_header(lines: Sequence[str], is_table: bool) -> tuple[int, str] | None:
         # In a table of one column, a comma needs no quotes.
         for delimiter in [each for each in "\t;," if each in line] or "\t":
             cells = line.split(delimiter)
-            is_aligned = len(cells) > 1 and (
-                delimiter == "\t" or _has_rows(cells, lines[place + 1 :], delimiter)
-            )
-            if not _is_header(cells, is_first, is_table or is_aligned):
+            is_aligned = delimiter == "\t" or _has_rows(cells, lines[place + 1 :], delimiter)
+            if not _is_header(cells, is_first, is_table or (is_aligned and len(cells) > 1)):
                 continue
             if not (is_first or is_table):
                 remedy = "remove the lines above it, or to draw it, write JSON Lines"
@@ -62,9 +60,8 @@ def is_laid_out(lines: Sequence[str]) -> bool:
 def _has_rows(cells: Sequence[str], below: Sequence[str], delimiter: str) -> bool:
     """Whether the line has a cell named prompt, and the next lines have as many cells."""
     unquoted = (re.sub(r'"[^"]*"', "", line) for line in below[:_TITLE_LINES] if line.strip())
-    return "prompt" in map(letters, cells) and {line.count(delimiter) + 1 for line in unquoted} == {
-        len(cells)
-    }
+    widths = {line.count(delimiter) + 1 for line in unquoted}
+    return "prompt" in map(letters, cells) and widths == {len(cells)}
 
 
 def _is_header(cells: Sequence[str], is_first: bool, is_table: bool) -> bool:
