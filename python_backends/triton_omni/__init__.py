@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from triton_omni.api.errors import InvalidArgument, Overloaded, RequestError, SetupError, StageFailed, Timeout
-from triton_omni.api.result import Result, Update
+from triton_omni.api.result import Result, Trajectory, Update
 from triton_omni.api.version import __version__ as __version__
 from triton_omni.client import Client
 
@@ -20,6 +20,7 @@ __all__ = [
     "SetupError",
     "StageFailed",
     "Timeout",
+    "Trajectory",
     "Update",
 ]
 

@@ -7,6 +7,7 @@ import threading
 import time
 import types
 from collections import Counter
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -19,7 +20,8 @@ from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.jobs import intake
-from triton_omni.jobs.messages import CallInfo, Ending, Failed, RequestJob, TextJob, Tokens
+from triton_omni.jobs.messages import CallInfo, Ending, Failed, RequestJob, Sample, TextJob, Tokens
+from triton_omni.kv import outbox
 from triton_omni.kv.store import SharedMemoryStore
 from triton_omni.pipeline.stage_factory import StageFactory
 from triton_omni.runtime.metrics import Metrics
@@ -69,7 +71,8 @@ class Gate:
 class Started:
     """A job's events, as they come."""
 
-    def __init__(self, worker, job):
+    def __init__(self, worker, job, take=None):
+        self._take = take
         self.id, self.events, self._endings = job.id, [], queue.SimpleQueue()
         worker.submit(job, self._hear)
 
@@ -94,10 +97,14 @@ class Started:
     def tokens(self):
         return [token for event in self.events if isinstance(event, Tokens) for token in event.ids]
 
+    def samples(self):
+        """The results of those that have finished, in that order."""
+        return [event.to_result(self._take) for event in self.events if isinstance(event, Sample)]
+
     def result(self):
         if isinstance(ending := self.ending(), Failed):
             raise ending.failure.error
-        return ending.to_result()
+        return ending.to_result(self._take)
 
 
 class Tap:
@@ -128,7 +135,9 @@ class Rig(contextlib.ExitStack):
         self.pool.kv.fill_(torch.nan)  # so that reading what was never written shows
         self.stages = Stages(Tap(self.ar), Tap(self.dit), self.store)
         store_bytes = self.settings.kv_store_bytes or 1 << 30
-        self.coordinator = Coordinator(checkpoint, self.stages, self.settings, store_bytes, self.metrics)
+        self.coordinator = Coordinator(
+            checkpoint, self.stages, self.settings, store_bytes, self.metrics, folder
+        )
         self.callback(self.coordinator.close)
 
     def gate(self, owner, method, chosen=lambda *_: True, count=1):
@@ -164,7 +173,8 @@ class Rig(contextlib.ExitStack):
             {**fields, "return_latent": True}, inputs.get("images", []), self.settings, mask=mask
         )
         name, payload = f"request-{next(self._ids)}", replace(payload, call=CallInfo(samples))
-        return Started(self.coordinator, RequestJob(id=name, request_id=name, payload=payload))
+        job = RequestJob(id=name, request_id=name, payload=payload)
+        return Started(self.coordinator, job, partial(outbox.take, self.folder))
 
     def answer(self, inputs):
         return Bytes.of(self.start(inputs).result())

@@ -68,6 +68,9 @@ _Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 _Seed = Annotated[int, Field(ge=-1, le=2**63 - 1), AfterValidator(lambda x: None if x == -1 else x)]
 _TopK = Annotated[int, Field(ge=-1, le=2**31 - 1), AfterValidator(lambda x: max(x, 0))]
 _Side = Annotated[int, Field(ge=SMALLEST_OUTPUT_SIDE, le=LARGEST_OUTPUT_SIDE)]
+_NoiseLevel = Annotated[_Scale, _such_that(lambda x: x == 0 or x >= 1e-3, "must be 0, or at least 0.001")]
+_Update = Annotated[int, Field(ge=0, le=2**31 - 1)]
+_Window = Annotated[tuple[_Update, _Update], _such_that(lambda x: x[1] > 0, "must have a count of 1 or more")]
 _Penalty = Annotated[_Float, Field(ge=-2, le=2), _ROUNDED]
 _Biases = Annotated[_Text, json_inputs.json_text(json_inputs.read_logit_bias)]
 _ResponseFormat = Annotated[_Text, json_inputs.json_text(json_inputs.read_response_format)]
@@ -131,6 +134,12 @@ class Request(BaseModel):
     step_cache: _Fraction = Field(
         0.0, description="Forecast some denoising steps: 0 is exact, 1 the fastest."
     )
+    noise_level: _NoiseLevel = Field(
+        0.0, description="Above 0, updates are noisy, as in Flow-GRPO's rollouts."
+    )
+    sde_window: _Window | None = Field(
+        None, description="The first noisy update, from 0, and how many there are. Default: all."
+    )
     lora: _Text = Field("", description="The name of one of the server's adapters.")
     lora_scale: _Strength = Field(1.0, description="How strongly the adapter acts.")
     previews: int = Field(0, ge=0, le=3, description="How often a stream shows the picture as it forms.")
@@ -151,6 +160,12 @@ class Request(BaseModel):
     @property
     def interleaves(self) -> bool:
         return self.modality == "interleaved"
+
+    @property
+    def noisy_updates(self) -> range:
+        """The updates that add noise and form the trajectory, counted from 0."""
+        first, count = self.sde_window or (0, self.num_inference_steps - 1)
+        return range(first, first + count) if self.noise_level and self.draws else range(0)
 
     @property
     def constraint(self) -> json_inputs.Constraint | None:
@@ -182,12 +197,19 @@ def parse_request(inputs: Mapping[str, object]) -> Request:
         _check_interleaved(request)
     if request.response_format or request.structured_outputs:
         _check_constrained(request)
+    _check_rollout(request)
     skips_thought = request.modality == "image" and request.kv_transfer_criteria == "prefill_finished"
     if request.answer_prefix and request.think and skips_thought:
         raise InvalidArgument("answer_prefix is a thought's start, which prefill_finished would not read")
     if request.top_logprobs and not request.logprobs:
         raise InvalidArgument(f"top_logprobs is {request.top_logprobs}: it needs logprobs to be true")
     return request
+
+
+def checked_samples(n: object) -> int:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n < 2**31:
+        raise InvalidArgument(f"n is {quote(n)}: must be a whole number, 1 or more")
+    return int(n)
 
 
 def modality_label(given: object) -> str:
@@ -203,6 +225,22 @@ def _check_constrained(request: Request) -> None:
         raise InvalidArgument(f"{name} needs modality text: it cannot constrain an answer that draws")
     if request.ignore_eos:
         raise InvalidArgument(f"{name} needs ignore_eos to be off, as nothing can follow a whole match")
+
+
+def _check_rollout(request: Request) -> None:
+    steps = request.num_inference_steps
+    if (window := request.sde_window) and sum(window) >= steps:
+        raise InvalidArgument(
+            f"sde_window is {list(window)}: as [first, count] it ends at update {sum(window) - 1}, "
+            f"but with num_inference_steps {steps} the last is {steps - 2}"
+        )
+    if request.noisy_updates and request.step_cache:
+        raise InvalidArgument(
+            f"step_cache is {request.step_cache}: must be 0 with noise_level, "
+            "as a trainer cannot compute a forecast step again"
+        )
+    if request.noisy_updates and request.interleaves:
+        raise InvalidArgument("noise_level needs modality image, as a trajectory is that of one picture")
 
 
 def _check_interleaved(request: Request) -> None:

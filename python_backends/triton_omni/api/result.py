@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,10 +29,26 @@ class Update:
     image_bytes: bytes = field(default=b"", repr=False)  # the file of a preview or a picture
     part: int = 0
     logprobs: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of the tokens since the last text
+    sample: int = 0  # which of the answers of `generate_many` it is about
 
     @property
     def image(self) -> Image.Image | None:
         return _open(self.image_bytes)
+
+
+class Trajectory(NamedTuple):
+    """A picture's noisy updates. Update i starts at `times[i]`, and leads from `latents[i]` to the next."""
+
+    latents: NDArray[np.float32]  # [updates + 1, patches, latent size]
+    times: NDArray[np.float32]
+    log_probs: NDArray[np.float32]
+
+    @property
+    def outputs(self) -> dict[str, NDArray[np.float32]]:
+        return dict(zip(TRAJECTORY_OUTPUTS, self, strict=True))
+
+
+TRAJECTORY_OUTPUTS = tuple(f"trajectory_{name}" for name in Trajectory._fields)  # Triton's names
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +58,19 @@ class Result:
     latent: NDArray[np.float32] = field(repr=False)  # the pictures' rows in order, if `return_latent` was set
     info: dict[str, Any]
     contents: tuple[str | bytes, ...] = field(default=(), repr=False)  # each part's text or file
+    trajectory: Trajectory | None = field(default=None, repr=False)  # if `noise_level` is above 0
 
     @classmethod
     def of(
-        cls, contents: Sequence[str | bytes], latent: NDArray[np.float32], info: dict[str, Any]
+        cls,
+        contents: Sequence[str | bytes],
+        latent: NDArray[np.float32],
+        info: dict[str, Any],
+        trajectory: Trajectory | None = None,
     ) -> "Result":
         text = "".join(part for part in contents if isinstance(part, str))
         last_file = next((part for part in reversed(contents) if isinstance(part, bytes)), b"")
-        return cls(text, last_file, latent, info, tuple(contents))
+        return cls(text, last_file, latent, info, tuple(contents), trajectory)
 
     @property
     def texts(self) -> list[str]:
@@ -75,7 +96,7 @@ class Result:
 
 
 def to_update(info: dict[str, Any], text: str, file: bytes) -> Update:
-    numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index", "part")}
+    numbers = {name: info.get(name, 0) for name in ("step", "steps", "position", "index", "part", "sample")}
     return Update(info["event"], text, image_bytes=file, logprobs=tuple(info.get("logprobs", ())), **numbers)
 
 

@@ -4,15 +4,15 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from triton_omni.api.errors import Overloaded, SetupError, StageFailed, quote
-from triton_omni.api.images.sources import Source, read_mask, read_sources
+from triton_omni.api.interface import Bagel, OnUpdate
 from triton_omni.api.names import DEFAULT_NAME, checked_name
 from triton_omni.api.request import parse_request
-from triton_omni.api.result import Result, Update
+from triton_omni.api.result import Result
 from triton_omni.client.endpoint import read_endpoint
 from triton_omni.client.over_http import HttpTransport
 from triton_omni.client.responses import Outputs, ResponseReader
@@ -24,7 +24,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 _jitter = random.SystemRandom()  # seeded or forked callers must not come back in step
 
 
-class Client:
+class Client(Bagel):
     """A triton-omni server at `HOST:PORT`, its HTTP or its gRPC port. Threads may share a client."""
 
     def __init__(
@@ -50,29 +50,26 @@ class Client:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_grpc": None}  # a channel cannot be pickled
 
-    def generate(
+    def _generate(
         self,
-        text_input: str,
-        images: Source | Iterable[Source] | None = None,
-        *,
-        on_update: Callable[[Update], object] | None = None,
-        mask: Source | None = None,
-        **inputs: object,
-    ) -> Result:
-        """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""
-        request = parse_request({**inputs, "text_input": text_input})
-        given, files = request.given(), read_sources(images)
-        if (mask_file := read_mask(mask)) is not None:
-            given["mask"] = mask_file
+        inputs: dict[str, object],
+        files: list[bytes],
+        mask: bytes | None,
+        samples: int,
+        on_update: OnUpdate | None,
+    ) -> list[Result]:
+        given = parse_request(inputs).given() | ({} if mask is None else {"mask": mask})
         give_up_at, pause_s = time.monotonic() + self._retry_s, _FIRST_PAUSE_S
         while True:
-            reader, may_repeat = ResponseReader(), True
+            reader, results, may_repeat = ResponseReader(), dict[int, Result](), True
             try:
-                with closing(self._stream(given, files)) as responses:
-                    for event in map(reader.read, responses):
+                with closing(self._stream(given, files, samples)) as responses:
+                    for sample, event in map(reader.read, responses):
                         if isinstance(event, Result):
-                            return event
-                        if on_update:  # which must not get a text or a step twice
+                            results[sample] = event
+                            if len(results) == samples:
+                                return [results[each] for each in range(samples)]
+                        elif event and on_update:  # which must not get a text or a step twice
                             only_queued, may_repeat = may_repeat and event.event == "queued", False
                             on_update(event)  # if it raises `Overloaded`, that is not this server's
                             may_repeat = only_queued
@@ -89,9 +86,11 @@ class Client:
         with self._transport() as transport:
             transport.check_health(f"{self._name}_coordinator", timeout_s)
 
-    def _stream(self, inputs: dict[str, object], files: list[bytes]) -> Generator[Outputs, None, None]:
+    def _stream(
+        self, inputs: dict[str, object], files: list[bytes], samples: int
+    ) -> Generator[Outputs, None, None]:
         with self._transport() as transport:
-            yield from transport.stream(f"{self._name}_stream", inputs, files)
+            yield from transport.stream(f"{self._name}_stream", inputs, files, samples)
 
     @contextmanager
     def _transport(self) -> Iterator["HttpTransport | GrpcTransport"]:

@@ -12,6 +12,7 @@ from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
 from triton_omni.api.errors import parse_error
 from triton_omni.api.request import HEALTH
+from triton_omni.api.result import TRAJECTORY_OUTPUTS
 from triton_omni.api.tensors import INPUTS
 from triton_omni.client.endpoint import Endpoint, with_advice
 from triton_omni.client.responses import Outputs
@@ -33,10 +34,12 @@ class GrpcTransport:
         self._stubs: dict[int, Any] = {}  # by process, as a channel does not survive a fork
 
     def stream(
-        self, model: str, inputs: dict[str, Any], sources: list[bytes]
+        self, model: str, inputs: dict[str, Any], sources: list[bytes], samples: int
     ) -> Generator[Outputs, None, None]:
         with self._stub(model) as stub:
             request = infer_request(model, inputs, sources)
+            if samples > 1:
+                request.parameters["n"].int64_param = samples
             responses = stub.ModelStreamInfer(iter([request]), metadata=self._metadata)
             try:
                 for response in responses:
@@ -115,4 +118,4 @@ def stream_outputs(response: Any) -> Outputs:
         raise parse_error(" ".join(response.error_message.split()))
     result = InferResult(response.infer_response)
     texts = {name: result.as_numpy(name)[0].decode() for name in ("text_output", "image", "info")}
-    return {**texts, "latent": result.as_numpy("latent")}
+    return {**texts, **{name: result.as_numpy(name) for name in ("latent", *TRAJECTORY_OUTPUTS)}}

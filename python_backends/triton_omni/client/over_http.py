@@ -34,10 +34,12 @@ class HttpTransport:
         return True
 
     def stream(
-        self, model: str, inputs: dict[str, Any], sources: list[bytes]
+        self, model: str, inputs: dict[str, Any], sources: list[bytes], samples: int
     ) -> Generator[dict[str, Any], None, None]:
         if files := [_as_text(source, f"images[{index}]") for index, source in enumerate(sources)]:
             inputs = {**inputs, "images": files}
+        if samples > 1:
+            inputs = {**inputs, "n": samples}
         if "mask" in inputs:
             inputs = {**inputs, "mask": _as_text(inputs["mask"], "mask")}
         # No timeout here: the server ends the request at its deadline.

@@ -12,7 +12,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, as_completed, wait
 from contextlib import closing
 from functools import cache, partial
+from pathlib import Path
 from typing import get_args
+
+from msgspec.structs import astuple
 
 from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, RequestError, StageFailed, blame
 from triton_omni.api.request import Modality, modality_label
@@ -34,6 +37,7 @@ from triton_omni.coordinator.span_keys import span_keys
 from triton_omni.coordinator.span_tree import SpanTree
 from triton_omni.jobs import intake
 from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, RequestJob, Sample
+from triton_omni.kv.outbox import Outbox, discard
 from triton_omni.kv.store import ABANDONED
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
 from triton_omni.runtime.threads import in_thread, spawn
@@ -44,8 +48,15 @@ _log = logging.getLogger(__name__)
 
 class Coordinator:
     def __init__(
-        self, checkpoint: Checkpoint, stages: Stages, settings: Settings, store_bytes: int, metrics: Metrics
+        self,
+        checkpoint: Checkpoint,
+        stages: Stages,
+        settings: Settings,
+        store_bytes: int,
+        metrics: Metrics,
+        folder: Path,
     ) -> None:
+        """The outbox is in `folder`."""
         self._config, self._stages = checkpoint.config, stages
         self._settings, self._metrics = settings, metrics
         context = self._config.transformer.context
@@ -69,6 +80,7 @@ class Coordinator:
         self._preparer = Preparer(
             self._planner, self._leases, self.decoder, Grammars(self._planner.tokenizer)
         )
+        self._outbox = Outbox(folder)
         self._admission_changed([])
         # An alert cannot see the first increase of a counter that did not exist before.
         for modality, outcome in itertools.product(get_args(Modality), ("success", *ERRORS)):
@@ -88,6 +100,7 @@ class Coordinator:
         modality = modality_label(job.payload.inputs.get("modality"))
         try:
             checked = intake.check(job.payload.inputs, job.payload.parts, self._settings)
+            intake.check_samples(job.payload.call.samples, checked.request, self._settings)
             self._planner.lora(checked.request)  # a wrong name is no reason to wait, or to try again
             timeout_ms = checked.request.timeout_ms or self._settings.timeout_ms
             samples = [
@@ -130,6 +143,7 @@ class Coordinator:
         for thread in self._threads:
             thread.join()
         self._cache.close()
+        self._outbox.close()
         self.decoder.close()
 
     # The request's thread
@@ -153,10 +167,12 @@ class Coordinator:
                 context, sample = running.pop(done), done.result()
                 self._leave([context])  # first, so that a client who has its answer finds the place free
                 self._count_success(context, modality, sample)
-                emit(sample if running else Answer(job.id, sample.info, sample.parts))
+                emit(sample if running else Answer(*astuple(sample)))
         except Exception as error:
             self.abort(job.id)
-            wait(running)
+            for done in wait(running).done:
+                if not done.exception() and (unsent := done.result().trajectory):
+                    discard(self._outbox.folder, unsent)
             failure = (
                 error if isinstance(error, RequestError) else blame("coordinator", error, job.request_id)
             )
@@ -250,7 +266,8 @@ class Coordinator:
         info = describe(
             plan, self._planner, generation, parts, context, handle.hits, self._fingerprint, prepared.dropped
         )
-        return Sample(context.group, info, parts)
+        trajectory = None if generation.trajectory is None else self._outbox.put(generation.trajectory)
+        return Sample(context.group, info, parts, trajectory)
 
     def _queue_picture(self, context: RequestContext, priority: int, drawing: Drawing | None) -> None:
         """An interleaved answer is in the queue of pictures only while it has one to draw."""

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from triton_omni.api import images
@@ -87,6 +89,7 @@ class Generation:
         self._after_trigger: dict[int, Prefix] = {}  # where decoding can go on from
         self.rounds: list[RoundRecord] = []
         self.finish_reason = "stop"
+        self.trajectory: NDArray[np.uint8] | None = None
         # An interleaved answer may never draw, so its guidance branches wait until a text asks for a picture.
         self._wanted = ["gen"] if self._request.interleaves else [*plan.branches]
         self._drawn: dict[int, Image.Image] = {}  # by part, before the canvas has finished them
@@ -311,6 +314,7 @@ class Generation:
             group=context.group,
             lora=self._plan.lora,
             inpainting=inpainting,
+            sde=self._plan.sde,
         )
 
         def listen(event: Event) -> None:
@@ -338,7 +342,10 @@ class Generation:
 
     def _fetch(self, drawing: Drawing, outputs: dict[str, Blob]) -> Picture | PictureFile:
         store = self._stages.store
-        data = {name: store.get(blob).tobytes() for name, blob in outputs.items()}
+        if trajectory := outputs.get("trajectory"):
+            self.trajectory = store.get(trajectory)
+            self._context.release(trajectory.key)  # its copy in the outbox takes this room
+        data = {name: store.get(blob).tobytes() for name, blob in outputs.items() if blob is not trajectory}
         drawn = self._drawn[drawing.part] = Image.frombytes("RGB", drawing.size, data["pixels"])
         picture, file = self._finish(drawn, data.get("latent", b"")), b""
         if picture.size != drawing.size and not self._request.interleaves:

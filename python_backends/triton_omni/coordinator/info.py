@@ -17,7 +17,7 @@ _PHASES = ("read", "queue", "prefill", "decode", "transfer", "denoise", "preview
 _OPTIONAL = (
     *("answer_prefix", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
     *("logprobs", "top_logprobs", "response_format", "structured_outputs", "output_compression"),
-    "recipe",
+    *("recipe", "noise_level"),
 )
 
 
@@ -63,6 +63,8 @@ def describe(
         info["usage"]["reasoning_tokens"] = sum(each.count_thought_tokens() for each in texts)
     if plan.drawing:
         info["drawn"] = plan.drawing.size._asdict()
+    if plan.drawing and plan.sde:
+        info["trajectory_shape"] = [plan.sde.count + 1, plan.drawing.work.patches, latent_size]
     if dropped:
         info["dropped_images"] = list(dropped)
     if request.logprobs:

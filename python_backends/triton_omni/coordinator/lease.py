@@ -37,6 +37,9 @@ class Leases:
         """Refuse an answer that may not fit. For an interleaved one, say what would."""
         if not (excess := self._excess(plan)):
             return
+        if plan.sde:
+            updates = f"the trajectory of sde_window's {plan.sde.count} updates"
+            raise InvalidArgument(f"{updates}, with the request's images and texts, needs {excess}")
         if not plan.request.interleaves:
             raise InvalidArgument(f"images, texts and, with think, max_tokens need {excess}")
         pictures = self._most(plan.most_rounds, lambda count: replace(plan, most_rounds=count))

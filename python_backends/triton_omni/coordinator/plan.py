@@ -7,7 +7,7 @@ from triton_omni.api.images import Size
 from triton_omni.api.request import Request
 from triton_omni.coordinator.span_tree import ImageSpan, Span
 from triton_omni.jobs.costs import Work
-from triton_omni.jobs.messages import Guidance, Lora, Noise
+from triton_omni.jobs.messages import Guidance, Lora, Noise, SdeWindow
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,16 @@ class RequestPlan:
     def drawing(self) -> Drawing | None:
         return self.first_round.drawing
 
+    @property
+    def sde(self) -> SdeWindow | None:
+        updates = self.request.noisy_updates
+        return SdeWindow(updates.start, len(updates), self.request.noise_level) if updates else None
+
     def output_sizes(self, drawing: Drawing) -> dict[str, int]:
         """The bytes of each output that the request wants of a drawing."""
-        latent = {"latent": 4 * drawing.noise.count} if self.request.return_latent else {}
-        return {"pixels": 3 * math.prod(drawing.size), **latent}
+        sizes, latent = {"pixels": 3 * math.prod(drawing.size)}, 4 * drawing.noise.count
+        if self.request.return_latent:
+            sizes["latent"] = latent
+        if sde := self.sde:
+            sizes["trajectory"] = latent + sde.count * (latent + 8)
+        return sizes

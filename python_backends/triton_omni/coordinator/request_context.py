@@ -104,6 +104,10 @@ class RequestContext:
         self._keys.append(self._store.open_key())
         return self._keys[-1]
 
+    def release(self, key: str) -> None:
+        self._keys.remove(key)
+        self._store.release(key)
+
     def hand_over(self, key: str) -> None:
         """The caller takes over a key, and must release it."""
         self._keys.remove(key)
@@ -189,6 +193,5 @@ class RequestContext:
         running.stage.submit(running.job, self._inbox.put)
 
     def _renew(self, key: str) -> str:
-        self._keys.remove(key)
-        self._store.release(key)
+        self.release(key)
         return self.open_key()

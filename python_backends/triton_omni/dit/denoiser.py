@@ -8,6 +8,7 @@ from torch import Tensor
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.device.copies import upload
 from triton_omni.dit.guidance import branches_at, combine, draw_noise, schedule
+from triton_omni.dit.sde import Sde
 from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass
 from triton_omni.dit.step_cache import Forecast, computed_steps
 from triton_omni.dit.stepper import MaskedSource, Stepper
@@ -30,7 +31,9 @@ class Denoiser:
         self._lora = job.lora
         self.steps, self._step_cache = job.time_points - 1, job.step_cache
         noise = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
-        self.stepper = Stepper(noise, schedule(job.time_points, job.timestep_shift), source)
+        times = schedule(job.time_points, job.timestep_shift)
+        sde = Sde(job.sde, job.noise.seed, times) if job.sde else None
+        self.stepper = Stepper(noise, times, source, sde)
         self._times_on_device = upload(self.stepper.times, device)
         rows, columns = (side // config.latent_stride for side in reversed(job.size))
         self._places = model.latent_positions(rows, columns)

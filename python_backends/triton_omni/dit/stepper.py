@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from triton_omni.dit.sde import Sde
+
 
 class MaskedSource(NamedTuple):
     latent: Tensor
@@ -11,17 +13,22 @@ class MaskedSource(NamedTuple):
 
 
 class Stepper:
-    """One picture's latent, advanced by Euler's method. It only queues work on the device."""
+    """One picture's latent, advanced by Euler's method or by an `Sde`. It only queues work on the device."""
 
-    def __init__(self, noise: Tensor, times: Tensor, source: MaskedSource | None = None) -> None:
+    def __init__(
+        self, noise: Tensor, times: Tensor, source: MaskedSource | None = None, sde: Sde | None = None
+    ) -> None:
         """`times` run from 1, which is noise, to 0. They are on the host."""
-        self.latent, self.times = noise, times
+        self.latent, self.times, self.sde = noise, times, sde
         self._noise, self._source = noise, source
         self._velocity, self._time = noise, 0.0  # of the last update
 
     def step(self, index: int, velocity: Tensor) -> None:
         now, then = self.times[index : index + 2]
-        self.latent = self.latent - velocity * float(now - then)
+        if self.sde and index in self.sde.updates:
+            self.latent = self.sde.step(index, self.latent, velocity)
+        else:
+            self.latent = self.latent - velocity * float(now - then)
         self._velocity, self._time = velocity, float(then)
         if source := self._source:
             noised = (1 - self._time) * source.latent + self._time * self._noise

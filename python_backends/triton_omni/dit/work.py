@@ -22,7 +22,7 @@ from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.span_pass import MakePass, make_branch_kvs
-from triton_omni.dit.stepper import MaskedSource
+from triton_omni.dit.stepper import MaskedSource, Stepper
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.vae_memory import VaeOutOfMemory, within_memory
 from triton_omni.jobs.messages import DenoiseJob, Finished, ImageSpanJob, Stepped
@@ -102,13 +102,14 @@ class DenoiseWork(_Work[DenoiseJob]):
             inpainting = [torch.from_numpy(self.spans.blobs.get(blob)) for blob in blobs]
         return self._turns(self._updates(loaded, inpainting))
 
-    def _turns(self, updates: Generator[Turn, None, Tensor]) -> Iterator[Turn]:
+    def _turns(self, updates: Generator[Turn, None, Stepper]) -> Iterator[Turn]:
         job, model, watch = self.job, self.model, self.watch
-        latent = yield from updates  # its contexts are freed before the VAE runs
+        stepper = yield from updates  # its contexts are freed before the VAE runs
+        latent, sde = stepper.latent, stepper.sde
         with watch.timing("vae"):
             pixels = self._decode(latent)
             finite, outputs = Download(pixels.isfinite().all()), {"pixels": _to_rgb(pixels), "latent": latent}
-            downloads = {name: Download(outputs[name]) for name in job.output_keys}
+            downloads = {name: Download(each) for name, each in outputs.items() if name in job.output_keys}
 
         def save() -> Finished:
             if not finite.wait():
@@ -118,13 +119,17 @@ class DenoiseWork(_Work[DenoiseJob]):
                     name: self.spans.blobs.put(job.output_keys[name], download.wait().numpy().tobytes())
                     for name, download in downloads.items()
                 }
+                if sde:
+                    blobs["trajectory"] = self.spans.blobs.put(
+                        job.output_keys["trajectory"], *sde.trajectory()
+                    )
             return Finished(job.id, watch.read(), outputs=blobs, kernels=str(model.image_expert.kernels))
 
         yield save
 
     def _updates(
         self, loaded: dict[Prefix, list[Tensor]], inpainting: list[Tensor]
-    ) -> Generator[Turn, None, Tensor]:
+    ) -> Generator[Turn, None, Stepper]:
         """Branches with the same tickets get the same context."""
         job, model, watch = self.job, self.model, self.watch
         patches = Size(*job.size).patches(model.config.latent_stride)
@@ -144,7 +149,7 @@ class DenoiseWork(_Work[DenoiseJob]):
             yield [Stepped(job.id, step + 1, denoiser.steps) for step in steps]
             if steps.stop < denoiser.steps and any(count - 1 in steps for count in preview_after):
                 yield [Stepped(job.id, steps.stop, denoiser.steps, self._preview(denoiser))]
-        return denoiser.stepper.latent
+        return denoiser.stepper
 
     def _encode_source(self, rgb: Tensor, marked: Tensor) -> MaskedSource:
         """Take the posterior's mean, so that a mask draws nothing from the request's generator."""

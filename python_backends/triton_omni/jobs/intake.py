@@ -62,10 +62,23 @@ def check(inputs: Mapping[str, object], parts: Iterable[Part], settings: Setting
     for mask in (part for part in parts if isinstance(part, MaskPart)):
         if request.modality != "image":
             raise InvalidArgument(f"{mask.field} needs modality image, not {request.modality}")
+        if request.noisy_updates:
+            raise InvalidArgument(
+                f"noise_level must be 0 with {mask.field}, as what a mask keeps has no log-probability"
+            )
         if not files:
             raise InvalidArgument(f"{mask.field} needs a picture to edit")
         _check_size(mask, settings)
     return CheckedRequest(request, parts)
+
+
+def check_samples(count: int, request: Request, settings: Settings) -> None:
+    """Samples are admitted together, so more than the server admits at once could never succeed."""
+    check_limit("n", count, "samples", settings, "max_requests")
+    if request.draws:
+        check_limit("n", count, "pictures", settings, "max_image_requests")
+    if (request.seed or 0) + count > 2**63:
+        raise InvalidArgument(f"seed is {request.seed}: with n, the last seed must be below 2**63")
 
 
 def _is_in_messages(part: Part) -> bool:

@@ -1,17 +1,19 @@
 """The jobs that workers take, and the events that they emit. All of them can cross a process boundary."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeVar
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 from PIL import Image
 
 from triton_omni.api import images
 from triton_omni.api.conversation import Part
 from triton_omni.api.errors import ERRORS, Reason, RequestError
 from triton_omni.api.request import ImageFormat, RenormType
-from triton_omni.api.result import Result
+from triton_omni.api.result import Result, Trajectory
 from triton_omni.jobs.costs import Work
 from triton_omni.jobs.ticket import Blob, Prefix, Ticket
 
@@ -100,8 +102,19 @@ class Inpainting(Struct, frozen=True):
     marked: Blob  # 1 or 0 for each cell, row by row
 
 
+class SdeWindow(Struct, frozen=True):
+    """The updates that add noise."""
+
+    first: int
+    count: int
+    noise_level: float
+
+
 class DenoiseJob(StageJob, frozen=True, kw_only=True):
-    """Draw a picture. The outputs that it can publish are `pixels`, in RGB, and the float32 `latent`."""
+    """Draw a picture. It can publish `pixels`, in RGB, and the `latent` and the `trajectory`, in float32.
+
+    A trajectory is stored as its latents, then its times, and then its log-probabilities.
+    """
 
     branches: dict[str, Prefix]
     size: tuple[int, int]
@@ -117,18 +130,16 @@ class DenoiseJob(StageJob, frozen=True, kw_only=True):
     group: str = ""  # the same for all samples of one request
     lora: Lora | None = None
     inpainting: Inpainting | None = None
-
-
-MOST_SAMPLES = 10
+    sde: SdeWindow | None = None
 
 
 class CallInfo(Struct, frozen=True):
-    """What the OpenAI routes add to a request, as the Triton parameter `CALL_PARAMETER`.
+    """What a request has besides its inputs. The OpenAI routes send it as the parameter `CALL_PARAMETER`.
 
     With that parameter, the input `messages` holds the parts that the route has parsed, in MessagePack.
     """
 
-    samples: Annotated[int, Meta(ge=1, le=MOST_SAMPLES)] = 1  # OpenAI's `n`; sample i uses the seed + i
+    samples: Annotated[int, Meta(ge=1)] = 1  # `n`; sample i uses the seed + i
     waited_s: Annotated[float, Meta(ge=0)] = 0.0  # since the call arrived
 
 
@@ -230,12 +241,21 @@ class Sample(Message, frozen=True):
     job_id: str
     info: dict[str, Any]
     parts: tuple[AnswerPart, ...]
+    trajectory: Blob | None = None  # in the coordinator's outbox
 
-    def to_result(self) -> Result:
+    def to_result(self, take: Callable[[Blob], NDArray[np.uint8]]) -> Result:
+        """`take` removes a blob from the outbox, so only one call can succeed."""
+        trajectory = self._unpack(take(self.trajectory).view(np.float32)) if self.trajectory else None
         latents = b"".join(part.latent for part in self.parts if not isinstance(part, str))
         rows = np.frombuffer(latents, np.float32).reshape(self.info["latent_shape"]).copy()
         contents = [part if isinstance(part, str) else part.encode() for part in self.parts]
-        return Result.of(contents, rows, self.info)
+        return Result.of(contents, rows, self.info, trajectory)
+
+    def _unpack(self, values: NDArray[np.float32]) -> Trajectory:
+        shape = self.info["trajectory_shape"]
+        latents, rest = np.split(values, [math.prod(shape)])
+        # Without the copy, a caller who keeps only the log-probabilities would keep the latents alive.
+        return Trajectory(latents.reshape(shape), *rest.reshape(2, -1).copy())
 
 
 class Answer(Sample, frozen=True):

@@ -5,18 +5,21 @@ import os
 import queue
 import secrets
 import weakref
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
+
+from msgspec.structs import replace
 
 from triton_omni.api.errors import SetupError, StageFailed
-from triton_omni.api.images.sources import Source, read_mask, read_sources
-from triton_omni.api.result import Result, Update, to_update
+from triton_omni.api.interface import Bagel, OnUpdate
+from triton_omni.api.result import Result, to_update
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.jobs import intake
-from triton_omni.jobs.messages import Answer, Event, Failed, Progress, RequestJob
+from triton_omni.jobs.messages import CallInfo, Event, Failed, Progress, RequestJob, Sample
+from triton_omni.kv import outbox
 from triton_omni.kv.opening import open_store, store_budget
 from triton_omni.pipeline.engine_choice import choose_engine, fall_back
 from triton_omni.pipeline.memory.fitting import fit_to_memory, precheck
@@ -26,7 +29,7 @@ from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.settings import Settings, parse_settings
 
 
-class Pipeline:
+class Pipeline(Bagel):
     """BAGEL without a server. It gives the same bytes as one, and threads may share it."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: object) -> None:
@@ -63,42 +66,45 @@ class Pipeline:
             self_check.check_ar(ar)
             self_check.check_dit()
             stages = Stages(ar, dit, store)
-            coordinator = Coordinator(checkpoint, stages, self._settings, store_bytes, metrics)
+            coordinator = Coordinator(checkpoint, stages, self._settings, store_bytes, metrics, folder.path)
             cleanup.callback(coordinator.close)
+            self._folder = folder.path
             self._coordinator: Coordinator | None = coordinator
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
     def _open_checkpoint(self) -> Checkpoint:
         return open_checkpoint(self._settings, precheck(self._settings, one_process=True))
 
-    def generate(
+    def _generate(
         self,
-        text_input: str,
-        images: Source | Iterable[Source] | None = None,
-        *,
-        on_update: Callable[[Update], object] | None = None,
-        mask: Source | None = None,
-        **inputs: object,
-    ) -> Result:
-        """Run one request. `inputs` are the Triton model's. An exception in `on_update` cancels it."""
+        inputs: dict[str, object],
+        files: list[bytes],
+        mask: bytes | None,
+        samples: int,
+        on_update: OnUpdate | None,
+    ) -> list[Result]:
         if (coordinator := self._coordinator) is None:
             raise StageFailed("coordinator: it has been closed")
-        inputs = {**inputs, "text_input": text_input}
-        payload = intake.make_payload(inputs, read_sources(images), self._settings, mask=read_mask(mask))
-        job_id = secrets.token_hex(8)
+        payload = replace(
+            intake.make_payload(inputs, files, self._settings, mask=mask), call=CallInfo(samples)
+        )
+        job_id, results = secrets.token_hex(8), dict[int, Result]()
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         coordinator.submit(RequestJob(id=job_id, request_id=job_id, payload=payload), events.put)
         try:
-            while True:
+            while len(results) < samples:
                 match event := events.get():
                     case Progress() if on_update:
                         on_update(to_update(event.info, event.text, event.preview or event.picture))
-                    case Answer():
-                        return event.to_result()
+                    case Sample():
+                        results[event.info.get("sample", 0)] = event.to_result(
+                            partial(outbox.take, self._folder)
+                        )
                     case Failed():
                         raise event.failure.error
         finally:
             coordinator.abort(job_id)
+        return [results[each] for each in range(samples)]
 
     def close(self) -> None:
         """Free the model and empty the store. That also happens when the pipeline is dropped."""

@@ -14,7 +14,7 @@ from triton_omni.jobs.messages import Event, Failure, Job, Message
 from triton_omni.jobs.ticket import Blob
 from triton_omni.runtime.metrics import Count
 
-PROTOCOL = 11  # raise it with every change to a message, as readers refuse fields that they do not know
+PROTOCOL = 12  # raise it with every change to a message, as readers refuse fields that they do not know
 POLL_WAIT_S = 0.5  # well under the second in which a model must notice that Triton unloads it
 REDIRECT = b"redirect"  # the DiT model's reply to every call, if the AR model holds both stages
 FOR_DIT = b"dit:"  # precedes a message to the AR model that is for the DiT stage

@@ -14,7 +14,7 @@ from tests.support.sampling import makes_draw
 from tests.support.server import wait_until
 from tests.support.workload import ENDLESS_PICTURE, INTERLEAVED
 from triton_omni.api.errors import Cancelled, InvalidArgument, Reason, StageFailed, Timeout
-from triton_omni.jobs.messages import DenoiseJob, Failed, ImageSpanJob, Progress, Sample, TextJob
+from triton_omni.jobs.messages import DenoiseJob, Failed, ImageSpanJob, Progress, TextJob
 
 
 def heard(request, *events):
@@ -88,7 +88,7 @@ def test_an_adapter_draws_and_reads_every_picture(make_rig, small_checkpoint, tm
 def test_each_sample_has_the_bytes_of_its_own_seed(rig):
     request = rig.start(INTERLEAVED, samples=2)
     request.ending()
-    samples = {each.info["seed"]: each.to_result() for each in request.events if isinstance(each, Sample)}
+    samples = {each.info["seed"]: each for each in request.samples()}
     assert len(samples) == 2
     for seed, sample in samples.items():
         assert sample.contents == rig.start({**INTERLEAVED, "seed": seed}).result().contents

@@ -8,12 +8,12 @@ from tests.support.calls import Bytes
 from tests.support.server import wait_until
 from tests.support.workload import EDIT, ENDLESS_PICTURE, PICTURE, ROOM_FOR_ONE_EDIT, THINKING_EDIT
 from triton_omni.api.errors import Cancelled, Overloaded, StageFailed
-from triton_omni.jobs.messages import DenoiseJob, Ending, Failed, Sample
+from triton_omni.jobs.messages import DenoiseJob, Ending, Failed
 
 
 def results(request):
     request.result()
-    samples = [event.to_result() for event in request.events if isinstance(event, Sample)]
+    samples = request.samples()
     return sorted(samples, key=lambda result: result.info["sample"])
 
 

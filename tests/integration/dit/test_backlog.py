@@ -24,7 +24,7 @@ def test_the_autoscaler_sees_the_job_that_waits_behind_another_fronts(rig, small
     for index, metrics in enumerate(readings["front"]):
         pool = rig.enter_context(closing(ReplicaPool("dit", lambda: {"only": replica}, metrics)))
         stages = Stages(rig.ar, pool, rig.store)
-        front = Coordinator(Checkpoint(small_checkpoint), stages, rig.settings, 1 << 30, metrics)
+        front = Coordinator(Checkpoint(small_checkpoint), stages, rig.settings, 1 << 30, metrics, rig.folder)
         rig.callback(front.close)
         payload = intake.make_payload(inputs, [], rig.settings)
         Started(front, RequestJob(id=f"request-{index}", request_id="", payload=payload))

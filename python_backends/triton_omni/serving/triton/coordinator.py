@@ -63,7 +63,9 @@ class CoordinatorModel(WorkerModel):
         pool = self._remote and self._remote.stages.get("dit")
         replicas = pool.count if pool else lambda: 1
         stages = Stages(workers["ar"], workers["dit"], self._store, replicas, self._stages_agree)
-        self._coordinator = Coordinator(self.checkpoint, stages, self.settings, store_bytes, self.metrics)
+        self._coordinator = Coordinator(
+            self.checkpoint, stages, self.settings, store_bytes, self.metrics, self.folder.path
+        )
         self._requests = tracing.of_coordinator(self._coordinator) if tracing else self._coordinator
         self.accept_calls()
         self._server = WorkerServer(self._requests, self.metrics)

@@ -1,13 +1,17 @@
 """`bagel_stream`: the ensemble's three steps in one decoupled model, with progress and cancellation."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from triton_omni.api.errors import RequestError, blame
+from triton_omni.api.result import Result, Trajectory
 from triton_omni.jobs.messages import Answer, Event, Failed, Progress, Sample
+from triton_omni.kv import outbox
 from triton_omni.rpc.control import ControlServer, Instruction, Status
 from triton_omni.rpc.remote import RemoteWorker
 from triton_omni.runtime.threads import spawn
@@ -16,6 +20,7 @@ from triton_omni.serving.triton.backend import calls, tensors
 from triton_omni.serving.triton.backend.base import BackendModel
 
 _CANCELLATION_CHECK_S = 0.05
+_PIECE_BYTES = 1 << 20
 _NO_LATENT = np.zeros((0, 0), np.float32)
 
 
@@ -48,6 +53,8 @@ class Stream(BackendModel):
         require_loaded(self.settings.name, ["coordinator"], self.loaded)
         self._open: dict[str, _Responses] = {}
         self._encoders = self.cleanup.enter_context(ThreadPoolExecutor(2, "encode"))
+        # A trajectory may take seconds to send, so each has a thread to itself.
+        self._senders = self.cleanup.enter_context(ThreadPoolExecutor(self.settings.max_image_requests))
         self._coordinator = RemoteWorker(
             "coordinator", tensors.caller(self.model_name("coordinator")), self.folder.secret()
         )
@@ -62,7 +69,7 @@ class Stream(BackendModel):
         for request in requests:
             sender = tensors.sender_of(request)
             try:
-                payload = tensors.read_payload(request, self.settings, self.metrics)
+                payload = tensors.read_payload(request, self.settings, self.metrics, streams=True)
             except RequestError as error:
                 tensors.finish(sender, tensors.failure(error))
                 continue
@@ -77,13 +84,15 @@ class Stream(BackendModel):
 
     def _relay(self, event: Event) -> None:
         if (responses := self._open.get(event.job_id)) is None:
+            if isinstance(event, Sample) and event.trajectory:
+                outbox.discard(self.folder.path, event.trajectory)
             return  # it ended when a piece could not be sent
         match event:
             case Progress():
                 self._send_progress(responses, event)
             case Sample():  # encoding stays off this thread, which relays every stream
-                earlier = [*responses.samples]
-                responses.samples.append(self._encoders.submit(self._send_sample, responses, event, earlier))
+                earlier, threads = [*responses.samples], self._senders if event.trajectory else self._encoders
+                responses.samples.append(threads.submit(self._send_sample, responses, event, earlier))
             case Failed():
                 self._end(event.job_id, tensors.failure(event.failure.error))
 
@@ -99,20 +108,23 @@ class Stream(BackendModel):
 
     def _send_sample(self, responses: _Responses, sample: Sample, earlier: list[Future[None]]) -> None:
         try:
-            result = sample.to_result()
+            result = sample.to_result(partial(outbox.take, self.folder.path))
             unsent = result.image_bytes if result.info["request"]["modality"] == "image" else b""
             response = tensors.outputs({"event": "done", **result.info}, "", unsent, result.latent)
         except Exception as error:
             self._give_up(sample.job_id, blame("postprocess", error))
             return
-        if isinstance(sample, Answer):
-            wait(earlier)
-            self._end(sample.job_id, response)
-            return
         try:
-            responses.send(response)
+            for piece in _trajectory_events(result):
+                responses.send(piece)
+            if not isinstance(sample, Answer):
+                responses.send(response)
+                return
         except Exception as error:
             self._give_up(sample.job_id, calls.named(error))
+            return
+        wait(earlier)
+        self._end(sample.job_id, response)
 
     def _give_up(self, job_id: str, error: RequestError) -> None:
         self._coordinator.abort(job_id)
@@ -127,3 +139,15 @@ class Stream(BackendModel):
             for job_id, responses in self._open.copy().items():
                 if responses.is_cancelled():
                     self._coordinator.abort(job_id)
+
+
+def _trajectory_events(result: Result) -> Iterator[Any]:
+    """Cut a trajectory into pieces, as one large response would hold the locks that other streams need."""
+    if not (whole := result.trajectory):
+        return
+    names: dict[str, Any] = {key: result.info[key] for key in ("request_id", "sample") if key in result.info}
+    info = {"event": "trajectory", **names, "part": len(result.contents) - 1}
+    count = max(_PIECE_BYTES // whole.latents[0].nbytes, 1)
+    for start in range(0, len(whole.latents), count):
+        piece = Trajectory(*(values[start : start + count] for values in whole))
+        yield tensors.outputs(info, "", b"", _NO_LATENT, piece)

@@ -1,9 +1,7 @@
 """Calls `bagel_stream` over gRPC, where hanging up cancels the work."""
 
 import asyncio
-import json
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 
 import grpc
@@ -48,7 +46,7 @@ class Backend:
         request.id = arrival.request_id
         info = CallInfo(call.count, time.monotonic() - arrival.time)
         request.parameters[CALL_PARAMETER].string_param = msgspec.json.encode(info).decode()
-        readers: dict[int, ResponseReader] = defaultdict(ResponseReader)
+        reader = ResponseReader()
         responses = self._channel.stub.ModelStreamInfer(
             [request], metadata=self._channel.metadata + arrival.trace
         )
@@ -56,12 +54,12 @@ class Backend:
             while (response := await responses.read()) is not grpc.aio.EOF:
                 if is_last(response):
                     await responses.code()
-                outputs = stream_outputs(response)
-                sample = json.loads(outputs["info"]).get("sample", 0)
-                if isinstance(event := readers[sample].read(outputs), Result):
+                sample, event = reader.read(stream_outputs(response))
+                if isinstance(event, Result):
                     event.info.pop("sample", None)
                     event.info["ignored"] = call.ignored
-                emit(sample, event)
+                if event:
+                    emit(sample, event)
                 if is_last(response):
                     return
         except RequestError as error:

@@ -1,6 +1,7 @@
 """Responses whose work lasts only as long as the client listens."""
 
 import asyncio
+import base64
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -20,7 +21,14 @@ from triton_omni.serving.openai.wire.fields import Call
 def extras(call: Call, result: Result, *, logprobs: bool = False) -> dict[str, Any]:
     """The outputs of Triton's models for which the route has no field."""
     info = {key: value for key, value in result.info.items() if logprobs or key != "logprobs"}
-    return {"info": info} | ({"latent": result.latent.tolist()} if call.request.return_latent else {})
+    more: dict[str, Any] = {"latent": result.latent.tolist()} if call.request.return_latent else {}
+    if trajectory := result.trajectory:
+        more["trajectory"] = {
+            "latents": base64.b64encode(trajectory.latents.data).decode(),  # as OpenAI sends embeddings
+            "times": trajectory.times.tolist(),
+            "log_probs": trajectory.log_probs.tolist(),
+        }
+    return {"info": info, **more}
 
 
 class _WhileConnected(Response):

@@ -14,12 +14,12 @@ from triton_omni.api.errors import RequestError, quote
 from triton_omni.api.request import CACHE_SCOPE, LARGEST_OUTPUT_SIDE, SMALLEST_OUTPUT_SIDE, Request
 from triton_omni.api.tensors import INPUTS
 from triton_omni.jobs import intake
-from triton_omni.jobs.messages import MOST_SAMPLES
 from triton_omni.serving.openai.wire.errors import invalid, translate, unknown, unsupported
 from triton_omni.serving.openai.wire.ignored import Ignored, keys
 from triton_omni.serving.openai.wire.models import Model, find_model
 from triton_omni.settings import Settings
 
+_MOST_SAMPLES = 10  # as at OpenAI
 HARMLESS = ("metadata", "prediction", "prompt_cache_options")  # objects, which a form may spell key by key
 PICTURE_HINTS = ("complexity", "input_fidelity", "quality", "style")
 _HINTS = (*HARMLESS, *PICTURE_HINTS, "parallel_tool_calls", "prompt_cache_retention", "service_tier", "store")
@@ -232,7 +232,7 @@ def flattened(given: dict[str, Any]) -> dict[str, Any]:
 
 def _count(given: object, field: str, request: Request, settings: Settings) -> int:
     """Samples are admitted together, so more than the server admits at once could never succeed."""
-    limits = {"the limit": MOST_SAMPLES, "max_requests": settings.max_requests}
+    limits = {"the limit": _MOST_SAMPLES, "max_requests": settings.max_requests}
     if request.draws:
         limits["max_image_requests"] = settings.max_image_requests
     name, most = min(limits.items(), key=lambda limit: limit[1])

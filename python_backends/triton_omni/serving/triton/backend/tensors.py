@@ -24,7 +24,8 @@ from triton_omni.api.errors import (
     RequestError,
     quote,
 )
-from triton_omni.api.request import Request, modality_label
+from triton_omni.api.request import Request, checked_samples, modality_label
+from triton_omni.api.result import Trajectory
 from triton_omni.api.tensors import INPUTS
 from triton_omni.api.validation import unknown_name
 from triton_omni.jobs import intake
@@ -42,14 +43,16 @@ _LARGE_BYTES = 64 << 10
 _sending_large = threading.Lock()
 
 
-def read_payload(request: Any, settings: Settings, metrics: Metrics) -> RequestPayload:
+def read_payload(request: Any, settings: Settings, metrics: Metrics, *, streams: bool) -> RequestPayload:
     """Check a request to a public model, and count it if it is refused."""
     arrived = time.monotonic()
     arrays = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
     sources, (mask,) = arrays.pop("images", []), arrays.pop("mask", [None])
     try:
         parameters = _parameters(request)
-        call, earlier = _read_call(parameters, arrays) if CALL_PARAMETER in parameters else (CallInfo(), [])
+        call, earlier = _read_call(parameters, arrays)
+        if call.samples > 1 and not streams:
+            raise InvalidArgument(f"n is {call.samples}: only {settings.name}_stream gives several answers")
         inputs = {name: _input(name, values) for name, values in arrays.items()}
         payload = intake.make_payload(inputs, sources, settings, earlier, mask)
         inputs = payload.inputs
@@ -71,7 +74,7 @@ def _parameters(request: Any) -> dict[str, Any]:
     for name in parameters:
         if name in Request.model_fields:
             raise InvalidArgument(f"{name} was sent as a parameter; it must be an input")
-        if name not in (CALL_PARAMETER, "timeout", *_GENERATE_PARAMETERS):
+        if name not in (CALL_PARAMETER, "n", "timeout", *_GENERATE_PARAMETERS):
             raise InvalidArgument(unknown_name(name, INPUTS, "input"))
     return parameters
 
@@ -84,7 +87,9 @@ def _timeout_ms(microseconds: object) -> int:
 
 
 def _read_call(parameters: dict[str, Any], arrays: dict[str, Any]) -> tuple[CallInfo, list[Part]]:
-    """Read what an OpenAI route has sent, and take its parts out of `arrays`."""
+    """If an OpenAI route has sent the request, take its parts out of `arrays`."""
+    if CALL_PARAMETER not in parameters:
+        return CallInfo(checked_samples(parameters.get("n", 1))), []
     try:
         call = msgspec.json.decode(str(parameters[CALL_PARAMETER]), type=CallInfo)
         return call, msgspec.msgpack.decode(arrays.pop("messages")[0], type=list[Part])
@@ -114,7 +119,14 @@ def request_id(request: Any) -> str:
     return given if re.fullmatch(r"[\w.:/=+-]{1,128}", given, re.ASCII) else secrets.token_hex(8)
 
 
-def outputs(info: dict[str, Any], text: str, file: bytes, latent: NDArray[np.float32], **more: bytes) -> Any:
+def outputs(
+    info: dict[str, Any],
+    text: str,
+    file: bytes,
+    latent: NDArray[np.float32],
+    trajectory: Trajectory | None = None,
+    **more: bytes,
+) -> Any:
     strings = {
         "image": base64.b64encode(file),
         "text_output": text.encode(),
@@ -122,7 +134,8 @@ def outputs(info: dict[str, Any], text: str, file: bytes, latent: NDArray[np.flo
         **more,
     }
     tensors = [_bytes_tensor(name, value) for name, value in strings.items()]
-    return pb_utils.InferenceResponse([*tensors, pb_utils.Tensor("latent", latent)])
+    arrays = {"latent": latent, **(trajectory.outputs if trajectory else {})}
+    return pb_utils.InferenceResponse([*tensors, *(pb_utils.Tensor(*each) for each in arrays.items())])
 
 
 def read_message(request: Any) -> bytes:
