@@ -34,6 +34,7 @@ from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.spec.config import BagelConfig, blocks_for
 from triton_omni.device.graphs import eagerly
 from triton_omni.dit import denoiser, work
+from triton_omni.dit.adapters import AdapterCache
 from triton_omni.dit.guidance import schedule
 from triton_omni.dit.span_pass import SpanPass
 from triton_omni.jobs.costs import Work
@@ -177,17 +178,17 @@ def _adapter_stand_in(config: BagelConfig, device: torch.device) -> Adapter:
             ]
             index, projection = name.split(".")
             adapter[int(index), projection] = LowRank(empty(len(ups) * _RANK, linear.in_features), ups)
-    return adapter
+    return Adapter(adapter)
 
 
 def _adapter_bytes(config: BagelConfig) -> int:
-    updates = _adapter_stand_in(config, torch.device("meta")).values()
-    return sum(update.a.nbytes + sum(up.b.nbytes for up in update.ups) for update in updates)
+    return _adapter_stand_in(config, torch.device("meta")).nbytes
 
 
 def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> DeviceTier:
     """Edit the largest source with three branches, by the DiT stage's code. Return the resident spans."""
     config, spans, watch = model.config, _Spans(model.config, resident_tokens), mock.MagicMock()
+    adapters = AdapterCache(model, spans.blobs, PlannedSettings.parse({}))
     common: dict[str, Any] = {"id": "", "request_id": "", "timeout_s": 1}
     noise, source = Noise(0, (), config.latent_grid**2 * config.latent_size), cast(Prefix, ())
     for side, own in (config.largest_side, noise), (config.vit.grid * config.vit.patch, None):
@@ -201,7 +202,7 @@ def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> DeviceT
             publish_key=str(side),
             lora=lora if own else None,
         )
-        (save,) = cast(Any, work.ImageSpanWork(span, model, spans, watch, SpanPass).load())
+        (save,) = cast(Any, work.ImageSpanWork(span, model, spans, adapters, watch, SpanPass).load())
         source = (*source, save().ticket)
         del save
     job = DenoiseJob(
@@ -221,7 +222,7 @@ def _edit(model: ImageModel, resident_tokens: int, lora: Lora | None) -> DeviceT
         previews=1,
         lora=lora,
     )
-    list(work.DenoiseWork(job, model, spans, watch, SpanPass).load())
+    list(work.DenoiseWork(job, model, spans, adapters, watch, SpanPass).load())
     return spans
 
 

@@ -13,7 +13,7 @@ from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.verdicts import nearer, same_bytes
 from build_scripts.gpu_check.workload import Workload
 from triton_omni import Pipeline, Result
-from triton_omni.bagel.files.adapter_configs import CONFIG_FILE, WEIGHTS_FILE
+from triton_omni.api.adapters import CONFIG_FILE, WEIGHTS_FILE
 from triton_omni.bagel.files.components import IMAGE_EXPERT, component_of
 from triton_omni.bagel.loading.tensor_names import stored_shapes
 from triton_omni.bagel.loading.writer import randomise

@@ -15,6 +15,7 @@ class Reason(Enum):
     """Why a stage failed. Retries and a replica's health depend on it, and clients never see it."""
 
     KV_LOST = "kv_lost"
+    ADAPTER_LOST = "adapter_lost"
     STORE_FULL = "store_full"
     STORE_DOWN = "store_down"
     RANK_LOST = "rank_lost"

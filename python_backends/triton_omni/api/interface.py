@@ -1,8 +1,9 @@
 """The calls that `Client` and `Pipeline` have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
+from triton_omni.api.adapters import AdapterSource, checked_adapter_name, read_adapter
 from triton_omni.api.errors import InvalidArgument
 from triton_omni.api.images.sources import Source, read_mask, read_sources
 from triton_omni.api.request import checked_samples
@@ -39,6 +40,27 @@ class Bagel(ABC):
         """Run one request for `n` answers. Answer i has the seed + i, and all have the same adapter."""
         inputs = {**inputs, "text_input": text_input}
         return self._generate(inputs, read_sources(images), read_mask(mask), checked_samples(n), on_update)
+
+    def load_adapter(
+        self, name: str, adapter: AdapterSource, config: Mapping[str, object] | None = None
+    ) -> str:
+        """Make `lora=name` pick this adapter from now on, and return its digest.
+
+        `adapter` is a safetensors file's bytes, or the path of one or of a PEFT folder on this machine.
+        `config` takes the place of its `adapter_config.json`.
+        """
+        return self._load_adapter(checked_adapter_name(name), *read_adapter(adapter, config))
+
+    @abstractmethod
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have picked the adapter still finish with it."""
+
+    @abstractmethod
+    def list_adapters(self) -> dict[str, str]:
+        """Return each adapter's digest, by its name."""
+
+    @abstractmethod
+    def _load_adapter(self, name: str, file: bytes, config: bytes) -> str: ...
 
     @abstractmethod
     def _generate(

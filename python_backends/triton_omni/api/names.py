@@ -5,7 +5,7 @@ import re
 from triton_omni.api.errors import SetupError, quote
 
 DEFAULT_NAME = "bagel"
-PARTS = ("preprocess", "coordinator", "postprocess", "stream", "ar", "dit")
+PARTS = ("preprocess", "coordinator", "postprocess", "stream", "ar", "dit", "adapters")
 
 
 def checked_name(name: str) -> str:
@@ -14,6 +14,7 @@ def checked_name(name: str) -> str:
         rule = "up to 64 ASCII letters, digits and any of _.-, and start with a letter or a digit"
         raise SetupError(f"name is {quote(name)}: must be {rule}")
     prefix, _, ending = name.rpartition("_")
-    if prefix and ending in PARTS:
+    # Few servers have the model `adapters`, and `render` refuses a collision with it.
+    if prefix and ending in PARTS and ending != "adapters":
         raise SetupError(f"name is {quote(name)}, which is one of {prefix}'s models; leave out _{ending}")
     return name

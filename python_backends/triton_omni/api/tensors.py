@@ -23,3 +23,10 @@ def _spec(schema: dict[str, Any]) -> TensorSpec:
 _FIELDS = {name: _spec(schema) for name, schema in Request.model_json_schema()["properties"].items()}
 _FILES = {"images": TensorSpec("BYTES", -1), "mask": TensorSpec("BYTES")}
 INPUTS = {"text_input": _FIELDS["text_input"], **_FILES, **_FIELDS}
+
+
+def binary_tensor(name: str, value: bytes) -> tuple[str, int, bytes]:
+    """Return the datatype, length and raw bytes of an input of one of the other models."""
+    if name == "file":
+        return "UINT8", len(value), value
+    return "BYTES", 1, len(value).to_bytes(4, "little") + value

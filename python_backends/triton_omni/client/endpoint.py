@@ -29,6 +29,10 @@ _ADVICE = (
 )
 
 
+class NotLoaded(ConnectionError):
+    """The server does not have the model that was called."""
+
+
 @dataclass(frozen=True)
 class Endpoint:
     address: str

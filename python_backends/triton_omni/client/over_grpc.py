@@ -13,8 +13,8 @@ from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 from triton_omni.api.errors import parse_error
 from triton_omni.api.request import HEALTH
 from triton_omni.api.result import TRAJECTORY_OUTPUTS
-from triton_omni.api.tensors import INPUTS
-from triton_omni.client.endpoint import Endpoint, with_advice
+from triton_omni.api.tensors import INPUTS, binary_tensor
+from triton_omni.client.endpoint import Endpoint, NotLoaded, with_advice
 from triton_omni.client.responses import Outputs
 
 CHANNEL_OPTIONS = [
@@ -51,8 +51,16 @@ class GrpcTransport:
                 responses.cancel()
 
     def call(self, model: str, message: bytes, timeout_s: float) -> bytes:
+        return self.infer(model, {"message": message}, timeout_s)
+
+    def infer(self, model: str, inputs: dict[str, bytes], timeout_s: float) -> bytes:
+        """Return the `reply` of a model that answers once."""
         with self._stub(model) as stub:
-            request = infer_request(model, {"message": message}, [])
+            request = service_pb2.ModelInferRequest(model_name=model)
+            for name, value in inputs.items():
+                datatype, length, data = binary_tensor(name, value)
+                request.inputs.add(name=name, datatype=datatype, shape=[length])
+                request.raw_input_contents.append(data)
             response = stub.ModelInfer(request, timeout=timeout_s, metadata=self._metadata)
         if (reply := InferResult(response).as_numpy("reply")) is None:
             raise ConnectionError("it is not a triton-omni server")
@@ -77,7 +85,7 @@ class GrpcTransport:
                 raise ConnectionError("it has not answered in time") from None
             if "unknown model" in text:
                 causes = "it has another name, does not run that stage, or is stopping"
-                raise ConnectionError(f"{model} is not loaded: {causes}") from None
+                raise NotLoaded(f"{model} is not loaded: {causes}") from None
             raise ConnectionError(with_advice(_cause(text), self._endpoint, "grpc")) from None
 
 

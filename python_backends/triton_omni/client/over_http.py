@@ -1,17 +1,18 @@
-"""Triton's generate endpoints."""
+"""Triton's HTTP service."""
 
 import base64
 import http.client
 import json
 import ssl
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from triton_omni.api import images
-from triton_omni.api.errors import parse_error, quote
+from triton_omni.api.errors import StageFailed, parse_error, quote
 from triton_omni.api.request import HEALTH
-from triton_omni.client.endpoint import Endpoint, with_advice
+from triton_omni.api.tensors import binary_tensor
+from triton_omni.client.endpoint import Endpoint, NotLoaded, with_advice
 
 _CONNECT_TIMEOUT_S = 5
 _PAGE_BYTES = 1 << 16
@@ -55,14 +56,41 @@ class HttpTransport:
             if "reply" not in _as_object(response.read(_PAGE_BYTES)):
                 raise ConnectionError(_ANOTHER_SERVER)
 
+    def infer(self, model: str, inputs: dict[str, bytes], timeout_s: float) -> bytes:
+        """Return the `reply` of a model that answers once."""
+        tensors = {name: binary_tensor(name, value) for name, value in inputs.items()}
+        described = [
+            {"name": name, "datatype": kind, "shape": [length], "parameters": {"binary_data_size": len(data)}}
+            for name, (kind, length, data) in tensors.items()
+        ]
+        binary = [data for _, _, data in tensors.values()]
+        try:
+            with self._post(f"{model}/infer", {"inputs": described}, timeout_s, binary) as response:
+                body = response.read()
+        except StageFailed as error:
+            if "unknown model" in error.detail:
+                raise NotLoaded(f"{model} is not loaded") from None
+            raise
+        match _as_object(body):
+            case {"outputs": [{"name": "reply", "data": [str(reply)]}]}:
+                return reply.encode()
+        raise ConnectionError(_ANOTHER_SERVER)
+
     @contextmanager
-    def _post(self, route: str, body: object, timeout_s: float | None) -> Iterator[http.client.HTTPResponse]:
-        path = f"{self._endpoint.path}/v2/models/{route}"
+    def _post(
+        self, route: str, body: object, timeout_s: float | None, binary: Sequence[bytes] = ()
+    ) -> Iterator[http.client.HTTPResponse]:
+        """`binary` follows the JSON, as in Triton's extension for binary tensors."""
+        path, text = f"{self._endpoint.path}/v2/models/{route}", json.dumps(body).encode()
         headers = {**self._endpoint.headers, "content-type": "application/json"}
+        if binary:
+            headers["content-type"] = "application/octet-stream"
+            headers["inference-header-content-length"] = str(len(text))
+            headers["content-length"] = str(len(text) + sum(map(len, binary)))
         with self._connection(timeout_s) as connection:
             # A proxy that refuses a large body hangs up before its end, and has said why.
             with suppress(ConnectionError, ssl.SSLEOFError):
-                connection.request("POST", path, json.dumps(body).encode(), headers)
+                connection.request("POST", path, [text, *binary] if binary else text, headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise _failure(response)

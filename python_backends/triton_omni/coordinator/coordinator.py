@@ -17,11 +17,12 @@ from typing import get_args
 
 from msgspec.structs import astuple
 
-from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, RequestError, StageFailed, blame
+from triton_omni.api.errors import ERRORS, Cancelled, Overloaded, Reason, RequestError, StageFailed, blame
 from triton_omni.api.request import Modality, modality_label
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.grammar import Grammars
 from triton_omni.bagel.files.tokenizer import Tokenizer
+from triton_omni.coordinator.adapters import AdapterRegistry
 from triton_omni.coordinator.admission import Admission
 from triton_omni.coordinator.generation import Generation, Stages
 from triton_omni.coordinator.image_decoder import ImageDecoder
@@ -36,12 +37,13 @@ from triton_omni.coordinator.shared_cache import CacheHandle, SharedCache
 from triton_omni.coordinator.span_keys import span_keys
 from triton_omni.coordinator.span_tree import SpanTree
 from triton_omni.jobs import intake
-from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, RequestJob, Sample
+from triton_omni.jobs.messages import Answer, Emit, Failed, Failure, RequestJob, Sample, Upload
 from triton_omni.kv.outbox import Outbox, discard
 from triton_omni.kv.store import ABANDONED
 from triton_omni.runtime.metrics import Metric, Metrics, count_failure
 from triton_omni.runtime.threads import in_thread, spawn
 from triton_omni.settings import Settings
+from triton_omni.settings.planned import PlannedSettings
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class Coordinator:
         metrics: Metrics,
         folder: Path,
     ) -> None:
-        """The outbox is in `folder`."""
+        """`folder` holds the outbox, and the uploaded adapters unless the launcher has a folder for them."""
         self._config, self._stages = checkpoint.config, stages
         self._settings, self._metrics = settings, metrics
         context = self._config.transformer.context
@@ -66,7 +68,6 @@ class Coordinator:
             Tokenizer(checkpoint),
             longest_branch=min(context, pool),
             longest_branch_reason="kv_cache_tokens" if pool < context else "the model's context length",
-            adapters={name: adapter.digest for name, adapter in checkpoint.adapters.items()},
         )
         token_bytes = self._config.transformer.kv_bytes(1, settings.value_bytes)
         self._leases = Leases(self._planner, token_bytes, store_bytes)
@@ -81,6 +82,13 @@ class Coordinator:
             self._planner, self._leases, self.decoder, Grammars(self._planner.tokenizer)
         )
         self._outbox = Outbox(folder)
+        self.adapters = AdapterRegistry(
+            {name: adapter.digest for name, adapter in checkpoint.adapters.items()},
+            Path(PlannedSettings.of(settings).uploads_folder or folder),
+            settings.max_adapter_bytes,
+            stages.store,
+            self._cache.drop_adapter,
+        )
         self._admission_changed([])
         # An alert cannot see the first increase of a counter that did not exist before.
         for modality, outcome in itertools.product(get_args(Modality), ("success", *ERRORS)):
@@ -97,16 +105,19 @@ class Coordinator:
         return self._admission.refusal
 
     def submit(self, job: RequestJob, emit: Emit) -> None:
-        modality = modality_label(job.payload.inputs.get("modality"))
+        modality, samples = modality_label(job.payload.inputs.get("modality")), list[RequestContext]()
         try:
             checked = intake.check(job.payload.inputs, job.payload.parts, self._settings)
             intake.check_samples(job.payload.call.samples, checked.request, self._settings)
-            self._planner.lora(checked.request)  # a wrong name is no reason to wait, or to try again
             timeout_ms = checked.request.timeout_ms or self._settings.timeout_ms
             samples = [
                 RequestContext(job, emit, timeout_ms, self._stages.store, sample)
                 for sample in range(job.payload.call.samples)
             ]
+            # This comes before admission, as a wrong name is no reason to try again.
+            adapter = self.adapters.hold(checked.request, [context.id for context in samples])
+            for context in samples:
+                context.adapter = adapter
             with self._lock:
                 self._admission.admit([context.id for context in samples], checked.request.draws)
                 self._contexts.update({context.id: context for context in samples})
@@ -118,6 +129,7 @@ class Coordinator:
                     raise _no_thread(error) from None
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         except RequestError as error:
+            self._release_adapter(samples)
             count_failure(self._metrics, job.request_id, modality, error)
             emit(Failed.of(job.id, error))
 
@@ -143,6 +155,7 @@ class Coordinator:
         for thread in self._threads:
             thread.join()
         self._cache.close()
+        self.adapters.close()
         self._outbox.close()
         self.decoder.close()
 
@@ -201,7 +214,13 @@ class Coordinator:
             leaving = [context for context in samples if self._contexts.pop(context.id, None)]
             granted = [name for context in leaving for name in self._admission.leave(context.id)]
             self._admission_changed([name for name in granted if name in self._contexts])
+        self._release_adapter(leaving)
         return leaving
+
+    def _release_adapter(self, samples: list[RequestContext]) -> None:
+        for context in samples:
+            if context.adapter:
+                self.adapters.release(context.id, context.adapter)
 
     def _count_success(self, context: RequestContext, modality: str, sample: Sample) -> None:
         timings_ms = sample.info["timings_ms"]
@@ -224,15 +243,21 @@ class Coordinator:
         progress = cache(partial(PartProgress, context, partial(self._note_step, context.id)))
         # The sample's own keys are released first, as the cache may then fill the room that they took.
         with self._cache.acquire(context, self._leases.bytes_for(plan), keys) as handle, closing(context):
-            run = partial(self._run, context, plan, prepared, handle, progress)
-            try:
-                return run()
-            except StageFailed as error:
-                context.check()  # an abandoned copy fails as if the store had
-                if not handle.withdraw_after(error):
-                    raise
-            context.close()  # stops the first run's jobs and frees its keys
-            return run()
+            may_publish_again = True
+            while True:  # the cache and the adapter can each cause one more run
+                upload = None
+                try:
+                    if plan.drawing and plan.lora:
+                        upload = self.adapters.publish(plan.request.lora, context.adapter)
+                    return self._run(context, plan, prepared, handle, progress, upload)
+                except StageFailed as error:
+                    context.check()  # an abandoned copy fails as if the store had
+                    if upload and error.reason is Reason.ADAPTER_LOST and may_publish_again:
+                        self.adapters.withdraw(context.adapter, upload.blob)
+                        may_publish_again = False
+                    elif not handle.withdraw_after(error):
+                        raise
+                context.close()  # stops that run's jobs and frees its keys
 
     def _run(
         self,
@@ -241,6 +266,7 @@ class Coordinator:
         prepared: Prepared,
         handle: CacheHandle,
         progress: Callable[[int], PartProgress],
+        upload: Upload | None,
     ) -> Sample:
         queue = partial(self._queue_picture, context, plan.request.priority)
         generation = Generation(
@@ -253,6 +279,7 @@ class Coordinator:
             handle,
             progress,
             queue,
+            upload,
         )
         parts = generation.run()
         with self._lock:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -36,6 +37,7 @@ from triton_omni.jobs.messages import (
     Stepped,
     TextJob,
     Tokens,
+    Upload,
     Worker,
 )
 from triton_omni.jobs.ticket import Blob, Prefix, Ticket, slot_count
@@ -76,11 +78,13 @@ class Generation:
         cache: CacheHandle,
         progress: Callable[[int], PartProgress],
         queue_picture: Callable[[Drawing | None], None],
+        upload: Upload | None,
     ) -> None:
         self._plan, self._request, self._sources, self._canvas = plan, plan.request, sources, canvas
         self._planner, self._markers = planner, planner.tokenizer.markers
         self._stages, self._context, self._cache, self._progress = stages, context, cache, progress
         self._queue_picture = queue_picture
+        self._lora = replace(plan.lora, upload=upload) if plan.lora else None
         self.tree = SpanTree(plan.branches)
         for span, ticket in cache.hits.items():
             self.tree.publish(span, ticket)
@@ -179,9 +183,10 @@ class Generation:
 
     def _start_span(self, number: int) -> None:
         span, prefix, context = self.tree.spans[number], self.tree.prefix_of(number), self._context
+        lora = self._lora if isinstance(span, ImageSpan) and span.lora else None
 
         def publish(event: Event) -> None:
-            self.tree.publish(number, self._cache.offer(number, _ticket(event)))
+            self.tree.publish(number, self._cache.offer(number, _ticket(event), lora.digest if lora else ""))
 
         if isinstance(span, ImageSpan):
             with context.timing("read"):
@@ -195,7 +200,7 @@ class Generation:
                 pixels=self._stages.store.put(context.open_key(), pixels),
                 size=span.size,
                 noise=span.noise,
-                lora=span.lora,
+                lora=lora,
                 publish_key=context.open_key(),
             )
             context.start("dit", self._stages.dit, image_job, publish)
@@ -312,7 +317,7 @@ class Generation:
             previews=request.previews,
             priority=request.priority,
             group=context.group,
-            lora=self._plan.lora,
+            lora=self._lora,
             inpainting=inpainting,
             sde=self._plan.sde,
         )

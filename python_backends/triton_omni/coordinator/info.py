@@ -79,7 +79,7 @@ def describe(
             for each in generation.rounds
         ]
     if plan.drawing and (name := request.lora):
-        info["lora"] = {"name": name, "digest": planner.adapters[name], "scale": request.lora_scale}
+        info["lora"] = {"name": name, "digest": context.adapter, "scale": request.lora_scale}
     return info
 
 

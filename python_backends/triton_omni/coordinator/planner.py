@@ -2,9 +2,8 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from dataclasses import field as dataclass_field
 
 from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.images import Size
@@ -32,7 +31,6 @@ class Planner:
     tokenizer: Tokenizer
     longest_branch: int
     longest_branch_reason: str
-    adapters: Mapping[str, str] = dataclass_field(default_factory=dict)  # their digests, by name
 
     @property
     def limit(self) -> str:
@@ -44,17 +42,19 @@ class Planner:
         context: Sequence[str | Size],
         first_source: int = 0,
         masked: Size | None = None,
+        adapter: str = "",
     ) -> RequestPlan:
         """`context` is what comes before the prompt: texts, and the sizes of upright source images.
 
         The sources are numbered from `first_source`. `masked` is the size of the one that has a mask.
+        `adapter` is the digest that the request's `lora` stood for when it arrived.
         """
         sources = [item for item in context if isinstance(item, Size)]
         seed = secrets.randbits(32) if request.seed is None else request.seed
         size = self._output_size(request, sources, masked)
         guidance = _guidance(request, editing=request.interleaves or (request.draws and bool(sources)))
         request = _with_defaults(request, seed, size, guidance)
-        lora = self.lora(request)
+        lora = Lora(adapter, request.lora_scale) if adapter and request.lora_scale else None
 
         system = [self._text("think", THINK_PROMPTS[request.modality])] if request.think else []
         earlier = self._context_spans(request, context, first_source, lora)
@@ -103,16 +103,6 @@ class Planner:
         work = drawn.work._replace(context=drawn.work.context + sum(span.tokens for span in reads))
         drawing = replace(drawn, part=drawn.part + 2, noise=noise, work=work)
         return Round((Thought(drawn.part + 1), drawing), reads)
-
-    def lora(self, request: Request) -> Lora | None:
-        if not request.lora:
-            if request.lora_scale != 1:
-                raise InvalidArgument(f"lora_scale is {request.lora_scale}: it needs lora, an adapter's name")
-            return None
-        if request.lora not in self.adapters:
-            known = ", ".join(self.adapters) or "no adapters; start it with --lora NAME=PATH"
-            raise InvalidArgument(f"lora is {quote(request.lora)}: this server has {known}")
-        return Lora(self.adapters[request.lora], request.lora_scale) if request.lora_scale else None
 
     def _guided_branches(
         self,

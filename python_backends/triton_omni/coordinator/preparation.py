@@ -58,7 +58,8 @@ class Preparer:
 
         def plan(request: Request, dropped: int) -> RequestPlan:
             earlier = _texts_and_sizes(drop_oldest(parts, dropped), sizes[dropped:])
-            planned = self.planner.plan(request, earlier, dropped, sizes[edited] if mask else None)
+            masked = sizes[edited] if mask else None
+            planned = self.planner.plan(request, earlier, dropped, masked, context.adapter)
             return replace(planned, grammar=grammar)
 
         # An answer in text may be about any of the pictures, so it is refused instead.

@@ -65,6 +65,7 @@ class RequestContext:
         self.queued_part = 0  # that `position` is about
         self.seconds: dict[str, float] = defaultdict(float)  # by phase; "dit" is all time on that device
         self.kernels: dict[str, str] = {}  # by stage
+        self.adapter = ""  # the digest of the one that it holds
         self.leased = False
         self.interrupted = threading.Event()
         self._emit, self._store = emit, store

@@ -59,6 +59,10 @@ class SharedCache:
             with self.changing() as cache:
                 cache.leave(context.id)
 
+    def drop_adapter(self, digest: str) -> None:
+        with self.changing() as cache:
+            cache.drop_adapter(digest)
+
     def close(self) -> None:
         with self.changing() as cache:
             cache.evict_idle()
@@ -78,13 +82,14 @@ class CacheHandle:
         self.hits = hits
         self._borrowed = bool(hits)
 
-    def offer(self, span: int, ticket: Ticket) -> Ticket:
+    def offer(self, span: int, ticket: Ticket, adapter: str) -> Ticket:
         """Return the ticket to go on with, for a span that has just been computed."""
         if self._shared is None or span not in self._keys:
             return ticket
         key, parent = self._keys[span], self._parents[span]
         with self._shared.changing() as cache:
-            kept = cache.offer(self._context.id, key, None if parent is None else self._keys[parent], ticket)
+            parent_key = None if parent is None else self._keys[parent]
+            kept = cache.offer(self._context.id, key, parent_key, ticket, adapter)
             if kept is None:
                 return ticket
             self._context.hand_over(ticket.blob.key)

@@ -17,6 +17,7 @@ class _Entry:
     key: bytes
     ticket: Ticket
     parent: "_Entry | None"  # the very span that it was computed after
+    adapter: str  # the digest of the one that computed it, if any did
     children: dict[bytes, "_Entry"] = field(default_factory=dict)
     pins: int = 0
 
@@ -59,7 +60,9 @@ class SpanCache:
             self._evict_oldest()
         return {key: entry.ticket for key, entry in holder.pinned.items()}
 
-    def offer(self, name: str, key: bytes, parent_key: bytes | None, ticket: Ticket) -> Ticket | None:
+    def offer(
+        self, name: str, key: bytes, parent_key: bytes | None, ticket: Ticket, adapter: str = ""
+    ) -> Ticket | None:
         """Take over a span that has just been computed, and return the ticket to go on with.
 
         That is another request's if it finished the same span first: two computations may differ, and
@@ -73,7 +76,7 @@ class SpanCache:
         if entry := self._entries.get(key):
             self._freed.append(ticket.blob.key)
         elif self._make_room(ticket.blob.size):
-            entry = self._entries[key] = _Entry(key, ticket, parent)
+            entry = self._entries[key] = _Entry(key, ticket, parent, adapter)
             self.held_bytes += ticket.blob.size
             if parent:
                 parent.children[key] = entry
@@ -89,6 +92,12 @@ class SpanCache:
             if self._entries.get(entry.key) is entry:
                 self._drop(entry)
         self._unpin_all(holder)
+
+    def drop_adapter(self, digest: str) -> None:
+        """Forget the spans that an adapter computed, and their descendants."""
+        for entry in [entry for entry in self._entries.values() if entry.adapter == digest]:
+            if entry.key in self._entries:
+                self._drop(entry)
 
     def leave(self, name: str) -> None:
         holder = self._holders.pop(name)

@@ -5,6 +5,7 @@ from itertools import chain, pairwise
 
 from torch import Tensor
 
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.device.copies import upload
 from triton_omni.dit.guidance import branches_at, combine, draw_noise, schedule
@@ -25,10 +26,11 @@ class Denoiser:
         contexts: Mapping[str, BranchKv],
         make_pass: MakePass = SpanPass,
         source: MaskedSource | None = None,
+        lora: ScaledAdapter | None = None,
     ) -> None:
         device, config = model.markers.device, model.config
         self._model, self._guidance, self._contexts = model, job.guidance, contexts
-        self._lora = job.lora
+        self._lora = lora
         self.steps, self._step_cache = job.time_points - 1, job.step_cache
         noise = upload(draw_noise(job.noise).view(1, -1, config.latent_size), device)
         times = schedule(job.time_points, job.timestep_shift)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import Expert
 from triton_omni.device.graphs import Capture, Computation, CudaCapture, NotCaptured
 from triton_omni.device.streams import ONE_STREAM, SecondStream, stream_for
 from triton_omni.dit.span_pass import BranchKv, SpanPass, make_branch_kvs
-from triton_omni.jobs.messages import Lora
 
 _log = logging.getLogger(__name__)
 
@@ -55,12 +55,14 @@ class PassGraphs:
         The largest pass comes first, so that all later graphs find their memory in the pool.
         """
         self._try(model, -(-self._most_tokens // _BRANCHES), [0] * _BRANCHES, None)
-        for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
+        for lora in None, *map(ScaledAdapter, model.image_expert.adapters.values()):
             self._try(model, _FEW_PATCHES, [_LONG_PREFIX, 0], lora)
         if self._capture:
             _log.info("denoising steps of up to %d patches in all are CUDA graphs", self._most_tokens)
 
-    def _try(self, model: ImageModel, patches: int, prefixes: Sequence[int], lora: Lora | None) -> None:
+    def _try(
+        self, model: ImageModel, patches: int, prefixes: Sequence[int], lora: ScaledAdapter | None
+    ) -> None:
         if not self._capture:
             return
         shape, generator = (2, 1, patches, model.markers.shape[1]), torch.Generator().manual_seed(0)
@@ -105,14 +107,14 @@ class _GraphedPass(SpanPass):
     ) -> None:
         super().__init__(model, contexts)
         self._capture = capture
-        self._first: tuple[Expert, Tensor, Lora | None] | None = None  # the graph reads this tensor
+        self._first: tuple[Expert, Tensor, ScaledAdapter | None] | None = None  # the graph reads this tensor
         self._replay: Computation | None = None
 
     @property
     def is_captured(self) -> bool:
         return self._replay is not None
 
-    def run(self, expert: Expert, patches: Tensor, lora: Lora | None = None) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor, lora: ScaledAdapter | None = None) -> Tensor | None:
         if self._first is None:
             self._first = expert, patches.clone(), lora
             return self._velocities(ONE_STREAM)

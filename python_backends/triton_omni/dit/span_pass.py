@@ -1,22 +1,21 @@
 """An image span's pass through the transformer, after one or several contexts at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from triton_omni.api.errors import StageFailed, quote
 from triton_omni.bagel.layers.cache import CachedAttention, PagedRows, PageTable
 from triton_omni.bagel.layers.kernels import PLAIN, Kernels, RotaryEmbedding
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import Expert, TokenGroup, run_layers
 from triton_omni.bagel.spec.config import BLOCK_TOKENS, blocks_for
 from triton_omni.device.copies import upload
 from triton_omni.device.streams import ONE_STREAM, SecondStream
-from triton_omni.jobs.messages import Lora
 
 _ROUND_SLOTS = 1024  # a cache's size sets its strides, and cuDNN compiles again for each new stride
 
@@ -79,11 +78,6 @@ def _marker_attention(contexts: Sequence[BranchKv], kernels: Kernels) -> PagedRo
     return PagedRows(cache.unbind(), written, PageTable(blocks, lengths), kernels.paged_attention)
 
 
-def require_adapter(expert: Expert, lora: Lora | None) -> None:
-    if lora and lora.digest not in expert.adapters:
-        raise StageFailed(f"it has no adapter {quote(lora.digest)}; did the file change at start?")
-
-
 class SpanPass:
     """Runs one image span through the transformer in several contexts. It can run any number of times."""
 
@@ -104,7 +98,7 @@ class SpanPass:
     def _patch_attention(self, kernels: Kernels) -> PatchAttention:
         return PatchAttention(self.contexts, kernels)
 
-    def run(self, expert: Expert, patches: Tensor, lora: Lora | None = None) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor, lora: ScaledAdapter | None = None) -> Tensor | None:
         """Run `[1, patches, width]` through `expert`, between the markers, and fill each `span_kv`.
 
         Return the patches' velocities, `[contexts, patches, latent size]`, unless the pass is `kv_only`.
@@ -112,13 +106,12 @@ class SpanPass:
         return self._run(expert, patches, lora, ONE_STREAM)
 
     def _run(
-        self, expert: Expert, patches: Tensor, lora: Lora | None, for_markers: SecondStream
+        self, expert: Expert, patches: Tensor, lora: ScaledAdapter | None, for_markers: SecondStream
     ) -> Tensor | None:
         alike = patches.expand(len(self.contexts), -1, -1)
-        group = TokenGroup(expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=self._kv_only)
-        if lora:
-            require_adapter(expert, lora)
-            group = replace(group, adapter=expert.adapters[lora.digest], adapter_scale=lora.scale)
+        group = TokenGroup(
+            expert, alike.flatten(0, 1), self._rotation, self._middle, kv_only=self._kv_only, lora=lora
+        )
         hidden = run_layers([self._markers, group], for_markers)[1]
         return None if hidden is None else self._model.llm2vae(hidden.view(alike.shape))
 

@@ -15,9 +15,11 @@ import torch
 
 from triton_omni.api.errors import Cancelled, RequestError, SetupError, StageFailed, blame
 from triton_omni.bagel.layers.kernels import on_device
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.device.copies import DeviceEvent, report_if_broken
 from triton_omni.device.streams import StageStream
+from triton_omni.dit.adapters import AdapterCache
 from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.scheduler import DitScheduler, Fail, Phase, Start
@@ -25,7 +27,7 @@ from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
 from triton_omni.dit.stopwatch import Stopwatch
 from triton_omni.dit.vae_memory import forbid_other_convolutions
 from triton_omni.dit.work import DenoiseWork, ImageSpanWork, Turn
-from triton_omni.jobs.messages import DenoiseJob, Emit, Failed, Finished, ImageSpanJob, Lora
+from triton_omni.jobs.messages import DenoiseJob, Emit, Failed, Finished, ImageSpanJob
 from triton_omni.jobs.ticket import slot_count
 from triton_omni.kv.store import ABANDONED
 from triton_omni.kv.tensors import SpanStore
@@ -62,6 +64,7 @@ class DitStage:
         self,
         model: ImageModel,
         spans: SpanStore,
+        adapters: AdapterCache,
         metrics: Metrics,
         group: RankGroup | None = None,
         held_tokens: int | None = None,
@@ -69,13 +72,13 @@ class DitStage:
     ) -> None:
         """With a `group`, which has started, every pass is split over its ranks. The stage closes it."""
         self._model, self._metrics, self._device = model, metrics, model.markers.device
-        self._spans = spans
+        self._spans, self._adapters = spans, adapters
         self._stream = StageStream(self._device, captures=graphs is not None)
         if self._device.type == "cuda":
             forbid_other_convolutions()
         with torch.no_grad(), on_device(self._device):  # a stage that cannot compute must not be ready
             trial = SpanPass(model, make_branch_kvs(model, [([], 0)], 2))
-            for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
+            for lora in None, *map(ScaledAdapter, model.image_expert.adapters.values()):
                 trial.run(model.image_expert, model.markers[None], lora)
         (warm := DeviceEvent(self._device)).wait()
         self._last_lap = _Lap(False, warm, warm)
@@ -96,10 +99,10 @@ class DitStage:
 
     def submit(self, job: ImageSpanJob | DenoiseJob, emit: Emit) -> None:
         watch = Stopwatch(self._device)
-        if isinstance(job, ImageSpanJob):
-            load = ImageSpanWork(job, self._model, self._spans, watch, self._make_pass).load
-        else:
-            load = DenoiseWork(job, self._model, self._spans, watch, self._make_pass).load
+        means = self._model, self._spans, self._adapters, watch, self._make_pass
+        load = (
+            ImageSpanWork(job, *means) if isinstance(job, ImageSpanJob) else DenoiseWork(job, *means)
+        ).load
         self._inbox.put(_Task(job, emit, load, watch, time.monotonic()))
 
     def abort(self, job_id: str) -> None:

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from triton_omni.api.errors import StageFailed
 from triton_omni.api.images import Size
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.patches import patchify, unpatchify
 from triton_omni.bagel.spec.config import LATENT_PATCH
 from triton_omni.bagel.spec.geometry import latent_cells
 from triton_omni.device.copies import DeviceEvent, Download, side_stream, upload
+from triton_omni.dit.adapters import AdapterCache
 from triton_omni.dit.denoiser import Denoiser
 from triton_omni.dit.guidance import draw_noise
 from triton_omni.dit.span_pass import MakePass, make_branch_kvs
@@ -41,6 +43,7 @@ class _Work(Generic[_Job]):
     job: _Job
     model: ImageModel
     spans: SpanStore
+    adapters: AdapterCache
     watch: Stopwatch
     make_pass: MakePass
 
@@ -57,9 +60,10 @@ class ImageSpanWork(_Work[ImageSpanJob]):
         with self.watch.timing_host("transfer"):
             prefix = self.spans.load(self.job.prefix, self.model.markers.device)
             rgb = torch.from_numpy(self.spans.blobs.get(self.job.pixels))
-        return self._turns(prefix, rgb)
+            lora = self.adapters.get(self.job.lora)
+        return self._turns(prefix, rgb, lora)
 
-    def _turns(self, prefix: Sequence[Tensor], rgb: Tensor) -> Iterator[Turn]:
+    def _turns(self, prefix: Sequence[Tensor], rgb: Tensor, lora: ScaledAdapter | None) -> Iterator[Turn]:
         job, model, watch = self.job, self.model, self.watch
         size, device = Size(*job.size), model.markers.device
         stride = model.config.vit.patch if job.noise is None else model.config.latent_stride
@@ -77,7 +81,7 @@ class ImageSpanWork(_Work[ImageSpanJob]):
             else:
                 clean = torch.zeros(1, device=device)
                 expert, patches = model.image_expert, model.embed_latent(latent, clean, size.height // stride)
-            self.make_pass(model, [context], kv_only=True).run(expert, patches, job.lora)
+            self.make_pass(model, [context], kv_only=True).run(expert, patches, lora)
         with watch.timing("transfer"):
             kv = context.span_kv.clone(memory_format=torch.contiguous_format)  # a view would keep the prefix
         computed = DeviceEvent(device)
@@ -100,7 +104,8 @@ class DenoiseWork(_Work[DenoiseJob]):
             loaded = {path: self.spans.load(path, device, spans) for path in distinct}
             blobs = msgspec.structs.astuple(self.job.inpainting) if self.job.inpainting else ()
             inpainting = [torch.from_numpy(self.spans.blobs.get(blob)) for blob in blobs]
-        return self._turns(self._updates(loaded, inpainting))
+            lora = self.adapters.get(self.job.lora)
+        return self._turns(self._updates(loaded, inpainting, lora))
 
     def _turns(self, updates: Generator[Turn, None, Stepper]) -> Iterator[Turn]:
         job, model, watch = self.job, self.model, self.watch
@@ -128,7 +133,7 @@ class DenoiseWork(_Work[DenoiseJob]):
         yield save
 
     def _updates(
-        self, loaded: dict[Prefix, list[Tensor]], inpainting: list[Tensor]
+        self, loaded: dict[Prefix, list[Tensor]], inpainting: list[Tensor], lora: ScaledAdapter | None
     ) -> Generator[Turn, None, Stepper]:
         """Branches with the same tickets get the same context."""
         job, model, watch = self.job, self.model, self.watch
@@ -140,7 +145,7 @@ class DenoiseWork(_Work[DenoiseJob]):
         del loaded
         with watch.timing("denoise"):
             branches = {name: contexts[path] for name, path in job.branches.items()}
-            denoiser = Denoiser(job, model, branches, self.make_pass, source)
+            denoiser = Denoiser(job, model, branches, self.make_pass, source, lora)
         preview_after = [denoiser.steps * k // (job.previews + 1) for k in range(1, job.previews + 1)]
         # A forecast step costs next to nothing, so it waits for no turn of its own.
         for steps in denoiser.turns():

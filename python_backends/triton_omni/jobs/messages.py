@@ -69,11 +69,28 @@ class Noise(Struct, frozen=True):
     count: int
 
 
+class CheckedUpload(Struct, frozen=True):
+    """An uploaded adapter that fits the model, in a file of this host's run folder."""
+
+    path: bytes
+    digest: str
+    size: int  # the file's, or that in the model's dtype if it is larger
+
+
+class Upload(Struct, frozen=True):
+    """Where a stage finds an uploaded adapter that it does not have yet."""
+
+    name: str
+    blob: Blob
+    size: int  # as in `CheckedUpload`
+
+
 class Lora(Struct, frozen=True):
     """The adapter that the image expert computes with."""
 
     digest: str
     scale: float
+    upload: Upload | None = None
 
 
 class ImageSpanJob(StageJob, frozen=True, kw_only=True):

@@ -19,7 +19,7 @@ def open_store(settings: Settings, folder: Path, metrics: Metrics, budget: int |
     near = SharedMemoryStore(folder)
     if "mooncake" not in settings.kv_store:
         return near
-    store: Store = MooncakeStore(settings, folder, budget)
+    store: Store = MooncakeStore(settings, folder, budget and budget + (settings.max_adapter_bytes or 0))
     if "shm" in settings.kv_store:
         store = RacingStore(near, store, metrics, spans_hosts=settings.spans_hosts)
     return store if budget else WithPrivateKeys(store, folder)

@@ -10,11 +10,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from triton_omni.api.adapters import checked_adapter_name
 from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.api.interface import Bagel, OnUpdate
 from triton_omni.api.result import Result, to_update
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.bagel.files.uploads import checked_upload
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.jobs import intake
@@ -68,7 +70,7 @@ class Pipeline(Bagel):
             stages = Stages(ar, dit, store)
             coordinator = Coordinator(checkpoint, stages, self._settings, store_bytes, metrics, folder.path)
             cleanup.callback(coordinator.close)
-            self._folder = folder.path
+            self._checkpoint, self._folder = checkpoint, folder.path
             self._coordinator: Coordinator | None = coordinator
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
 
@@ -83,8 +85,7 @@ class Pipeline(Bagel):
         samples: int,
         on_update: OnUpdate | None,
     ) -> list[Result]:
-        if (coordinator := self._coordinator) is None:
-            raise StageFailed("coordinator: it has been closed")
+        coordinator = self._open_coordinator()
         payload = replace(
             intake.make_payload(inputs, files, self._settings, mask=mask), call=CallInfo(samples)
         )
@@ -105,6 +106,23 @@ class Pipeline(Bagel):
         finally:
             coordinator.abort(job_id)
         return [results[each] for each in range(samples)]
+
+    def _load_adapter(self, name: str, file: bytes, config: bytes) -> str:
+        registry = self._open_coordinator().adapters
+        with checked_upload(file, config, self._checkpoint, self._settings, self._folder) as upload:
+            registry.change(name, upload)
+            return upload.digest
+
+    def unload_adapter(self, name: str) -> None:
+        self._open_coordinator().adapters.change(checked_adapter_name(name), None)
+
+    def list_adapters(self) -> dict[str, str]:
+        return self._open_coordinator().adapters.digests()
+
+    def _open_coordinator(self) -> Coordinator:
+        if (coordinator := self._coordinator) is None:
+            raise StageFailed("coordinator: it has been closed")
+        return coordinator
 
     def close(self) -> None:
         """Free the model and empty the store. That also happens when the pipeline is dropped."""

@@ -19,6 +19,7 @@ from triton_omni.bagel.loading.loader import check_weights, choose_device, load
 from triton_omni.bagel.loading.lora import attach_adapters
 from triton_omni.bagel.model.models import ImageModel, TextModel
 from triton_omni.bagel.model.transformer import Expert
+from triton_omni.dit.adapters import AdapterCache
 from triton_omni.dit.parallel.group import RankGroup
 from triton_omni.dit.pass_graphs import PassGraphs
 from triton_omni.dit.stage import DitStage
@@ -75,10 +76,11 @@ class StageFactory:
         tensorrt_plans = find_tensorrt_plans(checkpoint, settings, device)
         with ExitStack() as unless_started:
             if others:
-                follower = partial(_load_follower, checkpoint, _digests(checkpoint), settings)
+                follower = partial(_load_follower, checkpoint, checkpoint.fingerprint, settings)
                 self.ranks = RankGroup([device, *others], follower, folder or Path(tempfile.gettempdir()))
                 unless_started.callback(self.ranks.close)
             self.image_model = model = _load_image_model(checkpoint, settings, device, shared)
+            attach_adapters(model, checkpoint, settings)
             use_tensorrt_plans(model, tensorrt_plans, checkpoint.fingerprint, settings.dtype)
             if self.ranks:
                 self.ranks.start(partial(check_split, model, settings))
@@ -86,7 +88,8 @@ class StageFactory:
             tokens = graph_tokens(settings, device.type)
             # TensorRT-LLM may synchronise the whole device at any time, which would break a capture.
             graphs = PassGraphs.on(device, tokens) if tokens and not self._has_trtllm else None
-            stage = DitStage(model, spans, self._metrics, self.ranks, settings.held_tokens, graphs)
+            adapters = AdapterCache(model, self._store, settings)
+            stage = DitStage(model, spans, adapters, self._metrics, self.ranks, settings.held_tokens, graphs)
             unless_started.pop_all()
         return stage
 
@@ -111,27 +114,24 @@ def _load_image_model(
     configure_allocator(settings, "dit", device)
     dtype = getattr(torch, settings.dtype)
     kernels = shared.kernels if shared else _kernels(checkpoint, settings, device)
-    model = load(
+    return load(
         ImageModel, checkpoint, device, dtype, settings.quantize, shared, kernels, bool(settings.offload)
     )
-    attach_adapters(model, checkpoint, settings)
-    return model
 
 
 def _load_follower(
-    checkpoint: Checkpoint, digests: list[str], settings: PlannedSettings, device: torch.device
+    checkpoint: Checkpoint, fingerprint: str, settings: PlannedSettings, device: torch.device
 ) -> ImageModel:
-    """Load the model in a follower's process, which may start long after the leader has loaded."""
-    if _digests(checkpoint) != digests:
-        changed = f"{checkpoint.folder} or an adapter has changed since rank 0 read it"
+    """Load the model in a follower's process, which may start long after the leader has loaded.
+
+    A follower gets every adapter from the leader.
+    """
+    if checkpoint.fingerprint != fingerprint:
+        changed = f"{checkpoint.folder} or a merged adapter has changed since rank 0 read it"
         raise SetupError(f"{changed}; restart the server")
     model = _load_image_model(checkpoint, settings, device)
     del model.vit, model.vae
     return model
-
-
-def _digests(checkpoint: Checkpoint) -> list[str]:
-    return [checkpoint.fingerprint, *(adapter.digest for adapter in checkpoint.adapters.values())]
 
 
 def _kernels(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Kernels:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from triton_omni.api.errors import InvalidArgument, quote
-from triton_omni.jobs.messages import Event, Failure, Job, Message
+from triton_omni.jobs.messages import CheckedUpload, Event, Failure, Job, Message
 from triton_omni.jobs.ticket import Blob
 from triton_omni.runtime.metrics import Count
 
@@ -88,8 +88,17 @@ class Compare(Message, frozen=True):
     ar_engine: str
 
 
+class ChangeAdapter(Message, frozen=True):
+    """Make `name` stand for `upload`, or unload it. The reply is every adapter's digest, by name."""
+
+    secret: str
+    name: str = ""  # without a name, nothing changes
+    upload: CheckedUpload | None = None
+
+
 WorkerCall = Submit | Abort | Poll
 Inquiry = Hello | Read | ShowFindings | Compare
+Call = WorkerCall | Inquiry | ChangeAdapter
 
 
 def encode(message: Message) -> bytes:

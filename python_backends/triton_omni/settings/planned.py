@@ -1,4 +1,4 @@
-"""The settings, together with the budgets that the memory plan has computed."""
+"""The settings, together with what the memory plan and the launcher add to them."""
 
 import re
 from typing import Annotated
@@ -18,12 +18,14 @@ _Caps = Annotated[tuple[str, ...], AfterValidator(_checked_caps), LIST]
 
 
 class PlannedSettings(Settings):
-    """The budgets have no flags, but reach the stages as `config.pbtxt` parameters like any setting."""
+    """These have no flags, but reach the stages as `config.pbtxt` parameters like any setting."""
 
     resident_tokens: NonNegativeInt | None = None
     held_tokens: NonNegativeInt | None = None
     graph_tokens: NonNegativeInt | None = None  # only a plan knows whether there is memory for CUDA graphs
     memory_caps: _Caps = ()  # STAGE@DEVICE=BYTES for each process on a shared GPU
+    uploads_folder: str | None = None  # the launcher's, which outlasts a restart
+    model_ids: Annotated[tuple[str, ...], LIST] = ()  # of the OpenAI routes, which no upload may be named
     fallback: InstanceOf[Settings] | None = Field(None, exclude=True)  # if `auto`'s engine does not start
 
     @classmethod

@@ -243,8 +243,7 @@ def test_a_stage_that_lacks_the_adapter_is_named_once(make_rig, trained):
 
 def test_the_count_of_bytes_is_what_the_device_holds(make_rig, trained):
     rig = make_rig(lora=flags(trained), dtype="bfloat16")
-    updates = [each for adapter in rig.dit._model.image_expert.adapters.values() for each in adapter.values()]
-    held = sum(update.a.nbytes + sum(up.b.nbytes for up in update.ups) for update in updates)
+    held = sum(adapter.nbytes for adapter in rig.dit._model.image_expert.adapters.values())
     assert adapter_bytes(open_checkpoint(rig.settings), rig.settings) == held > 0
 
 

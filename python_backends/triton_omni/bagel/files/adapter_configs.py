@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from triton_omni.api.adapters import CONFIG_FILE, WEIGHTS_FILE
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel.files.download import in_its_repository
 from triton_omni.bagel.files.weight_files import Files, downloaded
 from triton_omni.bagel.spec.config import read_json
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 WAY_OUT = "merge it in the trainer, as with PEFT's merge_and_unload, and give the result with --model"
 
 # With any of these, PEFT computes something other than the weight plus a multiple of B·A.

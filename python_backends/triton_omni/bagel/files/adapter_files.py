@@ -1,5 +1,6 @@
 """Reads a stored LoRA adapter, and matches its tensors to the weights that they change."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
+from triton_omni.api.adapters import TRAINED_BESIDE, WEIGHTS_FILE
 from triton_omni.api.errors import SetupError
-from triton_omni.bagel.files.adapter_configs import WAY_OUT, WEIGHTS_FILE, config_beside, configs_in_header
+from triton_omni.bagel.files.adapter_configs import WAY_OUT, config_beside, configs_in_header
 from triton_omni.bagel.files.adapter_keys import FUSED, Module, find_modules
 from triton_omni.bagel.files.adapter_scales import scale_of
 from triton_omni.bagel.files.components import stored_name
@@ -19,9 +21,6 @@ from triton_omni.bagel.files.weight_files import LOCAL_FILES, Files, StoredTenso
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-# Where LLaVA's and diffusers' trainers save what they trained besides the LoRA.
-_TRAINED_BESIDE = ("non_lora_*", "mm_projector.*", "learned_embeds*", "*_emb.safetensors")
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,14 @@ class StoredAdapter:
         if not (a.isfinite().all() and b.isfinite().all()):
             raise SetupError(f"{self.file}: {factors.a} or its lora_B holds numbers that are not finite")
         return a, b
+
+    @property
+    def factor_tensors(self) -> dict[str, StoredTensor]:
+        return {name: self.tensors[name] for each in self.factors.values() for name in (each.a, each.b)}
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.factor_tensors.values())
 
     @cached_property
     def digest(self) -> str:
@@ -112,7 +119,7 @@ class StoredAdapter:
 
 
 def _refuse_other_trained_weights(file: Path, files: Files) -> None:
-    for pattern in _TRAINED_BESIDE:
+    for pattern in TRAINED_BESIDE:
         if others := set(weights_in(file.parent, files, pattern, WEIGHT_SUFFIXES)) - {file}:
             raise SetupError(
                 f"{min(others)} would not be read. If it was trained along with {file.name}, {WAY_OUT}; "

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from triton_omni.api.adapters import CONFIG_FILE, WEIGHTS_FILE
 from triton_omni.api.errors import SetupError, quote
-from triton_omni.bagel.files.adapter_configs import CONFIG_FILE, WEIGHTS_FILE, Config
+from triton_omni.bagel.files.adapter_configs import Config
 from triton_omni.bagel.files.adapter_keys import Module
 from triton_omni.bagel.files.components import unwrapped
 from triton_omni.bagel.files.tensor_contents import read_number

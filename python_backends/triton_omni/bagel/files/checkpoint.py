@@ -63,7 +63,7 @@ class Checkpoint:
         self.config = self._read_config()
         self.merged = [StoredAdapter(each, self.tensors, files) for each in merged]
         # A request can name one of these.
-        self.adapters = {name: self._switchable(each, files) for name, each in adapters.items()}
+        self.adapters = {name: self.switchable(each, files) for name, each in adapters.items()}
         self._refuse_unknown_tokens(self.folder / TOKENIZER_FOLDER)
         for adapter in (*self.merged, *self.adapters.values()):
             for folder in adapter.file.parent, adapter.file.with_name(TOKENIZER_FOLDER):
@@ -88,9 +88,11 @@ class Checkpoint:
         return tensor
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Another process opens the files again, so that its fingerprint covers the bytes that it reads."""
-        adapters = {name: each.file for name, each in self.adapters.items()}
-        return Checkpoint, (self.path, self.base, [each.file for each in self.merged], adapters)
+        """Another process opens the files again, so that its fingerprint covers the bytes that it reads.
+
+        That process is a rank, which needs no file of a switchable adapter.
+        """
+        return Checkpoint, (self.path, self.base, [each.file for each in self.merged])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -153,7 +155,8 @@ class Checkpoint:
                     "or move them away if they are another model's"
                 )
 
-    def _switchable(self, path: Path, files: Files) -> StoredAdapter:
+    def switchable(self, path: Path, files: Files = LOCAL_FILES) -> StoredAdapter:
+        """Open an adapter that requests may pick."""
         adapter = StoredAdapter(path, self.tensors, files)
         for weight in adapter.factors:
             if (part := component_of(weight)) != IMAGE_EXPERT:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from triton_omni.api.adapters import ADAPTER_NAME
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.bagel import demo
 from triton_omni.bagel.files.checkpoint import Checkpoint
@@ -16,7 +17,6 @@ from triton_omni.bagel.files.weight_files import LOCAL_FILES, downloaded
 from triton_omni.settings import Settings
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^/.][^/]*)*", re.ASCII)  # perhaps with a path inside
-_ADAPTER_NAME = re.compile(r"\w[\w./:-]{0,127}", re.ASCII)
 
 # A precheck runs before the download, and may raise. Its checkpoint knows all sizes, but cannot read tensors.
 Precheck = Callable[[Checkpoint], None]
@@ -91,7 +91,7 @@ def _by_name(items: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
     for item in items:
         name, _, path = map(str.strip, item.partition("="))
-        if not (_ADAPTER_NAME.fullmatch(name) and path):
+        if not (ADAPTER_NAME.fullmatch(name) and path):
             raise SetupError(f"lora is {quote(item)}: must be NAME=PATH, with a name like my-style_2.1")
         if name in named:
             raise SetupError(f"lora names {name} more than once")

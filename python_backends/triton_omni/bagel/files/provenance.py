@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from pathlib import Path
 
-from triton_omni.bagel.files.adapter_configs import WEIGHTS_FILE
+from triton_omni.api.adapters import WEIGHTS_FILE
 from triton_omni.bagel.files.checkpoint import CONFIG_FILES, Checkpoint
 from triton_omni.bagel.files.components import COMPONENTS, component_of, lacking_components
 from triton_omni.bagel.files.other_formats import weights_in

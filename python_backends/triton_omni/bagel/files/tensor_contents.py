@@ -118,6 +118,13 @@ def read_number(tensor: StoredTensor) -> float:
     return float(np.frombuffer(b"".join(read_chunks(tensor)), f"<{kind}{len(tensor.offsets)}")[0])
 
 
+def is_finite(tensor: StoredTensor) -> bool:
+    starts = range(0, math.prod(tensor.shape), _NUMBERS_AT_ONCE)
+    # `_numbers` reads this type's NaN as 480, which is past its largest number.
+    limit = 480 if tensor.dtype == "F8_E4M3" else math.inf
+    return all(np.abs(_numbers(tensor, start)).max() < limit for start in starts)
+
+
 def _differ_only_by_a_cast(first: StoredTensor, second: StoredTensor) -> bool:
     if first.shape != second.shape or not {first.dtype, second.dtype} <= _ROUNDING.keys():
         return False

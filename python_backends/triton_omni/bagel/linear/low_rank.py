@@ -1,6 +1,6 @@
 """Adds a LoRA adapter's term to a projection's product, without changing the projection's weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,4 +38,27 @@ class LowRank:
         return y
 
 
-Adapter = Mapping[tuple[int, str], LowRank]  # by layer and projection
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    updates: Mapping[tuple[int, str], LowRank]  # by layer and projection
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    def tensors(self) -> Iterator[Tensor]:
+        for update in self.updates.values():
+            yield from (update.a, *(up.b for up in update.ups))
+
+    def map(self, convert: Callable[[Tensor], Tensor]) -> "Adapter":
+        return Adapter(
+            {
+                place: LowRank(convert(update.a), [up._replace(b=convert(up.b)) for up in update.ups])
+                for place, update in self.updates.items()
+            }
+        )
+
+
+class ScaledAdapter(NamedTuple):
+    adapter: Adapter
+    scale: float = 1.0

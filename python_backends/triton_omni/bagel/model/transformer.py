@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from triton_omni.bagel.layers.cache import Attention
 from triton_omni.bagel.layers.kernels import PLAIN, RMSNorm, RotaryEmbedding
 from triton_omni.bagel.linear import Linear, Product, Rows, scaled
-from triton_omni.bagel.linear.low_rank import Adapter
+from triton_omni.bagel.linear.low_rank import Adapter, ScaledAdapter
 from triton_omni.bagel.spec.config import TransformerConfig
 from triton_omni.device.streams import ONE_STREAM, SecondStream
 
@@ -27,13 +27,12 @@ class TokenGroup:
     attention: Attention
     kv_only: bool = False  # nothing reads the output, so most of the last layer is skipped
     separate_rows: bool = False  # the rows belong to different requests
-    adapter: Adapter | None = None
-    adapter_scale: float = 1.0
+    lora: ScaledAdapter | None = None
 
     def multiply(self, rows: Rows, projection: Linear, place: tuple[int, str]) -> Product:
         """Apply a projection and the group's adapter. `place` is the projection's layer and name."""
-        if self.adapter and (update := self.adapter.get(place)):
-            return update.product(projection, rows, self.adapter_scale)
+        if self.lora and (update := self.lora.adapter.updates.get(place)):
+            return update.product(projection, rows, self.lora.scale)
         return projection.product(rows, self.separate_rows)
 
 
@@ -85,7 +84,7 @@ class Expert(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.kernels = PLAIN
-        self.adapters: dict[str, Adapter] = {}  # by digest; one applies only to groups that name it
+        self.adapters: dict[str, Adapter] = {}  # those of `--lora`, by digest
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
+from triton_omni.bagel.linear.low_rank import Adapter, ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.device.streams import StageStream
 from triton_omni.dit.parallel import messages
@@ -27,6 +28,7 @@ class Follower:
     def __init__(self, rank: int) -> None:
         self.loaded, self._rank = False, rank
         self._caches: dict[int, Tensor] = {}
+        self._adapters: dict[int, Adapter] = {}
 
     @torch.no_grad()
     def obey(self, instruction: messages.Instruction) -> None:
@@ -40,13 +42,19 @@ class Follower:
             case messages.Keep(cache, shape):
                 self._caches[cache] = self._model.markers.new_empty(shape)
                 self._collectives.broadcast(self._caches[cache])
-            case messages.Free(cache):
-                del self._caches[cache]
+            case messages.KeepAdapter(adapter, shapes):
+                self._adapters[adapter] = shapes.map(lambda like: self._model.markers.new_empty(like.shape))
+                for tensor in self._adapters[adapter].tensors():
+                    self._collectives.broadcast(tensor)
+            case messages.Free(kept):
+                self._caches.pop(kept, None)
+                self._adapters.pop(kept, None)
             case messages.Run():
                 contexts = [BranchKv(self._caches[instruction.cache], *each) for each in instruction.contexts]
                 expert = self._model.text_expert if instruction.text_expert else self._model.image_expert
                 share = SharePass(self._model, contexts, self._collectives, kv_only=instruction.kv_only)
-                share.run(expert, None, instruction.lora)
+                lora = instruction.lora
+                share.run(expert, None, ScaledAdapter(self._adapters[lora[0]], lora[1]) if lora else None)
 
 
 def main(rank: int) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from triton_omni.api.errors import SetupError, StageFailed
 from triton_omni.bagel.layers.kernels import on_device
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import Expert
 from triton_omni.device.copies import report_if_broken
@@ -21,8 +22,7 @@ from triton_omni.dit.parallel import messages
 from triton_omni.dit.parallel.collectives import require_backend
 from triton_omni.dit.parallel.ranks import RankLost, Ranks
 from triton_omni.dit.parallel.share_pass import SharePass
-from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass, require_adapter
-from triton_omni.jobs.messages import Lora
+from triton_omni.dit.span_pass import BranchKv, MakePass, SpanPass
 from triton_omni.runtime.threads import in_thread, spawn
 
 _log = logging.getLogger(__name__)
@@ -57,11 +57,11 @@ class _LeadingPass(SharePass):
         super().__init__(model, contexts, ranks.collectives, kv_only=kv_only)
         self._ranks, self._turn = ranks, turn
 
-    def run(self, expert: Expert, patches: Tensor | None, lora: Lora | None = None) -> Tensor | None:
-        require_adapter(expert, lora)  # checked first, as a failure inside the pass restarts all ranks
+    def run(self, expert: Expert, patches: Tensor | None, lora: ScaledAdapter | None = None) -> Tensor | None:
         cache, places = self.contexts[0].cache, [(c.slots, c.span, c.position) for c in self.contexts]
-        run = messages.Run(id(cache), places, expert is self._model.text_expert, self._kv_only, lora)
-        with self._turn, self._ranks.following(run, cache):
+        picked = (id(lora.adapter), lora.scale) if lora else None
+        run = messages.Run(id(cache), places, expert is self._model.text_expert, self._kv_only, picked)
+        with self._turn, self._ranks.following(run, cache, lora.adapter if lora else None):
             return super().run(expert, patches, lora)
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from triton_omni.bagel.linear.low_rank import Adapter
 from triton_omni.bagel.model.models import ImageModel
-from triton_omni.jobs.messages import Lora
 
 HEARTBEAT_S = 0.5
 ECHO_S = 2.0  # a failed collective is reported after this delay, so that its cause arrives first
@@ -32,8 +32,15 @@ class Keep(NamedTuple):
     shape: tuple[int, ...]
 
 
+class KeepAdapter(NamedTuple):
+    """Allocate an adapter. The values of its tensors follow, in a broadcast each."""
+
+    adapter: int
+    shapes: Adapter  # on the meta device
+
+
 class Free(NamedTuple):
-    cache: int
+    kept: int  # a cache or an adapter
 
 
 class Run(NamedTuple):
@@ -41,7 +48,7 @@ class Run(NamedTuple):
     contexts: list[tuple[range, range, int]]  # the slots, span and position of each `BranchKv`
     text_expert: bool
     kv_only: bool
-    lora: Lora | None
+    lora: tuple[int, float] | None  # a kept adapter and its scale
 
 
 class Heartbeat(NamedTuple):
@@ -52,7 +59,7 @@ class Fault(NamedTuple):
     detail: str
 
 
-Instruction = LoadWeights | Connect | Keep | Free | Run
+Instruction = LoadWeights | Connect | Keep | KeepAdapter | Free | Run
 
 
 def describe(error: BaseException) -> str:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import Reason, StageFailed
+from triton_omni.bagel.linear.low_rank import Adapter
 from triton_omni.dit.parallel import messages
 from triton_omni.dit.parallel.collectives import CollectiveError, Collectives
 from triton_omni.runtime.threads import Inbox, spawn
@@ -54,7 +55,7 @@ class Ranks:
         self._loading = set(range(1, len(devices)))
         self._news: Inbox[tuple[int, messages.Heartbeat | messages.Fault]] = Inbox()
         self._instructions: SimpleQueue[messages.Instruction | None] = SimpleQueue()
-        self._caches: set[int] = set()  # the ids of the caches that the followers hold
+        self._kept: set[int] = set()  # the ids of the caches and adapters that the followers hold
         self._fault, self._closed = "the group was closed", threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -79,14 +80,14 @@ class Ranks:
         self.collectives = Collectives(str(self._rendezvous), 0, len(self._devices), self._devices[0])
 
     @contextmanager
-    def following(self, run: messages.Run, cache: Tensor) -> Iterator[None]:
+    def following(self, run: messages.Run, cache: Tensor, adapter: Adapter | None) -> Iterator[None]:
         """Make the followers run the pass that the block runs here. Any failure ends the whole group."""
         try:
-            if run.cache not in self._caches:
-                self._caches.add(run.cache)
-                weakref.finalize(cache, _free, run.cache, self._caches, self._instructions)
-                self._instructions.put(messages.Keep(run.cache, tuple(cache.shape)))
-                self.collectives.broadcast(cache)
+            if id(cache) not in self._kept:
+                self._share(cache, messages.Keep(id(cache), tuple(cache.shape)), [cache])
+            if adapter and id(adapter) not in self._kept:
+                shapes = adapter.map(lambda tensor: torch.empty(tensor.shape, device="meta"))
+                self._share(adapter, messages.KeepAdapter(id(adapter), shapes), adapter.tensors())
             self._instructions.put(run)
             yield
         except Exception as error:
@@ -135,6 +136,14 @@ class Ranks:
             connection.close()
         self._rendezvous.unlink(missing_ok=True)  # a dying follower may have created it again
 
+    def _share(self, owner: object, keep: messages.Instruction, tensors: Iterable[Tensor]) -> None:
+        """Give the followers copies of `tensors`, which they hold for as long as `owner` lives here."""
+        self._kept.add(id(owner))
+        weakref.finalize(owner, _free, id(owner), self._kept, self._instructions)
+        self._instructions.put(keep)
+        for tensor in tensors:
+            self.collectives.broadcast(tensor)
+
     def _lost(self, fault: str) -> RankLost:
         self._fault = fault
         return RankLost(fault)
@@ -159,7 +168,7 @@ class Ranks:
                     connection.send(instruction)
 
 
-def _free(cache: int, caches: set[int], instructions: SimpleQueue[messages.Instruction | None]) -> None:
-    """Free the followers' copies of a cache. This finalizer can run in any thread, so it takes no lock."""
-    caches.discard(cache)
-    instructions.put(messages.Free(cache))
+def _free(owner: int, kept: set[int], instructions: SimpleQueue[messages.Instruction | None]) -> None:
+    """Free the followers' copies. This finalizer can run in any thread, so it takes no lock."""
+    kept.discard(owner)
+    instructions.put(messages.Free(owner))

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from triton_omni.bagel.layers.cache import CachedAttention
 from triton_omni.bagel.layers.kernels import Kernels
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.bagel.model.transformer import Expert
 from triton_omni.bagel.spec.config import BagelConfig
 from triton_omni.dit.parallel.collectives import Collectives
 from triton_omni.dit.span_pass import BranchKv, PatchAttention, SpanPass
-from triton_omni.jobs.messages import Lora
 
 
 def share_length(patches: int, ranks: int) -> int:
@@ -64,7 +64,7 @@ class SharePass(SpanPass):
     def _patch_attention(self, kernels: Kernels) -> _ShareAttention:
         return _ShareAttention(self.contexts, kernels, self._collectives)
 
-    def run(self, expert: Expert, patches: Tensor | None, lora: Lora | None = None) -> Tensor | None:
+    def run(self, expert: Expert, patches: Tensor | None, lora: ScaledAdapter | None = None) -> Tensor | None:
         """Only the leader has the `patches`. Every rank gets the whole result."""
         markers, count, ranks = self._model.markers, self.contexts[0].patches, self._collectives.size
         own, shares = markers.new_empty(1, share_length(count, ranks), markers.shape[1]), []

@@ -1,6 +1,5 @@
 """The memory that each stage will need, calculated from the model's sizes. No weight is read."""
 
-import math
 from dataclasses import dataclass
 
 from triton_omni.ar.trtllm.limits import Limits
@@ -82,11 +81,8 @@ def pinned_bytes(config: BagelConfig, settings: PlannedSettings) -> int:
 
 def adapter_bytes(checkpoint: Checkpoint, settings: PlannedSettings) -> int:
     """Return the bytes of the switchable adapters, which stay on the device even with offloading."""
-    return settings.value_bytes * sum(
-        math.prod(adapter.tensors[name].shape)
-        for adapter in checkpoint.adapters.values()
-        for name in {name for each in adapter.factors.values() for name in (each.a, each.b)}
-    )
+    given = settings.value_bytes * sum(adapter.parameters for adapter in checkpoint.adapters.values())
+    return given + (settings.max_adapter_bytes or 0)
 
 
 def ar_need(config: BagelConfig, settings: PlannedSettings, device: str) -> StageMemory:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from triton_omni.api.errors import SetupError
+from triton_omni.bagel.linear.low_rank import ScaledAdapter
 from triton_omni.bagel.model.models import ImageModel
 from triton_omni.dit.span_pass import MakePass, SpanPass, make_branch_kvs
-from triton_omni.jobs.messages import Lora
 from triton_omni.pipeline.self_check import verdict
 from triton_omni.settings import Settings
 
@@ -24,7 +24,7 @@ def check_split(model: ImageModel, settings: Settings, split: MakePass) -> None:
     patches = model.embed_patches(noise.to(device), torch.ones(1, device=device), places)
 
     def run(
-        make_pass: MakePass, lora: Lora | None, *prefixes: tuple[list[Tensor], int]
+        make_pass: MakePass, lora: ScaledAdapter | None, *prefixes: tuple[list[Tensor], int]
     ) -> tuple[Tensor, Tensor]:
         contexts = make_branch_kvs(model, prefixes, count)
         velocities = make_pass(model, contexts).run(model.image_expert, patches, lora)
@@ -33,7 +33,7 @@ def check_split(model: ImageModel, settings: Settings, split: MakePass) -> None:
 
     prefixes: list[tuple[list[Tensor], int]] = [([run(SpanPass, None, ([], 0))[0].to(device)], 1), ([], 0)]
     what, errors = "of a split pass differ from an unsplit one's", list[verdict.Difference]()
-    for lora in None, *(Lora(digest, 1.0) for digest in model.image_expert.adapters):
+    for lora in None, *map(ScaledAdapter, model.image_expert.adapters.values()):
         kv, velocities = run(split, lora, *prefixes)
         own_kv, own_velocities = run(SpanPass, lora, *prefixes)
         errors += verdict.kv_errors(kv, own_kv, what)

@@ -105,7 +105,8 @@ def identity(stage: str, checkpoint: Checkpoint, settings: Settings) -> dict[str
     if stage != "ar":
         adapters = sorted(checkpoint.adapters.items())
         digests = {f"lora {name}": adapter.digest for name, adapter in adapters}
-        return {**common, "lora": ", ".join(name for name, _ in adapters), **digests}
+        room = {"max_adapter_bytes": str(int(settings.max_adapter_bytes or 0))}  # its memory plan needs that
+        return {**common, "lora": ", ".join(name for name, _ in adapters), **digests, **room}
     # The coordinator reports the engine in every answer, and plans for the pool.
     context = checkpoint.config.transformer.context
     longest = min(context, settings.pool_tokens(context))

@@ -102,11 +102,11 @@ class TritonProcess:
                 *repository.triton_flags(settings, home.path / "models"),
                 f"--backend-config=python,shm-region-prefix-name={home.region_prefix}",
                 "--exit-timeout-secs=10",  # for unloading; the requests have been drained by then
-                "--model-load-thread-count=7",  # all models at once
+                "--model-load-thread-count=8",  # all models at once
                 *triton.flags_without_pools(gpu_count()),
             ]
             if triton.has_flag("--http-max-input-size"):  # newer servers stop at 64 MB, below our limits
-                flags.append(f"--http-max-input-size={body}")
+                flags.append(f"--http-max-input-size={body + (settings.max_adapter_bytes or 0)}")
             return subprocess.Popen(
                 [*triton.command, *flags, *with_migrated_repositories(extra_flags, home.path)],
                 executable=triton.program,

@@ -64,7 +64,9 @@ def render(settings: Settings, destination: Path, *, replica: bool = False, prea
         for config in sorted(templates.glob("*/config.pbtxt")):
             folder = destination / config.parent.name.replace(DEFAULT_NAME, settings.name, 1)
             files[folder] = _files_of(config.parent, settings, parameters, replica, preamble)
-        earlier = {folder: _earlier_config(folder) for folder in files}
+        earlier = {
+            folder: _earlier_config(folder, settings.name, bool(texts)) for folder, texts in files.items()
+        }
         for folder, texts in files.items():
             if texts:
                 (folder / "1").mkdir(parents=True, exist_ok=True)
@@ -94,7 +96,7 @@ def _files_of(
     return {_BYTECODE: _NO_BYTECODE, _SCRIPT: preamble + source, _CONFIG: f"{config}\n{parameters}"}
 
 
-def _earlier_config(folder: Path) -> str:
+def _earlier_config(folder: Path, name: str, is_wanted: bool) -> str:
     """Return the config that is about to be replaced. Refuse to overwrite a model that is not ours."""
     if not (folder / _CONFIG).exists() and not any(folder.glob("*/*")):
         return ""
@@ -102,9 +104,11 @@ def _earlier_config(folder: Path) -> str:
         path.read_text(errors="replace") if path.exists() else ""
         for path in (folder / _CONFIG, folder / _SCRIPT)
     )
-    if "triton_omni" not in script and f'"{folder.name}_coordinator"' not in config:
+    if f'"{name}_coordinator"' in config if folder.name == name else "triton_omni" in script:
+        return config
+    if is_wanted:
         raise SetupError(f"{folder} holds another model; choose another --name or --out")
-    return config
+    return ""
 
 
 def _is_loaded(name: str, settings: Settings, replica: bool) -> bool:
@@ -112,6 +116,8 @@ def _is_loaded(name: str, settings: Settings, replica: bool) -> bool:
         return name == "dit"
     if name in ("ar", "dit"):
         return name in inner_stages(settings)
+    if name == "adapters" and not settings.max_adapter_bytes:
+        return False
     return name == "coordinator" or settings.runs("coordinator")
 
 

@@ -31,6 +31,7 @@ from triton_omni.serving.launcher.repository import resolve
 from triton_omni.serving.launcher.restarts import Backoff, keep_replicas
 from triton_omni.serving.launcher.tls_files import check_tls_files
 from triton_omni.serving.launcher.watchdog import TRITON, Watchdog
+from triton_omni.serving.openai.wire.models import own_ids
 from triton_omni.settings import Settings, split_address
 from triton_omni.settings.planned import PlannedSettings
 
@@ -47,12 +48,25 @@ _EXIT_S = 15
 def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> None:
     """Serve until `stop` is set. `settings` come from `prepare`."""
     raise_descriptor_limit()
-    supervisor = _Supervisor(settings, flags, stop)
-    with ExitStack() as routes:
+    with ExitStack() as lasting:
+        if settings.max_adapter_bytes and settings.runs("coordinator"):
+            settings = _with_uploads_folder(settings, lasting.enter_context(closing(RunFolder())))
+        supervisor = _Supervisor(settings, flags, stop)
         if settings.openai_port:
-            supervisor.open_routes(routes, settings.openai_port)
+            supervisor.open_routes(lasting, settings.openai_port)
         _wait_for_master(settings, stop, _MASTER_S)
         supervisor.run()
+
+
+def _with_uploads_folder(settings: Settings, folder: RunFolder) -> Settings:
+    """Every start has a new run folder, so uploaded adapters need another to survive a restart."""
+    fallback = PlannedSettings.of(settings).fallback
+    return PlannedSettings.of(
+        settings,
+        uploads_folder=str(folder.path),
+        model_ids=own_ids(settings) if settings.openai_port else (),
+        fallback=_with_uploads_folder(fallback, folder) if fallback else None,
+    )
 
 
 class _Supervisor:

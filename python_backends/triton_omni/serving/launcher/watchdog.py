@@ -68,7 +68,9 @@ class Watchdog:
 
         Raise `SetupError` if an engine that has a fallback fails its self-check with another host.
         """
-        others = ["preprocess", "postprocess", "stream"] if "coordinator" in self._controlled else []
+        others = (
+            ["preprocess", "postprocess", "stream", "adapters"] if "coordinator" in self._controlled else []
+        )
         silent, was_blind = dict.fromkeys([*self._controlled, *others], 0), False
         while not stop.wait(_WATCH_S):
             try:

@@ -28,7 +28,7 @@ from triton_omni.serving.openai.routes.replies import StreamedReply, WholeReply
 from triton_omni.serving.openai.routes.responses import reading, rendering
 from triton_omni.serving.openai.wire import dialogue
 from triton_omni.serving.openai.wire.errors import ApiError, invalid, unavailable
-from triton_omni.serving.openai.wire.models import find_model, listed_models
+from triton_omni.serving.openai.wire.models import Model, find_model, listed_models
 from triton_omni.settings import Settings
 
 _PLAYGROUND = Path(__file__).resolve().parent / "playground"
@@ -43,9 +43,10 @@ def create_app(
 ) -> Starlette:
     checkpoint = open_checkpoint(settings, quiet=True)
     card, triton = _model_card(settings, checkpoint), backend.Backend(channel, settings.name)
-    cards = {
-        name: {"id": name, "parent": model.parent, **card} for name, model in listed_models(settings).items()
-    }
+    listed_models(settings)  # refuses a name that is given twice
+
+    def card_of(model: Model) -> dict[str, Any]:
+        return {"id": model.id, "parent": model.parent, **card}
 
     def require_ready() -> None:
         if not ready.is_set():
@@ -53,11 +54,11 @@ def create_app(
 
     async def list_models(request: Request) -> Response:
         require_ready()
-        return JSONResponse({"object": "list", "data": [*cards.values()]})
+        return JSONResponse({"object": "list", "data": [*map(card_of, listed_models(settings).values())]})
 
     async def show_model(request: Request) -> Response:
         require_ready()
-        return JSONResponse(cards[find_model(request.path_params["name"], settings).id])
+        return JSONResponse(card_of(find_model(request.path_params["name"], settings)))
 
     async def draw(request: Request, edit: bool) -> Response:
         require_ready()

@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from triton_omni.api.errors import StageFailed, blame
@@ -104,7 +105,11 @@ class CoordinatorModel(WorkerModel):
         if (message := tensors.read_message(request)) == HEALTH:
             reply_later(request, self._probes, self._check_health)
             return None
-        call = wire.decode(message, RequestPayload | wire.WorkerCall)
+        call = wire.decode(message, RequestPayload | wire.WorkerCall | wire.ChangeAdapter)
+        if isinstance(call, wire.ChangeAdapter):
+            self.authorise(call)
+            reply_later(request, self.threads, partial(self._change_adapter, call), tensors.failure_reply)
+            return None
         if not isinstance(call, RequestPayload):
             return self.handle(request, call, self._server.carry_out)
 
@@ -119,6 +124,14 @@ class CoordinatorModel(WorkerModel):
         unwatched = replace(call, inputs={**call.inputs, "previews": 0})
         self._requests.submit(tensors.request_job(request, unwatched), send_ending)
         return None
+
+    def _change_adapter(self, call: wire.ChangeAdapter) -> bytes:
+        try:
+            if call.name:
+                self._coordinator.adapters.change(call.name, call.upload)
+            return msgspec.msgpack.encode(self._coordinator.adapters.digests())
+        except OSError as error:
+            raise blame("coordinator", error) from None
 
     def _check_health(self) -> bytes:
         if refusal := self._coordinator.refusal:  # so that a balancer stops sending to a server that drains

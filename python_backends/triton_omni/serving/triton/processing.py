@@ -14,23 +14,14 @@ from triton_omni.api.result import Result, Trajectory, content_part
 from triton_omni.jobs.messages import Answer
 from triton_omni.kv import outbox
 from triton_omni.rpc import wire
-from triton_omni.rpc.control import ControlServer, Status
 from triton_omni.runtime.metrics import count_failure
 from triton_omni.serving.triton.backend import tensors
-from triton_omni.serving.triton.backend.base import BackendModel
+from triton_omni.serving.triton.backend.base import WatchedModel
 
 _NO_TRAJECTORY = Trajectory(*(np.zeros(shape, np.float32) for shape in ((0, 0, 0), 0, 0)))
 
 
-class _Watched(BackendModel):
-    """Its control socket only tells the launcher that it is not frozen."""
-
-    def start(self) -> None:
-        socket = self.folder.control_socket(self.name)
-        self.cleanup.callback(ControlServer(socket, lambda _: Status(busy=False, lost_stages=())).close)
-
-
-class Preprocess(_Watched):
+class Preprocess(WatchedModel):
     name = "preprocess"
 
     def is_ready(self) -> bool:
@@ -51,7 +42,7 @@ class Preprocess(_Watched):
         return any(each["name"] == name for each in self.config["input"])
 
 
-class Postprocess(_Watched):
+class Postprocess(WatchedModel):
     name = "postprocess"
 
     def start(self) -> None:

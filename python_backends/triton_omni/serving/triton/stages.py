@@ -96,7 +96,7 @@ class _StageModel(WorkerModel):
             raise StageFailed(reason)  # a front of another version may not understand a redirect
         return wire.REDIRECT
 
-    def authorise(self, call: wire.WorkerCall | wire.Inquiry) -> None:
+    def authorise(self, call: wire.Call) -> None:
         if self._serves_fronts:
             if not hmac.compare_digest(call.secret.encode(), cluster_secret(self.settings).encode()):
                 raise InvalidArgument("cluster_key is not the same on both hosts")

@@ -2,11 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.api.request import Modality, RecipeName
+from triton_omni.jobs.adapter_index import read_index
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.settings import Settings
+from triton_omni.settings.planned import PlannedSettings
 
 _BAGEL = "bagel"
 _MODALITIES: dict[str, Modality] = {"bagel-image": "image", "bagel-interleaved": "interleaved"}
@@ -32,12 +35,17 @@ class Model:
 _BENCHMARK = Model("bagel-benchmark", recipe="benchmark")
 
 
+def own_ids(settings: Settings) -> tuple[str, ...]:
+    """The ids that mean the model without an adapter."""
+    return _BAGEL, *_MODALITIES, *settings.served_model_name, _BENCHMARK.id
+
+
 def listed_models(settings: Settings) -> dict[str, Model]:
     ids = (_BAGEL, *_MODALITIES, *settings.served_model_name)
     if "" in ids:
         raise SetupError("served_model_name must not be empty")
     models = {name: Model(name, _MODALITIES.get(name)) for name in ids}
-    for name in (item.partition("=")[0].strip() for item in settings.lora):
+    for name in _adapter_names(settings):
         if name in ids:
             raise SetupError(f"lora is named {quote(name)}, which is an id of the model itself; rename it")
         models[name] = Model(name, "image", lora=name)  # an adapter changes only pictures
@@ -59,6 +67,16 @@ def find_model(name: object, settings: Settings) -> Model:
     raise ApiError(
         404, "model_not_found", f"model is {quote(name)}: this server has {', '.join(models)}", "model"
     )
+
+
+def _adapter_names(settings: Settings) -> list[str]:
+    folder = settings.uploads_folder if isinstance(settings, PlannedSettings) else None
+    at_start = dict.fromkeys((item.partition("=")[0].strip() for item in settings.lora), True)
+    return [
+        name
+        for name, loaded in {**at_start, **(read_index(Path(folder)) if folder else {})}.items()
+        if loaded
+    ]
 
 
 def _names_checkpoint(name: str, path: str | None) -> bool:

@@ -17,6 +17,7 @@ from triton_omni.api.errors import RequestError, SetupError, blame
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.rpc import wire
+from triton_omni.rpc.control import ControlServer, Status
 from triton_omni.runtime.metrics import BufferedMetrics, Metrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.runtime.threads import spawn
@@ -116,6 +117,14 @@ class BackendModel:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return open_checkpoint(self.settings, quiet=True)
+
+
+class WatchedModel(BackendModel):
+    """Its control socket only tells the launcher that it is not frozen."""
+
+    def start(self) -> None:
+        socket = self.folder.control_socket(self.name)
+        self.cleanup.callback(ControlServer(socket, lambda _: Status(busy=False, lost_stages=())).close)
 
 
 class _TritonLog(logging.Handler):

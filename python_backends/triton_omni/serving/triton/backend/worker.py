@@ -19,10 +19,10 @@ class WorkerModel(BackendModel):
         self._secret = self.folder.secret()
         self.threads = self.cleanup.enter_context(ThreadPoolExecutor(_CALLERS, "reply"))
 
-    def knows_the_secret(self, call: wire.WorkerCall | wire.Inquiry) -> bool:
+    def knows_the_secret(self, call: wire.Call) -> bool:
         return hmac.compare_digest(call.secret.encode(), self._secret.encode())
 
-    def authorise(self, call: wire.WorkerCall | wire.Inquiry) -> None:
+    def authorise(self, call: wire.Call) -> None:
         if not self.knows_the_secret(call):
             raise InvalidArgument("message is not from this server; clients call bagel or bagel_stream")
 

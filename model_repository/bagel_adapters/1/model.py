@@ -1,0 +1,5 @@
+from triton_omni.serving.triton.adapters import Adapters
+
+
+class TritonPythonModel(Adapters):
+    pass

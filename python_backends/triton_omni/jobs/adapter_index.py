@@ -1,0 +1,28 @@
+"""The file that says which upload each adapter's name stands for. Replacing it is what makes a swap."""
+
+from pathlib import Path
+
+import msgspec
+
+from triton_omni.runtime.files import write_atomically
+
+_FILE = "adapters.json"
+
+
+class Entry(msgspec.Struct, frozen=True):
+    digest: str
+    size: int  # as `max_adapter_bytes` counts it
+
+
+Index = dict[str, Entry | None]  # by name; None is an adapter of `--lora` that has been unloaded
+
+
+def read_index(folder: Path) -> Index:
+    try:
+        return msgspec.json.decode((folder / _FILE).read_bytes(), type=Index)
+    except FileNotFoundError:
+        return {}
+
+
+def write_index(folder: Path, index: Index) -> None:
+    write_atomically(folder / _FILE, msgspec.json.encode(index))
