@@ -89,11 +89,15 @@ class Compare(Message, frozen=True):
 
 
 class ChangeAdapter(Message, frozen=True):
-    """Make `name` stand for `upload`, or unload it. The reply is every adapter's digest, by name."""
+    """Make `name` stand for `upload`, or unload it. The reply is `Adapters`."""
 
     secret: str
     name: str = ""  # without a name, nothing changes
     upload: CheckedUpload | None = None
+
+
+class Adapters(Message, frozen=True):
+    digests: dict[str, str]  # by name
 
 
 WorkerCall = Submit | Abort | Poll

@@ -57,9 +57,9 @@ class Adapters(WatchedModel):
     def _tell_coordinator(self, name: str, upload: CheckedUpload | None) -> dict[str, str]:
         calls.gate.note_request()  # the check may have taken long, and this request is still open
         call = wire.encode(wire.ChangeAdapter(self.folder.secret(), name, upload))
-        digests: dict[str, str] = wire.read_reply(
-            tensors.caller(self.model_name("coordinator"))(call), dict[str, str]
+        reply: wire.Adapters = wire.read_reply(
+            tensors.caller(self.model_name("coordinator"))(call), wire.Adapters
         )
         if name:
             _log.info("adapter %s is %s", name, f"now {upload.digest}" if upload else "unloaded")
-        return digests
+        return reply.digests

@@ -7,7 +7,6 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from msgspec.structs import replace
 
 from triton_omni.api.errors import StageFailed, blame
@@ -129,7 +128,7 @@ class CoordinatorModel(WorkerModel):
         try:
             if call.name:
                 self._coordinator.adapters.change(call.name, call.upload)
-            return msgspec.msgpack.encode(self._coordinator.adapters.digests())
+            return wire.encode(wire.Adapters(self._coordinator.adapters.digests()))
         except OSError as error:
             raise blame("coordinator", error) from None
 
