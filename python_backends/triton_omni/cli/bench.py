@@ -20,7 +20,7 @@ from triton_omni.pipeline.memory.fitting import precheck
 from triton_omni.settings import Settings, parse_settings
 from triton_omni.tools.demo import scoring
 
-# These repeat the keys of `MEASURES`, whose module imports torch. "overload" is slow, so it is not a default.
+# These repeat the keys of `MEASURES`, whose module imports torch.
 _MEASURES = (
     "share",
     "decode",
@@ -34,7 +34,9 @@ _MEASURES = (
     "memory",
     "footprint",
     "weights",
+    "swap",
 )
+_SLOW_MEASURES = ("overload", "rollouts")  # which are not defaults
 _FOR_QUALITY = ("trials", "seed", "step_cache", "url")
 _FOR_SPEED = ("layers", "only", "repeats", "tokens", "out")
 _NOT_FOR_ENGINES = ("layers", "only", "quality", "trials", "step_cache", "url")
@@ -47,9 +49,9 @@ _NOT_FOR_ENGINES = ("layers", "only", "quality", "trials", "step_cache", "url")
 )
 @click.option(
     "--only",
-    type=click.Choice([*_MEASURES, "overload"]),
+    type=click.Choice([*_MEASURES, *_SLOW_MEASURES]),
     multiple=True,
-    help="A measure to take. Repeats. Default: all but overload.",
+    help="A measure to take. Repeats. Default: all but overload and rollouts.",
 )
 @click.option(
     "--repeats", type=click.IntRange(1), default=2, show_default=True, help="Best of so many tries."

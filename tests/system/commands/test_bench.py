@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from PIL import Image
 
 from tests.support import small
 from tests.support.server import run_command
+from triton_omni import Pipeline
 from triton_omni.settings import parse_settings
-from triton_omni.tools.bench import overload
+from triton_omni.tools.bench import overload, training
 from triton_omni.tools.bench.limits import projection_flops
 from triton_omni.tools.bench.measures import MEASURES
 from triton_omni.tools.bench.report import write_report
@@ -51,6 +53,14 @@ class Witness:
         result = self._client.generate(*arguments, **inputs)
         self.infos.append(result.info)
         return result
+
+    def generate_many(self, *arguments, **inputs):
+        results = self._client.generate_many(*arguments, **inputs)
+        self.infos += [result.info for result in results]
+        return results
+
+    def load_adapter(self, *arguments):
+        return self._client.load_adapter(*arguments)
 
     def sent(self, name):
         return [info["request"][name] for info in self.infos]
@@ -138,6 +148,40 @@ def test_interleaving_times_one_answer_and_its_rounds_as_requests(measure, witne
     assert sum(witness.seconds[3:6]) <= uncached.value <= witness.waited_s
     assert sum(witness.seconds[6:]) <= cached.value <= witness.waited_s
     assert between.baseline < between.value < 1000 * witness.seconds[2] / 2
+
+
+def test_rollouts_times_groups_that_differ_only_in_their_noise_and_seeds(measure, witness, monkeypatch):
+    monkeypatch.setattr(training, "GROUP", 3)
+    (figure,) = measure("rollouts")
+    assert [info.get("trajectory_shape") for info in witness.infos[1:]] == [[3, 16, 64]] * 3 + [None] * 3
+    noisy, plain = witness.infos[1]["request"], witness.infos[-1]["request"]
+    differing = {name for name in noisy | plain if noisy.get(name) != plain.get(name)}
+    assert differing - {"cache_salt"} == {"seed", "noise_level", "sde_window"}
+    assert (plain["num_inference_steps"], plain["cfg_interval"]) == (15, [0, 1])
+    assert len(set(witness.sent("seed"))) == 7
+    assert max(witness.seconds[1:4]) <= figure.value <= witness.waited_s
+    assert max(witness.seconds[4:]) <= figure.baseline <= witness.waited_s
+
+
+def test_swap_draws_twice_with_each_new_adapter_within_the_room_that_it_sets(small_checkpoint, monkeypatch):
+    deeper = replace(small.CONFIG, transformer=replace(small.CONFIG.transformer, layers=6))
+    monkeypatch.setattr(training, "BAGEL_7B", deeper)
+    witnesses = []
+
+    @contextmanager
+    def serve(settings):
+        with Pipeline(**dict(settings)) as pipeline:
+            witnesses.append(Witness(pipeline))
+            yield witnesses[0]
+
+    settings = parse_settings({"model": str(small_checkpoint), "dtype": "float32", "device": "cpu"})
+    figures = list(MEASURES["swap"](BenchTarget(small.CONFIG, settings, serve, repeats=1, tokens=4)))
+    digests = [info["lora"]["digest"] for info in witnesses[0].infos]
+    assert (digests[::2], len(set(digests))) == (digests[1::2], 4)
+    assert [figure.name for figure in figures[::2]] == [
+        "load_adapter of 0.481 MB, rank 64, over a copy",
+        "load_adapter of 1.44 MB, rank 192, over a copy",
+    ]
 
 
 GROWING = """

@@ -16,9 +16,9 @@ from triton_omni.bagel.linear.packed import OneDnnLinear, PackedLinear
 from triton_omni.cli.bench import bench
 from triton_omni.device import copies
 from triton_omni.settings import parse_settings
-from triton_omni.tools.bench import limits, measures, memory, overload
+from triton_omni.tools.bench import limits, measures, memory, overload, training
 from triton_omni.tools.bench.measures import MEASURES
-from triton_omni.tools.bench.models import BAGEL_7B
+from triton_omni.tools.bench.models import BAGEL_7B, adapter_parameters
 from triton_omni.tools.bench.report import Delivery, Measurement
 from triton_omni.tools.bench.target import BenchTarget
 
@@ -89,6 +89,10 @@ def test_one_expert_has_its_published_size():
     assert round(limits.projection_flops(BAGEL_7B.transformer) / 2e9, 1) == 6.5  # Qwen2.5-7B, less embeddings
 
 
+def test_the_trainers_adapter_has_its_known_size():
+    assert round(2 * adapter_parameters(BAGEL_7B, training.RANK) / 1e6) == 323  # MB in bfloat16
+
+
 def test_memory_that_is_taken_for_a_moment_is_seen(monkeypatch):
     readings = iter([100, 100, 900])
     monkeypatch.setattr(memory, "_taken", lambda *_: next(readings, 200))
@@ -121,7 +125,7 @@ def test_flags_that_cannot_be_honoured_are_refused(flags, named):
 class PricedServer:
     """A stand-in whose requests cost known times on a clock of its own."""
 
-    now, held = 0.0, 0
+    now, held, _unread = 0.0, 0, 0
 
     def __init__(self, settings=None, **in_process):
         self._speed = 4 if in_process else 2 if settings.quantize else 1
@@ -132,8 +136,16 @@ class PricedServer:
         cost /= 8 if cache_salt in self._salts else 1
         cost /= 1 if threading.current_thread() is threading.main_thread() else 2  # beside another
         self._salts.add(cache_salt)
-        PricedServer.now += cost
+        PricedServer.now += cost + self._unread
+        self._unread = 0
         PricedServer.held = len(text) // 2 + 2
+
+    def generate_many(self, text, *, n, noise_level=0, **_):
+        PricedServer.now += n * (1.25 if noise_level else 1)
+
+    def load_adapter(self, name, file, config):
+        PricedServer.now += 3
+        self._unread = 5
 
     def close(self):
         pass
@@ -141,7 +153,14 @@ class PricedServer:
 
 @pytest.mark.parametrize(
     ("name", "ratio"),
-    [("overhead", 4), ("sharing", 0.5), ("span-cache", 8), ("step-cache", 4), ("memory", 10)],
+    [
+        ("overhead", 4),
+        ("sharing", 0.5),
+        ("span-cache", 8),
+        ("step-cache", 4),
+        ("memory", 10),
+        ("rollouts", 1.25),
+    ],
 )
 def test_each_measure_finds_a_known_ratio(name, ratio, monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: PricedServer.now)
@@ -153,6 +172,16 @@ def test_each_measure_finds_a_known_ratio(name, ratio, monkeypatch):
     (figure,) = MEASURES[name](target)
     assert figure.ratio == pytest.approx(ratio)
     assert f"{ratio:.3f}" in str(figure)
+
+
+def test_a_swap_is_its_call_and_what_the_next_picture_takes_more(monkeypatch):
+    clock = SimpleNamespace(perf_counter=lambda: PricedServer.now)
+    monkeypatch.setattr("triton_omni.tools.bench.target.time", clock)
+    monkeypatch.setattr(training, "BAGEL_7B", small.CONFIG)
+    monkeypatch.setattr(training, "_copy_seconds", lambda file: 0.5)
+    settings = parse_settings({"device": "cpu"})
+    target = BenchTarget(small.CONFIG, settings, lambda own: nullcontext(PricedServer(own)), 2, tokens=4)
+    assert [figure.ratio for figure in training.swap(target)] == pytest.approx([6, 10])
 
 
 def test_overloads_figures_follow_from_the_outcomes(monkeypatch):

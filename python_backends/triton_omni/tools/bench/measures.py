@@ -25,6 +25,7 @@ from triton_omni.tools.bench.parallel import parallel
 from triton_omni.tools.bench.report import Measurement, ReportRow, Throughput
 from triton_omni.tools.bench.schema import schema
 from triton_omni.tools.bench.target import BenchTarget, at_once, best_seconds, chat, draw, seconds
+from triton_omni.tools.bench.training import rollouts, swap
 
 _SHARE_STEPS, _EDIT_STEPS, _FULL_STEPS = 7, 3, 50
 _CLIENTS = (1, 2, 4, 8, 16)
@@ -193,5 +194,7 @@ MEASURES: dict[str, Callable[[BenchTarget], Iterator[ReportRow]]] = {
     "memory": memory,
     "footprint": footprint,
     "weights": weights,
+    "swap": swap,
     "overload": overload,
+    "rollouts": rollouts,
 }

@@ -1,11 +1,17 @@
-"""BAGEL-7B's sizes, and random weights at its width."""
+"""BAGEL-7B's sizes, random weights at its width, and random adapters."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from safetensors.torch import save
+
 from triton_omni.bagel import demo
-from triton_omni.bagel.loading.writer import write_random_checkpoint
-from triton_omni.bagel.spec.config import BagelConfig, TransformerConfig, VaeConfig, VitConfig
+from triton_omni.bagel.files.components import IMAGE_EXPERT, component_of
+from triton_omni.bagel.loading.tensor_names import stored_shapes
+from triton_omni.bagel.loading.writer import randomise, write_random_checkpoint
+from triton_omni.bagel.spec.config import BagelConfig, Shapes, TransformerConfig, VaeConfig, VitConfig
 
 BAGEL_7B = BagelConfig(
     transformer=TransformerConfig(
@@ -35,3 +41,26 @@ def write_wide_model(folder: Path, layers: int) -> None:
         latent_grid=32,
     )
     write_random_checkpoint(folder, config, demo.CHECKPOINT / "tokenizer.json")
+
+
+def random_adapter(config: BagelConfig, rank: int, generator: torch.Generator) -> bytes:
+    """Return a safetensors file in bfloat16 that changes every projection of the image expert."""
+    factors = {}
+    for name, shape in _adapter_shapes(config, rank).items():
+        factor = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
+        randomise(name, factor, generator)
+        factors[name] = factor.cpu()
+    return save(factors)
+
+
+def adapter_parameters(config: BagelConfig, rank: int) -> int:
+    return sum(map(math.prod, _adapter_shapes(config, rank).values()))
+
+
+def _adapter_shapes(config: BagelConfig, rank: int) -> Shapes:
+    return {
+        f"{name.removesuffix('.weight')}.lora_{side}.weight": factor
+        for name, shape in stored_shapes(config).items()
+        if component_of(name) == IMAGE_EXPERT and len(shape) == 2
+        for side, factor in (("A", (rank, shape[1])), ("B", (shape[0], rank)))
+    }
