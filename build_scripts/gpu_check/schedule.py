@@ -8,6 +8,7 @@ PARTS = {
     "preemption": 40,
     "previews": 40,
     "adapter": 60,
+    "training": 90,
     "interleaved": 110,
     "offloading": 80,
     "memory": 120,

@@ -18,6 +18,8 @@ def same_bytes(name: str, found: Result, expected: Result) -> Row:
         "text": found.text == expected.text,
         "latent": np.array_equal(found.latent, expected.latent),  # NaN differs from itself
         "picture": found.image_bytes == expected.image_bytes,
+        "trajectory": (found.trajectory is None) == (expected.trajectory is None)
+        and all(map(np.array_equal, found.trajectory or (), expected.trajectory or ())),
     }
     differing = ", ".join(part for part in same if not same[part])
     return check(name, f"differs in {differing}" if differing else "same bytes", not differing)

@@ -14,6 +14,7 @@ from build_scripts.gpu_check.parts import (
     preemption,
     previews,
     served,
+    training,
 )
 from build_scripts.gpu_check.random_folder import random_folder
 from build_scripts.gpu_check.random_model import RandomCheckpoint, count_tokens
@@ -25,6 +26,8 @@ from triton_omni.bagel.files.tokenizer import Tokenizer
 from triton_omni.bagel.linear.low_rank import LowRank
 from triton_omni.bagel.model.offload import OffloadedExpert
 from triton_omni.dit import work
+from triton_omni.dit.adapters import AdapterCache
+from triton_omni.dit.sde import Sde
 from triton_omni.dit.stepper import Stepper
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the parts take minutes")
@@ -59,6 +62,30 @@ def test_an_adapter_at_half_its_strength_fails(workload, monkeypatch):
     monkeypatch.setattr(LowRank, "product", lambda *given: product(*given[:-1], given[-1] / 2))
     (name,) = failed(adapter.compare(workload))
     assert "from the merged weights'" in name
+
+
+def test_a_wrong_drift_and_a_kept_first_upload_fail_training(workload, monkeypatch):
+    step, fetch, fetched = Sde.step, AdapterCache._fetch, []
+
+    def keep_all_and_use_the_first(*given):
+        fetched.append(fetch(*given))
+        return fetched[0]
+
+    monkeypatch.setattr(Sde, "step", lambda *given: step(*given[:-1], given[-1] * 1.05))
+    monkeypatch.setattr(AdapterCache, "_fetch", keep_all_and_use_the_first)
+    assert failed(training.compare(workload)) == [
+        "A log-probability's distance from a recomputed one",
+        "Growth of memory over 5 swaps, in adapters",
+        "A rollout with an upload, and with the same file at start",
+    ]
+
+
+def test_updates_with_weak_and_unseeded_noise_fail_training(workload, monkeypatch):
+    monkeypatch.setattr(Sde, "_noise", lambda sde, index, shape: torch.randn(shape) / 2)
+    assert failed(training.compare(workload))[:2] == [
+        "A rollout, beside another, a picture and a chat",
+        "    its log-probabilities' distance from -0.5",
+    ]
 
 
 def test_a_preview_of_the_noisy_latent_fails(workload, monkeypatch):

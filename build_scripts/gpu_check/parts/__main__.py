@@ -21,6 +21,7 @@ from build_scripts.gpu_check.parts import (
     previews,
     served,
     speed,
+    training,
 )
 from build_scripts.gpu_check.report import Row
 from build_scripts.gpu_check.workload import Workload
@@ -48,6 +49,8 @@ def _rows(name: str, workload: Workload) -> Iterator[Row]:
             return previews.compare(workload)
         case "adapter":
             return adapter.compare(workload)
+        case "training":
+            return training.compare(workload)
         case "interleaved":
             return interleaved.compare(workload)
         case "offloading":
