@@ -18,6 +18,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import routes
 from tests.support.server import wait_until
 from triton_omni.api.errors import Cancelled, RequestError, parse_error
+from triton_omni.api.result import TRAJECTORY_OUTPUTS
 
 STREAMS = ("sse", "grpc_stream")
 ROUTES = ("http", "grpc", *STREAMS)
@@ -32,10 +33,12 @@ class Bytes(NamedTuple):
     text: str
     file: bytes
     latent: bytes
+    trajectory: bytes = b""  # the latents, the times and the log-probabilities
 
     @classmethod
     def of(cls, result):
-        return cls(result.text, result.image_bytes, result.latent.tobytes())
+        trajectory = b"".join(values.tobytes() for values in result.trajectory or ())
+        return cls(result.text, result.image_bytes, result.latent.tobytes(), trajectory)
 
 
 class TritonsOwnError(Exception):
@@ -89,6 +92,7 @@ class Call:
 
     def _collect(self, responses):
         text = file = ""
+        trajectory = dict.fromkeys(TRAJECTORY_OUTPUTS, b"")
         with contextlib.closing(responses):
             for response in responses:
                 if "error" in response:
@@ -96,13 +100,15 @@ class Call:
                 self.info = json.loads(response["info"])
                 self.events.append(self.info.get("event", "done"))
                 text += response["text_output"]
+                for name in trajectory:
+                    trajectory[name] += _floats(response.get(name))
                 if self.events[-1] in ("image", "done"):
                     file = response["image"] or file
                 if self.events[-1] == "preview":
                     self.previews[self.info["part"], self.info["step"]] = base64.b64decode(response["image"])
                 if self.events[-1] == "done":
-                    latent = np.array(response["latent"], np.float32).tobytes()
-                    return Bytes(text, base64.b64decode(file), latent)
+                    latent = _floats(response["latent"])
+                    return Bytes(text, base64.b64decode(file), latent, b"".join(trajectory.values()))
         raise ConnectionError("the stream ended without an answer")
 
     def _http(self):
@@ -139,7 +145,11 @@ class Call:
 
 def _outputs(result):
     texts = {name: result.as_numpy(name)[0].decode() for name in _OUTPUTS}
-    return {**texts, "latent": result.as_numpy("latent")}
+    return texts | {name: result.as_numpy(name) for name in ("latent", *TRAJECTORY_OUTPUTS)}
+
+
+def _floats(values):
+    return b"" if values is None else np.array(values, np.float32).tobytes()
 
 
 def _named(message):

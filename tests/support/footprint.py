@@ -1,11 +1,20 @@
 """What one server takes up, counted apart from any other on the machine."""
 
+import re
+from pathlib import Path
+
 import psutil
 
 
 def entries(run_folder):
     """A server's folder in /dev/shm, and Triton's regions beside it."""
     return sorted(run_folder.parent.glob(f"{run_folder.name}*"))
+
+
+def uploads_folder(server):
+    """The launcher's own folder in /dev/shm, which keeps uploaded adapters across restarts."""
+    config = (server.run_folder / "models/bagel_coordinator/config.pbtxt").read_text()
+    return Path(re.search(r'"uploads_folder".*?"(/[^"]+)"', config, re.DOTALL)[1])
 
 
 def shm_use(server):

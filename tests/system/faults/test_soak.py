@@ -1,5 +1,5 @@
-from tests.system import soak
+from tests.system.soak.run import run
 
 
 def test_a_short_soak(small_checkpoint, tmp_path):
-    assert soak.run(small_checkpoint, tmp_path, requests=200) == []
+    assert run(small_checkpoint, tmp_path, requests=200) == []

@@ -1,0 +1,1 @@
+"""Too many clients, cancellations, kills, new weights and new adapters for one `serve`."""
