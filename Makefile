@@ -26,9 +26,10 @@ WORKERS := --numprocesses 3 $(GROUPED)
 
 setup: $(READY)
 
+# Another Python must not take over an environment that exists.
 # torch comes first and pinned, so that nothing else picks its version.
 $(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0 $(if $(USE_UV),uv)
 	$(INSTALL) --editable '.[dev]'
 	touch $@
