@@ -69,3 +69,9 @@ def test_a_client_that_found_no_server_does_not_back_off_from_the_next(small_che
     assert client._grpc._stubs == {}
     with Server("--model", small_checkpoint, "--grpc-port", port):
         assert client.generate(**CHAT).text
+
+
+def test_a_server_takes_no_adapter_by_default(small_server):
+    for client in small_server.client, Client(small_server.http):
+        with pytest.raises(InvalidArgument, match="max_adapter_bytes is not set"):
+            client.load_adapter("policy", b"a file")

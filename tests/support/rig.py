@@ -15,8 +15,10 @@ from msgspec.structs import replace
 from tests.support.calls import Bytes
 from tests.support.server import IDLE_GAUGES, assert_only_cached, wait_until
 from tests.support.workload import CHAT, EDIT
+from triton_omni.api.adapters import read_adapter
 from triton_omni.ar.pytorch import engine
 from triton_omni.bagel.files.hub import open_checkpoint
+from triton_omni.bagel.files.uploads import checked_upload
 from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.jobs import intake
@@ -127,6 +129,7 @@ class Rig(contextlib.ExitStack):
             | {"model": str(checkpoint)}
         )
         self.store, checkpoint = SharedMemoryStore(folder), open_checkpoint(self.settings)
+        self._checkpoint = checkpoint
         planned = PlannedSettings.of(self.settings, resident_tokens=resident_tokens)
         factory = StageFactory(checkpoint, self.store, planned, self.metrics)
         self.ar = self.enter_context(contextlib.closing(factory.ar()))
@@ -176,6 +179,13 @@ class Rig(contextlib.ExitStack):
         job = RequestJob(id=name, request_id=name, payload=payload)
         return Started(self.coordinator, job, partial(outbox.take, self.folder))
 
+    def upload(self, source, name="policy"):
+        """Load an adapter."""
+        with checked_upload(
+            *read_adapter(source, None), self._checkpoint, self.settings, self.folder
+        ) as upload:
+            self.coordinator.adapters.change(name, upload)
+
     def answer(self, inputs):
         return Bytes.of(self.start(inputs).result())
 
@@ -188,9 +198,10 @@ class Rig(contextlib.ExitStack):
         wait_until(lambda: not any(self.metrics.values[name] for name in held), what="idle gauges")
         wait_until(lambda: not self.dit._tasks, what="an idle DiT stage")
         cached = self.coordinator._cache._cache._entries.values()
-        assert set(self.folder.iterdir()) == {self.store._path(each.ticket.blob.key) for each in cached}
+        files = set(self.folder.iterdir()) - {self.folder / "adapters.json"}
+        assert files == {self.store._path(each.ticket.blob.key) for each in cached}
         shares = self.settings.share_weights
-        assert_only_cached(self.folder.iterdir(), self.metrics.values["span_cache_bytes"], shares)
+        assert_only_cached(files, self.metrics.values["span_cache_bytes"], shares)
 
 
 def join_transfers():

@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import reference
+from tests.support import reference, rollouts
 from tests.support.adapters import Trained
 from tests.support.calls import Bytes
 from tests.support.edited_weights import negate_unsampled
+from tests.support.plain import PlainBagel
 from tests.support.ranks import followers, has_ended
 from tests.support.rig import Rig
 from tests.support.server import START_S, wait_until
-from tests.support.workload import EDIT, ENDLESS_PICTURE, PICTURE
+from tests.support.workload import EDIT, ENDLESS_PICTURE, PICTURE, RED
 from triton_omni import Pipeline, SetupError
 from triton_omni.dit.parallel import ranks
 from triton_omni.dit.parallel.collectives import Collectives
@@ -34,7 +35,9 @@ def adapter(small_checkpoint, tmp_path_factory):
 @pytest.fixture(scope="module")
 def started(small_checkpoint, adapter, tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
-    with Rig(small_checkpoint, store, span_cache_bytes=0, lora=adapter, **GROUP) as rig:
+    with Rig(
+        small_checkpoint, store, span_cache_bytes=0, lora=adapter, max_adapter_bytes="1MB", **GROUP
+    ) as rig:
         rig.group, rig.expected = rig.dit._group, rig.answer(EDIT)
         yield rig
         last = followers()
@@ -48,7 +51,11 @@ def rig(started):
     wait_until(lambda: not started.group.outage, START_S, "the group's return")
     assert started.answer(EDIT) == started.expected
     started.assert_idle()
-    wait_until(lambda: gc.collect() >= 0 and not started.group._ranks._caches, what="followers without KV")
+    stage = started.dit
+    adapters = {*map(id, [*stage._model.image_expert.adapters.values(), *stage._adapters._kept.values()])}
+    wait_until(
+        lambda: gc.collect() >= 0 and started.group._ranks._kept <= adapters, what="followers without KV"
+    )
     assert len(followers()) == 1
 
 
@@ -100,6 +107,20 @@ def test_a_request_picks_an_adapter_on_every_rank(rig, make_rig, adapter):
     split = rig.start(inputs).result()
     assert distance(split, make_rig(lora=adapter).start(inputs).result()) <= 1e-5
     assert distance(split, rig.start(EDIT).result()) > 0.01
+
+
+def test_a_group_rolls_out_with_each_upload_and_keeps_it_over_a_restart(rig, small_checkpoint, tmp_path):
+    for seed in 1, 2:
+        trained = Trained(small_checkpoint, seed=seed)
+        rig.upload(trained.save(tmp_path / f"adapter-{seed}"))
+        result = rig.start({**rollouts.EDIT_ROLLOUT, "lora": "policy"}).result()
+        assert rollouts.distance(PlainBagel(trained.merge(tmp_path / f"merged-{seed}")), result, RED) <= 1e-5
+    lost = rig.group._ranks
+    followers()[0].kill()
+    wait_until(lambda: rig.group._ranks is not lost and not rig.group.outage, START_S, "the group's return")
+    again = rig.start({**rollouts.EDIT_ROLLOUT, "lora": "policy"}).result()
+    assert rollouts.as_bytes(again) == rollouts.as_bytes(result)
+    rig.coordinator.adapters.change("policy", None)
 
 
 def test_fused_kernels_int8_and_a_merged_adapter_work_together(make_rig, adapter):

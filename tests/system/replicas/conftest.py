@@ -16,8 +16,9 @@ def checkpoint(small_checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(checkpoint):
-    """It has two DiT replicas, the OpenAI routes and no span cache."""
+    """It has two DiT replicas, the OpenAI routes, room for uploads and no span cache."""
     flags = "--dtype", "float32", "--dit-device", "cpu", "--dit-device", "cpu", "--span-cache-bytes", 0
+    flags += "--max-adapter-bytes", "1MB"
     # Sleeping threads give the same bytes as spinning ones, and leave the cores to the other replica.
     environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
     with OpenAIServer("--model", checkpoint, *flags, *ENDLESS_FLAGS, env=environment) as server:

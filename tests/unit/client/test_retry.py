@@ -22,7 +22,7 @@ def pauses(monkeypatch):
 def client_that_meets(*attempts, **options):
     client, attempts = Client(**options), iter(attempts)
 
-    def stream(inputs, files):
+    def stream(inputs, files, samples):
         assert files == [b"file"]
         for event in next(attempts):
             if isinstance(event, Exception):

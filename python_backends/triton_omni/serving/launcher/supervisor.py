@@ -31,7 +31,6 @@ from triton_omni.serving.launcher.repository import resolve
 from triton_omni.serving.launcher.restarts import Backoff, keep_replicas
 from triton_omni.serving.launcher.tls_files import check_tls_files
 from triton_omni.serving.launcher.watchdog import TRITON, Watchdog
-from triton_omni.serving.openai.wire.models import own_ids
 from triton_omni.settings import Settings, split_address
 from triton_omni.settings.planned import PlannedSettings
 
@@ -60,11 +59,15 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
 
 def _with_uploads_folder(settings: Settings, folder: RunFolder) -> Settings:
     """Every start has a new run folder, so uploaded adapters need another to survive a restart."""
-    fallback = PlannedSettings.of(settings).fallback
+    fallback, model_ids = PlannedSettings.of(settings).fallback, tuple[str, ...]()
+    if settings.openai_port:
+        from triton_omni.serving.openai.wire.models import own_ids  # slow to import
+
+        model_ids = own_ids(settings)
     return PlannedSettings.of(
         settings,
         uploads_folder=str(folder.path),
-        model_ids=own_ids(settings) if settings.openai_port else (),
+        model_ids=model_ids,
         fallback=_with_uploads_folder(fallback, folder) if fallback else None,
     )
 
