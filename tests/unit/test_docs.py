@@ -52,7 +52,7 @@ def test_each_rule_of_the_hand_off_has_a_test():
 
 def test_every_file_that_the_docs_name_exists():
     for page in PAGES:
-        for path in re.findall(r"[` ]((?:tests|build_scripts|docker)/[\w/.-]*\w)", page.read_text()):
+        for path in re.findall(r"[` ]((?:tests|build_scripts|docker|examples)/[\w/.-]*\w)", page.read_text()):
             assert (ROOT / path).exists(), f"{page.name} names {path}"
 
 

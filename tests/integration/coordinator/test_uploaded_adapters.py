@@ -23,6 +23,7 @@ from triton_omni.rpc.cluster.handshake import identity, mismatch
 from triton_omni.settings import parse_settings
 
 ROOM, ALPHA = 1_000_000, {"lora_alpha": 8}
+NARROW_TYPES = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 ADAPTED = {**EDIT, "lora": "policy"}
 
 
@@ -79,7 +80,7 @@ def test_each_version_gives_the_bytes_that_it_gives_from_the_start(pipeline, fol
             call()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", NARROW_TYPES)
 def test_other_dtypes_and_fused_projections_are_read_as_from_a_file(
     make_rig, small_checkpoint, tmp_path, dtype
 ):
@@ -126,9 +127,6 @@ def test_a_bad_file_changes_nothing(pipeline, small_checkpoint, folders, tensors
         (good, {"lora_alpha": 1e200}, "its alpha gives"),
         (good, {**ALPHA, "use_dora": True}, "^invalid_argument: config: use_dora is True"),
         (good, "adapter_config.json", "config must be a dict"),
-        (changed(lambda a: a * torch.nan), ALPHA, "not finite"),
-        (changed(lambda a: (a / 0).bfloat16()), ALPHA, "not finite"),
-        (changed(lambda a: (a * torch.nan).to(torch.float8_e4m3fn)), ALPHA, "not finite"),
         (changed(lambda a: a[:, 1:]), ALPHA, "is it for a model of another size"),
         (save({**tensors, "x\n" * 9999: torch.ones(1)}), ALPHA, r"the adapter: x\\nx"),
         (save({}), ALPHA, "is not a LoRA adapter"),
@@ -146,6 +144,18 @@ def test_a_bad_file_changes_nothing(pipeline, small_checkpoint, folders, tensors
         with pytest.raises(InvalidArgument, match="the adapter's name is"):
             pipeline.load_adapter(name, good, ALPHA)
     assert (pipeline.list_adapters(), ask(pipeline)) == ({"policy": alone[1][0]}, alone[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *NARROW_TYPES])
+def test_a_number_that_is_not_finite_is_refused_and_the_largest_is_not(pipeline, tensors, dtype):
+    def with_one(number):
+        (last := tensors[max(tensors)].clone())[-1, -1] = number
+        return save({**tensors, max(tensors): last.to(dtype)})
+
+    for number in [torch.nan] if dtype == torch.float8_e4m3fn else [torch.nan, torch.inf, -torch.inf]:
+        with pytest.raises(InvalidArgument, match="holds numbers that are not finite"):
+            pipeline.load_adapter("policy", with_one(number), ALPHA)
+    assert pipeline.load_adapter("policy", with_one(torch.finfo(dtype).min), ALPHA)
 
 
 def test_a_swap_that_cannot_be_written_changes_nothing(pipeline, folders, alone, monkeypatch):

@@ -33,7 +33,16 @@ _ROUNDING = {
     "F8_E4M3": (2**-3, 2**-9),
     "F8_E5M2": (2**-2, 2**-16),
 }
+# The bits that are all set in an infinity or a NaN, and in nothing else.
+_NOT_FINITE = {
+    "F32": ("<u4", 0x7F800000),
+    "BF16": ("<u2", 0x7F80),
+    "F16": ("<u2", 0x7C00),
+    "F8_E4M3": ("u1", 0x7F),
+    "F8_E5M2": ("u1", 0x7C),
+}
 _NUMBERS_AT_ONCE = 1 << 18
+_CACHED_BYTES = 1 << 16  # malloc reuses a buffer of this size, and maps a larger one anew each time
 
 
 class _Memo(msgspec.Struct):
@@ -119,10 +128,11 @@ def read_number(tensor: StoredTensor) -> float:
 
 
 def is_finite(tensor: StoredTensor) -> bool:
-    starts = range(0, math.prod(tensor.shape), _NUMBERS_AT_ONCE)
-    # `_numbers` reads this type's NaN as 480, which is past its largest number.
-    limit = 480 if tensor.dtype == "F8_E4M3" else math.inf
-    return all(np.abs(_numbers(tensor, start)).max() < limit for start in starts)
+    """This tests the bits, which is several times as fast as widening them to numbers."""
+    kind, mask = _NOT_FINITE[tensor.dtype]
+    return all(
+        (np.frombuffer(chunk, kind) & mask).max() < mask for chunk in read_chunks(tensor, _CACHED_BYTES)
+    )
 
 
 def _differ_only_by_a_cast(first: StoredTensor, second: StoredTensor) -> bool:

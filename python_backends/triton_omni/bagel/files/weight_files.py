@@ -164,11 +164,11 @@ def downloaded(path: Path) -> Path:
     return path
 
 
-def read_chunks(tensor: StoredTensor) -> Iterator[bytes]:
+def read_chunks(tensor: StoredTensor, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
     with tensor.stamp.held_by(tensor.file), tensor.file.open("rb") as file:
         file.seek(tensor.offsets.start)
-        for offset in tensor.offsets[::_CHUNK_BYTES]:
-            yield file.read(min(_CHUNK_BYTES, tensor.offsets.stop - offset))
+        for offset in tensor.offsets[::size]:
+            yield file.read(min(size, tensor.offsets.stop - offset))
 
 
 def read_tensor(stored: StoredTensor, rows: slice | None = None) -> "Tensor":

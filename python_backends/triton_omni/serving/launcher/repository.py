@@ -126,6 +126,8 @@ def triton_flags(settings: Settings, repository: Path) -> list[str]:
         f"--model-repository={repository.resolve()}",
         "--disable-auto-complete-config",  # the configs are complete, and completing them triples the start
         *address_flags(settings),
+        # Each pooled gRPC call keeps the memory of its largest request, which may be a whole adapter.
+        *(["--grpc-infer-allocation-pool-size=0"] if settings.max_adapter_bytes else []),
     ]
 
 
