@@ -33,10 +33,14 @@ def check_upload_size(size: int, limit: int | None) -> None:
 
 def read_adapter(source: AdapterSource, config: Mapping[str, object] | None) -> tuple[bytes, bytes]:
     """Return the file and its config in JSON, which may be empty. A path is read here, by the caller."""
+    if not isinstance(config, Mapping | None):
+        raise InvalidArgument(
+            'config must be a dict, such as {"lora_alpha": 128} or PEFT\'s config.to_dict()'
+        )
     if isinstance(source, bytes | bytearray | memoryview):
-        file, beside = bytes(source), b""
+        file, beside = bytes(source), dict[str, object]()
     elif isinstance(source, str | os.PathLike):
-        file, beside = _read_files(Path(source).expanduser(), with_config=config is None)
+        file, beside = _read_files(Path(source).expanduser(), has_config=config is not None)
     else:
         kind = type(source).__name__
         raise InvalidArgument(
@@ -44,39 +48,44 @@ def read_adapter(source: AdapterSource, config: Mapping[str, object] | None) -> 
         )
     if not file:
         raise InvalidArgument("the adapter's file is empty")
-    return file, beside if config is None else _as_json(config)
-
-
-def _read_files(path: Path, *, with_config: bool) -> tuple[bytes, bytes]:
     try:
-        file = path / WEIGHTS_FILE if path.is_dir() else path
-        config = file.with_name(CONFIG_FILE)
-        for other in (
-            each for pattern in TRAINED_BESIDE for each in file.parent.glob(pattern) if each != file
-        ):
-            raise InvalidArgument(f"{other} would not be sent; if it is no part of the adapter, move it away")
-        has_config = with_config and os.path.lexists(config)
-        if has_config and file.name != WEIGHTS_FILE:
-            advice = "give this one's as config, or {} if its file has the alpha"
-            raise InvalidArgument(f"{config} may be another adapter's; {advice}")
-        return file.read_bytes(), (config.read_bytes() or b" ") if has_config else b""
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
-
-
-def _as_json(config: Mapping[str, object]) -> bytes:
-    def plain(value: object) -> object:  # PEFT's `to_dict` leaves sets and enums
-        if isinstance(value, set | frozenset):
-            return sorted(value)
-        if isinstance(value, Enum):
-            return value.value
-        raise TypeError(f"it holds a {type(value).__name__}")
-
-    if not isinstance(config, Mapping):
-        raise InvalidArgument(
-            'config must be a dict, such as {"lora_alpha": 128} or PEFT\'s config.to_dict()'
-        )
-    try:
-        return json.dumps(dict(config), default=plain).encode()
+        values = {**beside, **(config or {})}
+        return file, json.dumps(values, default=_plain).encode() if values else b""
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"config cannot be written as JSON: {error}") from None
+
+
+def _read_files(path: Path, *, has_config: bool) -> tuple[bytes, dict[str, object]]:
+    file = path / WEIGHTS_FILE if path.is_dir() else path
+    beside = file.parent / CONFIG_FILE
+    if file.suffix != ".safetensors":
+        raise InvalidArgument(f"{path} is neither a folder nor a .safetensors file")
+    for pattern in TRAINED_BESIDE:
+        if others := set(file.parent.glob(pattern)) - {file}:
+            raise InvalidArgument(
+                f"{min(others)} would not be sent; if it is no part of the adapter, move it"
+            )
+    is_its_own = file.name == WEIGHTS_FILE
+    try:
+        data = file.read_bytes()
+        if not os.path.lexists(beside) or (has_config and not is_its_own):
+            return data, {}
+        if not is_its_own:
+            advice = "give this one's as config, or {} if its file has the alpha"
+            raise InvalidArgument(f"{beside} may be another adapter's; {advice}")
+        return data, {**json.loads(beside.read_bytes())}
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
+    except (ValueError, TypeError, RecursionError):
+        raise InvalidArgument(f"{beside} must hold a JSON object") from None
+
+
+def _plain(value: object) -> object:
+    """PEFT's `to_dict` leaves sets and enums, and a trainer's numbers may be numpy's or torch's."""
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if isinstance(value, Enum):
+        return value.value
+    if to_list := getattr(value, "tolist", None):
+        return to_list()
+    raise TypeError(f"it holds {quote(value)}")

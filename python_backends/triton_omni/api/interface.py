@@ -47,7 +47,7 @@ class Bagel(ABC):
         """Make `lora=name` pick this adapter from now on, and return its digest.
 
         `adapter` is a safetensors file's bytes, or the path of one or of a PEFT folder on this machine.
-        `config` takes the place of its `adapter_config.json`.
+        `config` has the keys of an `adapter_config.json`, and overrides those of the folder's.
         """
         return self._load_adapter(checked_adapter_name(name), *read_adapter(adapter, config))
 

@@ -1,6 +1,7 @@
 """A request's inputs: their names, defaults and allowed values. `images` and `mask` travel beside them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
 )
 
@@ -75,6 +77,7 @@ _Penalty = Annotated[_Float, Field(ge=-2, le=2), _ROUNDED]
 _Biases = Annotated[_Text, json_inputs.json_text(json_inputs.read_logit_bias)]
 _ResponseFormat = Annotated[_Text, json_inputs.json_text(json_inputs.read_response_format)]
 _StructuredOutputs = Annotated[_Text, json_inputs.json_text(json_inputs.read_structured_outputs)]
+_SAMPLES: TypeAdapter[int] = TypeAdapter(_Count)
 
 
 class Request(BaseModel):
@@ -207,9 +210,10 @@ def parse_request(inputs: Mapping[str, object]) -> Request:
 
 
 def checked_samples(n: object) -> int:
-    if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 1 <= n < 2**31:
-        raise InvalidArgument(f"n is {quote(n)}: must be a whole number, 1 or more")
-    return int(n)
+    with suppress(ValidationError):
+        if not isinstance(n, bool):
+            return _SAMPLES.validate_python(n)
+    raise InvalidArgument(f"n is {quote(n)}: must be a whole number, 1 or more")
 
 
 def modality_label(given: object) -> str:

@@ -179,6 +179,9 @@ def _save(pictures: list[bytes], result: Result, request: Request, output: Path 
         files = {path: pictures[0]}
     else:
         files = {path: result.text.encode()} if output else {}
+    if result.trajectory:
+        np.savez(arrays := io.BytesIO(), **result.trajectory._asdict())
+        files[Path(f"{path}.npz")] = arrays.getvalue()
     write_in_place(latent_file(path, result) | files)
     if files:
         click.echo(f"wrote {', '.join(map(str, files))} (seed {result.info['seed']})", err=True)

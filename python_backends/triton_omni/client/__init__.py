@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from triton_omni.api.adapters import UPLOADS_ARE_OFF, check_upload_size, checked_adapter_name
+from triton_omni.api.adapters import check_upload_size, checked_adapter_name
 from triton_omni.api.errors import InvalidArgument, Overloaded, SetupError, StageFailed, quote
 from triton_omni.api.interface import Bagel, OnUpdate
 from triton_omni.api.names import DEFAULT_NAME, checked_name
@@ -112,7 +112,8 @@ class Client(Bagel):
                 )
             except NotLoaded:
                 transport.check_health(f"{self._name}_coordinator", _HEALTH_S)  # it may be a wrong name
-                raise InvalidArgument(UPLOADS_ARE_OFF) from None
+                causes = "max_adapter_bytes is not set, or the model was unloaded or never rendered"
+                raise InvalidArgument(f"the server has no {self._name}_adapters: {causes}") from None
         return json.loads(reply)
 
     def _retrying(

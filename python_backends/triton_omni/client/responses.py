@@ -35,8 +35,8 @@ class _SampleReader:
 
     def read(self, info: dict[str, Any], outputs: Outputs) -> Update | Result | None:
         file = base64.b64decode(outputs["image"])
-        if info["event"] == "trajectory":
-            self._trajectory.append([np.asarray(outputs[name], np.float32) for name in TRAJECTORY_OUTPUTS])
+        if info["event"] == "trajectory":  # in JSON, Triton writes a tensor of one element as a number
+            self._trajectory.append([np.atleast_1d(np.float32(outputs[name])) for name in TRAJECTORY_OUTPUTS])
             return None
         if info["event"] != "done":
             update = to_update(info, outputs["text_output"], file)

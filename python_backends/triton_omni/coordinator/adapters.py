@@ -165,8 +165,9 @@ class AdapterRegistry:
                 f"the uploaded adapters would have {size} bytes in all: {limit}; unload one"
             )
         if (size := sum((held | listed).values())) > room:
+            advice = "to replace an adapter that is in steady use, give it room for two versions"
             raise Overloaded(
-                f"with the versions that requests still use, adapters need {size} bytes: {limit}"
+                f"with the versions that requests still use, adapters need {size} bytes: {limit}; {advice}"
             )
 
     def _open(self, digest: str) -> mmap.mmap:

@@ -254,6 +254,7 @@ class Coordinator:
                     context.check()  # an abandoned copy fails as if the store had
                     if upload and error.reason is Reason.ADAPTER_LOST and may_publish_again:
                         self.adapters.withdraw(context.adapter, upload.blob)
+                        handle.withdraw()
                         may_publish_again = False
                     elif not handle.withdraw_after(error):
                         raise

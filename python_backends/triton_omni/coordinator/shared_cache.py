@@ -96,6 +96,13 @@ class CacheHandle:
         self._borrowed |= kept != ticket
         return kept
 
+    def withdraw(self) -> None:
+        """A request that runs again does so without the cache, in which it would pin its spans twice."""
+        if self._shared:
+            with self._shared.changing() as cache:
+                cache.drop_pinned(self._context.id)
+        self._shared, self.hits = None, {}
+
     def withdraw_after(self, error: StageFailed) -> bool:
         """Return whether the cache may be to blame. If so, the request should run again, and without it."""
         lost, full = error.reason is Reason.KV_LOST, error.reason is Reason.STORE_FULL
@@ -103,8 +110,7 @@ class CacheHandle:
             return False
         with self._shared.changing() as cache:
             to_blame = self._borrowed if lost else cache.evict_idle()
-            cache.drop_pinned(self._context.id)
-        self._shared, self.hits = None, {}
+        self.withdraw()
         if to_blame:
             _log.warning("request %s runs again without the span cache: %s", self._context.request_id, error)
         return to_blame

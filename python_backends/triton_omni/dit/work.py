@@ -118,7 +118,8 @@ class DenoiseWork(_Work[DenoiseJob]):
 
         def save() -> Finished:
             if not finite.wait():
-                raise StageFailed("the picture is not finite; check the weights and the guidance settings")
+                causes = "noise_level, the weights" if sde else "the weights"
+                raise StageFailed(f"the picture is not finite; check {causes} and the guidance settings")
             with watch.timing_host("transfer"):
                 blobs = {
                     name: self.spans.blobs.put(job.output_keys[name], download.wait().numpy().tobytes())

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from triton_omni.api.errors import StageFailed
 from triton_omni.runtime.files import write_atomically
 
 _FILE = "adapters.json"
@@ -22,6 +23,8 @@ def read_index(folder: Path) -> Index:
         return msgspec.json.decode((folder / _FILE).read_bytes(), type=Index)
     except FileNotFoundError:
         return {}
+    except OSError as error:
+        raise StageFailed(f"adapters: cannot read their index: {error.strerror}") from None
 
 
 def write_index(folder: Path, index: Index) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_omni.api.errors import SetupError
 from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.mooncake.store import MooncakeStore
 from triton_omni.kv.racing import RacingStore
@@ -12,6 +13,8 @@ from triton_omni.kv.store import SharedMemoryStore, Store
 from triton_omni.runtime.metrics import Metrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.settings import Settings
+
+_UPLOAD_COPIES = 4  # in Triton's region, while it is checked, as it is kept, and in the store
 
 
 def open_store(settings: Settings, folder: Path, metrics: Metrics, budget: int | None = None) -> Store:
@@ -30,6 +33,17 @@ def store_budget(settings: Settings, folder: RunFolder) -> int:
     if settings.kv_store_bytes and "shm" not in settings.kv_store:
         return int(settings.kv_store_bytes)
     return folder.store_bytes(settings.kv_store_bytes)
+
+
+def require_room_for_uploads(settings: Settings, folder: RunFolder) -> None:
+    """Uploads take no lease, so without this they could fill the room that a request has been promised."""
+    needed = _UPLOAD_COPIES * (settings.max_adapter_bytes or 0)
+    left = folder.free_bytes() - (store_budget(settings, folder) if "shm" in settings.kv_store else 0)
+    if needed > left:
+        raise SetupError(
+            f"max_adapter_bytes needs {needed} bytes of /dev/shm, but the KV store leaves {left}; lower it "
+            "or --kv-store-bytes, or enlarge /dev/shm (docker run --shm-size)"
+        )
 
 
 class WithPrivateKeys(SharedMemoryStore):

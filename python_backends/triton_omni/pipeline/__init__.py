@@ -6,9 +6,10 @@ import queue
 import secrets
 import weakref
 from contextlib import ExitStack
-from functools import partial
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from triton_omni.api.adapters import checked_adapter_name
 from triton_omni.api.errors import SetupError, StageFailed
@@ -21,6 +22,7 @@ from triton_omni.coordinator.coordinator import Coordinator
 from triton_omni.coordinator.generation import Stages
 from triton_omni.jobs import intake
 from triton_omni.jobs.messages import CallInfo, Event, Failed, Progress, RequestJob, Sample
+from triton_omni.jobs.ticket import Blob
 from triton_omni.kv import outbox
 from triton_omni.kv.opening import open_store, store_budget
 from triton_omni.pipeline.engine_choice import choose_engine, fall_back
@@ -91,16 +93,21 @@ class Pipeline(Bagel):
         )
         job_id, results = secrets.token_hex(8), dict[int, Result]()
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        coordinator.submit(RequestJob(id=job_id, request_id=job_id, payload=payload), events.put)
+        trajectories: dict[Blob, NDArray[np.uint8]] = {}
+
+        def hear(event: Event) -> None:
+            if isinstance(event, Sample) and event.trajectory:  # at once, as `on_update` may outlast it
+                trajectories[event.trajectory] = outbox.take(self._folder, event.trajectory)
+            events.put(event)
+
+        coordinator.submit(RequestJob(id=job_id, request_id=job_id, payload=payload), hear)
         try:
             while len(results) < samples:
                 match event := events.get():
                     case Progress() if on_update:
                         on_update(to_update(event.info, event.text, event.preview or event.picture))
                     case Sample():
-                        results[event.info.get("sample", 0)] = event.to_result(
-                            partial(outbox.take, self._folder)
-                        )
+                        results[event.info.get("sample", 0)] = event.to_result(trajectories.pop)
                     case Failed():
                         raise event.failure.error
         finally:

@@ -124,7 +124,7 @@ class Settings(BaseModel):
     lora: Annotated[tuple[_Text, ...], LIST, BeforeValidator(_as_pairs)] = Field(
         (), description="NAME=PATH of an adapter that requests may pick. Repeats."
     )
-    max_adapter_bytes: Annotated[_Bytes | None, aliases({None: OFF})] = Field(
+    max_adapter_bytes: Annotated[_Bytes | None, aliases({None: f"{OFF} 0"})] = Field(
         None, description="Let callers upload adapters, of this size in all, such as 1GB. Default: off."
     )
     name: Annotated[_Text, AfterValidator(checked_name), COMPUTE] = Field(

@@ -25,7 +25,7 @@ class PlannedSettings(Settings):
     graph_tokens: NonNegativeInt | None = None  # only a plan knows whether there is memory for CUDA graphs
     memory_caps: _Caps = ()  # STAGE@DEVICE=BYTES for each process on a shared GPU
     uploads_folder: str | None = None  # the launcher's, which outlasts a restart
-    model_ids: Annotated[tuple[str, ...], LIST] = ()  # of the OpenAI routes, which no upload may be named
+    model_ids: Annotated[tuple[str, ...], LIST] = ()  # those that the OpenAI routes list, if they are on
     fallback: InstanceOf[Settings] | None = Field(None, exclude=True)  # if `auto`'s engine does not start
 
     @classmethod

@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+from contextlib import closing
 
 import psutil
 import pytest
@@ -14,12 +15,14 @@ from tests.support.adapters import BOTH_EXPERTS, Trained
 from tests.support.calls import Bytes
 from tests.support.server import wait_until
 from tests.support.workload import EDIT, ENDLESS_PICTURE, PICTURE
-from triton_omni import InvalidArgument, Overloaded, Pipeline, StageFailed
+from triton_omni import InvalidArgument, Overloaded, Pipeline, SetupError, StageFailed
 from triton_omni.api.adapters import CONFIG_FILE, WEIGHTS_FILE
 from triton_omni.bagel.files.hub import open_checkpoint
 from triton_omni.coordinator import adapters as registry
-from triton_omni.pipeline.memory.needs import adapter_bytes
+from triton_omni.kv.opening import require_room_for_uploads
+from triton_omni.pipeline.memory.memory_plan import as_asked
 from triton_omni.rpc.cluster.handshake import identity, mismatch
+from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.settings import parse_settings
 
 ROOM, ALPHA = 1_000_000, {"lora_alpha": 8}
@@ -98,12 +101,15 @@ def test_bytes_a_file_and_a_folder_are_the_same_adapter(pipeline, folders, alone
     renamed = shutil.copy(file, tmp_path / "step-100.safetensors")
     forms = [
         (str(file), None),
-        (renamed, ALPHA),
+        (renamed, {"lora_alpha": torch.tensor(8), "alpha_pattern": {r"layers\.\d+\..*_proj": 8}}),
         (bytearray(file.read_bytes()), LoraConfig(r=4, lora_alpha=8, target_modules=["a", "b"]).to_dict()),
         (save(load(file.read_bytes()), {"lora_alpha": "8"}), None),
     ]
     assert {pipeline.load_adapter("policy", *form) for form in forms} == {alone[0][0]}
     assert pipeline.load_adapter("policy", folders[0], {"lora_alpha": 4}) != alone[0][0]
+    with pytest.raises(InvalidArgument, match="rank 5, but its tensors have 4"):  # the folder gives the alpha
+        pipeline.load_adapter("policy", folders[0], {"r": 5})
+    assert pipeline.load_adapter("policy", folders[0], {"r": 4}) == alone[0][0]
     (tmp_path / CONFIG_FILE).write_text(json.dumps(ALPHA))
     with pytest.raises(InvalidArgument, match="may be another adapter's"):
         pipeline.load_adapter("policy", renamed)
@@ -126,12 +132,15 @@ def test_a_bad_file_changes_nothing(pipeline, small_checkpoint, folders, tensors
         (good, None, "does not say how strong it is"),
         (good, {"lora_alpha": 1e200}, "its alpha gives"),
         (good, {**ALPHA, "use_dora": True}, "^invalid_argument: config: use_dora is True"),
+        (good, {**ALPHA, "alpha_pattern": {"(.*)*x": 4}}, "no repeated group"),
+        (save(tensors, {"lora_alpha": "8", "rank_pattern": json.dumps({"(" * 999: 4})}), None, "3 groups"),
+        (folders[0] / CONFIG_FILE, None, "is neither a folder nor a .safetensors file"),
         (good, "adapter_config.json", "config must be a dict"),
         (changed(lambda a: a[:, 1:]), ALPHA, "is it for a model of another size"),
         (save({**tensors, "x\n" * 9999: torch.ones(1)}), ALPHA, r"the adapter: x\\nx"),
         (save({}), ALPHA, "is not a LoRA adapter"),
         (tensors, ALPHA, "the adapter is a dict"),
-        (tmp_path / "missing" / "file", None, "No such file"),
+        (tmp_path / "missing.safetensors", None, "No such file"),
         (Trained(small_checkpoint, targets=BOTH_EXPERTS).save(tmp_path), None, "changes the text expert"),
     ]
     pipeline.load_adapter("policy", folders[1])
@@ -177,11 +186,17 @@ def test_uploads_are_off_by_default(small_pipeline, folders):
 
 
 def test_the_room_for_uploads_is_planned_and_agreed_on(small_checkpoint):
-    off, on = (
-        parse_settings({"model": str(small_checkpoint), "max_adapter_bytes": x}) for x in ("off", "1MB")
-    )
+    off, on = (parse_settings({"model": str(small_checkpoint), "max_adapter_bytes": x}) for x in (0, "1MB"))
     checkpoint = open_checkpoint(on)
-    assert (adapter_bytes(checkpoint, off), adapter_bytes(checkpoint, on)) == (0, ROOM)
+    without, with_room = (as_asked(each, checkpoint).stages[-1].weights for each in (off, on))
+    assert with_room - without == ROOM
+    with pytest.raises(SetupError, match="it would fit with a lower --max-adapter-bytes"):
+        Pipeline(small_checkpoint, max_adapter_bytes="1000TB")
+    with (
+        closing(RunFolder()) as folder,
+        pytest.raises(SetupError, match=r"max_adapter_bytes needs .* /dev/shm"),
+    ):
+        require_room_for_uploads(parse_settings({"max_adapter_bytes": folder.free_bytes() // 5}), folder)
     assert "max_adapter_bytes" in mismatch(*(identity("dit", checkpoint, each) for each in (off, on)))
 
 
@@ -257,11 +272,15 @@ def test_an_adapter_that_the_store_has_lost_is_put_there_again(make_rig, folders
     rig = make_rig(max_adapter_bytes=ROOM)
     rig.upload(folders[0])
     gate = rig.gate(rig.dit._adapters, "_fetch")
-    request = rig.start(ADAPTED)
+    request = rig.start({**ADAPTED, "cache_salt": "so that its texts are cached"})
+    wait_until(lambda: rig.metrics.values["span_cache_bytes"])
     gate.wait()
     rig.store.release(rig.coordinator.adapters._versions[alone[0][0]].blob.key)
     gate.open()
     assert outcome(request.result()) == alone[0]
+    rig.coordinator.adapters.change("policy", None)
+    rig.coordinator._cache.close()  # which evicts all that is not pinned
+    assert rig.metrics.values["span_cache_bytes"] == 0
 
 
 def test_a_stage_keeps_what_the_room_allows(make_rig, folders, tensors, tmp_path):

@@ -138,6 +138,15 @@ def test_a_trajectory_travels_beside_its_answer_and_expires_if_nobody_takes_it(r
         request.result()
 
 
+def test_a_slow_callback_does_not_lose_a_trajectory(small_pipeline):
+    def wait_for_the_end(_):
+        wait_until(lambda: not small_pipeline._coordinator.busy)
+        keys = [key for _, key in small_pipeline._coordinator._outbox._keys]
+        assert not small_pipeline._coordinator._outbox._store._path(keys[-1]).exists()  # so it cannot expire
+
+    assert small_pipeline.generate(**ROLLOUT, on_update=wait_for_the_end).trajectory
+
+
 def test_a_cancelled_group_leaves_only_the_trajectories_that_it_has_sent(rig):
     request = rig.start({**ROLLOUT, "num_inference_steps": 100}, samples=4)
     wait_until(lambda: any(isinstance(event, Sample) for event in request.events))

@@ -110,6 +110,7 @@ def test_generate_passes_every_kind_of_flag_and_shows_progress(small_server, sma
     for seed, path in enumerate(sources):
         small.noise_image(seed).save(path)
     flags = "--seed 3 --think --max-tokens 5 --cfg-interval 0.2 0.9 --num-inference-steps 4 --return-latent"
+    flags += " --noise-level 0.7 --sde-window 1 1"
     images = [f"--image={path}" for path in sources]
     done = run_command(
         "generate", "é", *images, *flags.split(), "--url", small_server.grpc, "-o", tmp_path / "out.webp"
@@ -123,7 +124,11 @@ def test_generate_passes_every_kind_of_flag_and_shows_progress(small_server, sma
         cfg_interval=(0.2, 0.9),
         num_inference_steps=4,
         return_latent=True,
+        noise_level=0.7,
+        sde_window=(1, 1),
     )
+    with np.load(tmp_path / "out.webp.npz") as saved:
+        assert all(np.array_equal(saved[name], each) for name, each in expected.trajectory._asdict().items())
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == expected.text.splitlines()
     assert "3/3" in done.stderr

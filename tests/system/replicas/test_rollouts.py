@@ -14,7 +14,7 @@ from tests.support import routes
 from tests.support.adapters import Trained
 from tests.support.rollouts import EDIT_ROLLOUT, ROLLOUT, as_bytes
 from tests.support.server import START_S, suspended, wait_until
-from tests.support.workload import PICTURE
+from tests.support.workload import PICTURE, RED
 from triton_omni import Client, InvalidArgument, Pipeline
 from triton_omni.api.adapters import WEIGHTS_FILE
 from triton_omni.api.result import TRAJECTORY_OUTPUTS
@@ -80,7 +80,7 @@ def test_a_stream_brings_a_long_trajectory_in_pieces(server, small_pipeline):
     inputs = {
         **ROLLOUT,
         "height": 64,
-        "num_inference_steps": 257,
+        "num_inference_steps": 258,
         "cfg_text_scale": 1.0,
         "cfg_interval": None,
     }
@@ -89,7 +89,7 @@ def test_a_stream_brings_a_long_trajectory_in_pieces(server, small_pipeline):
         found = [threads.submit(client.generate, **inputs) for client in (server.client, Client(server.http))]
         events = [json.loads(each["info"])["event"] for each in routes.generate_stream(server, inputs)]
         expected = as_bytes(small_pipeline.generate(**inputs))
-    assert events[-3:] == ["trajectory", "trajectory", "done"]
+    assert events[-3:] == ["trajectory", "trajectory", "done"]  # the second has just one update
     assert [as_bytes(each.result()) for each in found] == [expected] * 2
 
 
@@ -109,8 +109,17 @@ def test_openais_routes_give_each_samples_trajectory_and_list_uploads(server, fo
     server.client.unload_adapter("policy")
     with pytest.raises(openai.NotFoundError):
         server.sdk.models.retrieve("policy")
-    with pytest.raises(InvalidArgument, match="an id of the model itself"):
-        server.client.load_adapter("bagel-image", folders[0])
+    for name in "bagel-image", "openai/bagel", "ByteDance-Seed/BAGEL-7B-MoT", "weights":
+        with pytest.raises(InvalidArgument, match="an id of the model itself"):
+            server.client.load_adapter(name, folders[0])
+
+
+def test_openais_streams_and_forms_take_a_window(server, small_pipeline):
+    inputs = {"seed": 2, "num_inference_steps": 200, "cfg_text_scale": 1, "noise_level": 0.7}
+    form = {**inputs, "sde_window": "[1, 198]"}  # so the latents are encoded in two pieces
+    (done,) = server.sdk.images.edit(image=RED, prompt="a", stream=True, extra_body=form)
+    expected = small_pipeline.generate("a", RED, **inputs, sde_window=(1, 198)).trajectory
+    assert base64.b64decode(done.trajectory["latents"]) == expected.latents.tobytes()
 
 
 def test_a_swap_reaches_every_replica_even_one_that_was_away(server, folders, alone):

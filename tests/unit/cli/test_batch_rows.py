@@ -96,6 +96,7 @@ def test_an_object_of_objects_passes_its_keys_through(read, indent):
         ("negative_prompt", "7", "7"),
         ("seed", "9007199254740993", 2**53 + 1),
         ("cfg_text_scale", "4,5", 4.5),
+        *(("sde_window", cell, [1, 2]) for cell in ("1 2", "[1,2]", "(1, 2)")),
         *(("cfg_interval", cell, [0.5, 1]) for cell in ("0.5 1", "[0.5,1]", "(0.5, 1.0)", "0,5; 1")),
         *(("stop", cell, ["a", "b"]) for cell in ('["a", "b"]', "['a', 'b']")),
         ("stop", "[end]", ["[end]"]),

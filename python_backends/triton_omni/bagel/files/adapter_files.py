@@ -43,7 +43,7 @@ class StoredAdapter:
         self._config_beside = config_beside(self.file, files)
         # Some trainers save the whole wrapped model.
         wrapped = any(".base_layer." in name for name in self.tensors)
-        self.base_tensors = self._find_the_base() if wrapped else set()
+        self.base_tensors = self._find_the_base(files) if wrapped else set()
         self.factors: dict[str, Factors] = {}  # by the weight's name in the checkpoint
         own = [tensor for name, tensor in self.tensors.items() if name not in self.base_tensors]
         for module in find_modules(own, weights):
@@ -84,11 +84,13 @@ class StoredAdapter:
                     digest.update(chunk)
         return digest.hexdigest()
 
-    def _find_the_base(self) -> set[str]:
+    def _find_the_base(self, files: Files) -> set[str]:
         """Find the base model's tensors in the file. They are ignored, so they must equal the served ones."""
         named = {name: stored_name(name.replace(".base_layer.", "."), self._weights) for name in self.tensors}
         served = {name: self._weights[weight] for name, weight in named.items() if weight}
-        if name := first_difference({name: self.tensors[name] for name in served}, served):
+        if name := first_difference(
+            {name: self.tensors[name] for name in served}, served, remember=files.are_lasting
+        ):
             raise SetupError(
                 f"{self.file} holds the model that it was trained on, whose {named[name]} is not that of "
                 f"{served[name].file}; {WAY_OUT}, or keep only its lora_A and lora_B tensors"

@@ -51,12 +51,14 @@ class _Memo(msgspec.Struct):
     hashes: dict[str, str]
 
 
-def hash_tensors(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
+def hash_tensors(tensors: Mapping[str, StoredTensor], *, remember: bool = True) -> dict[str, str]:
     by_file: dict[Path, dict[str, str]] = {}
     for file, stamp in {tensor.file: tensor.stamp for tensor in tensors.values()}.items():
         own = {tensor.key: tensor for tensor in tensors.values() if tensor.file == file}
         by_file[file] = (
-            _hash(own) if stamp.size < _REMEMBERED_FROM_BYTES else _recall_or_hash(file, stamp, own)
+            _recall_or_hash(file, stamp, own)
+            if remember and stamp.size >= _REMEMBERED_FROM_BYTES
+            else _hash(own)
         )
     return {name: by_file[tensor.file][tensor.key] for name, tensor in tensors.items()}
 
@@ -107,11 +109,13 @@ def _remember(file: Path, memo: _Memo) -> None:
         _log.warning("every start will hash %s again (%s); set XDG_CACHE_HOME", file, error)
 
 
-def first_difference(copies: Mapping[str, StoredTensor], originals: Mapping[str, StoredTensor]) -> str | None:
+def first_difference(
+    copies: Mapping[str, StoredTensor], originals: Mapping[str, StoredTensor], *, remember: bool = True
+) -> str | None:
     """Return a name under which the two differ by more than a cast."""
     if not all(each.is_here for each in (*copies.values(), *originals.values())):
         return None  # they are compared when the files are opened again, after the download
-    ours, theirs = hash_tensors(copies), hash_tensors(originals)
+    ours, theirs = hash_tensors(copies, remember=remember), hash_tensors(originals)
     unequal = (name for name in sorted(copies) if ours[name] != theirs[name])
     return next((name for name in unequal if not _differ_only_by_a_cast(copies[name], originals[name])), None)
 

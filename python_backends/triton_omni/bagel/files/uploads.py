@@ -5,6 +5,7 @@ the manifest, a stage need not interpret the trainer's keys and config again.
 """
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,10 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_omni.api.adapters import CONFIG_FILE, WEIGHTS_FILE, check_upload_size
-from triton_omni.api.errors import InvalidArgument, SetupError, StageFailed
+from triton_omni.api.errors import InvalidArgument, SetupError, StageFailed, quote
+from triton_omni.bagel.files.adapter_configs import config_beside, configs_in_header
 from triton_omni.bagel.files.adapter_files import Factors, StoredAdapter
 from triton_omni.bagel.files.checkpoint import Checkpoint
 from triton_omni.bagel.files.tensor_contents import is_finite
+from triton_omni.bagel.files.weight_files import Files
 from triton_omni.jobs.messages import CheckedUpload
 from triton_omni.settings import Settings
 
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 _LENGTH_BYTES = 8
 _LARGEST_SCALE = 1e30  # with `lora_scale`, it must still be a float32
+_MOST_CHOICES = 3
 _LONGEST_MESSAGE = 600  # a message quotes the file's keys, and must fit a gRPC trailer
 _TORCH_TYPES = {
     "F32": "float32",
@@ -37,6 +41,10 @@ _TORCH_TYPES = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
 }
+
+
+class _UploadFiles(Files):
+    are_lasting = False
 
 
 class _Matrix(msgspec.Struct, array_like=True):
@@ -77,7 +85,8 @@ def _write(
     (path := scratch / WEIGHTS_FILE).write_bytes(file)
     if config:
         (scratch / CONFIG_FILE).write_bytes(config)
-    adapter = checkpoint.switchable(path)
+    _check_patterns(path, files := _UploadFiles())
+    adapter = checkpoint.switchable(path, files)
     _check_numbers(adapter)
     size, digest = max(len(file), adapter.parameters * settings.value_bytes), adapter.digest
     check_upload_size(size, settings.max_adapter_bytes)
@@ -91,6 +100,19 @@ def _write(
     with path.open("ab") as kept:
         kept.write(kept.write(msgspec.msgpack.encode(manifest)).to_bytes(_LENGTH_BYTES, "little"))
     return CheckedUpload(os.fsencode(path), digest, size)
+
+
+def _check_patterns(path: Path, files: Files) -> None:
+    """Python cannot interrupt a match, so one that backtracks for minutes would freeze the process."""
+    files.header(path)
+    for config in filter(None, [*configs_in_header(path, files.metadata(path)), config_beside(path, files)]):
+        for key in "alpha_pattern", "rank_pattern":
+            patterns = config.values.get(key)
+            for pattern in map(str, patterns if isinstance(patterns, dict) else ()):
+                choices = len(re.findall(r"[*+?{(]", pattern))
+                if choices > _MOST_CHOICES or re.search(r"\)[*+{]", pattern):
+                    rule = f"may have {_MOST_CHOICES} groups and repetitions in all, and no repeated group"
+                    raise SetupError(f"{config.origin}: {key} has {quote(pattern)}, but an upload's {rule}")
 
 
 def _check_numbers(adapter: StoredAdapter) -> None:

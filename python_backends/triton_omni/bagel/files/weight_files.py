@@ -74,6 +74,8 @@ class StoredTensor:
 class Files:
     """The files on this machine. `HubFiles` extends this, so the same code chooses among the Hub's files."""
 
+    are_lasting = True  # so their hashes are worth remembering
+
     def glob(self, folder: Path, pattern: str) -> set[Path]:
         return set(folder.glob(pattern))
 

@@ -158,7 +158,7 @@ def read_cell(name: str, text: str) -> object:
         raise InvalidArgument(f"{name} is {quote(text)}: {error}") from None
     if "number" in types and not re.fullmatch(r"[1-9]\d*,\d{3}", text):
         return text.replace(",", ".")
-    if name == "cfg_interval":
+    if name in ("cfg_interval", "sde_window"):
         parts = re.split(r"[,;]?\s+|;" if re.search(r"[\s;]", text) else ",", text.strip("[()] "))
         return [part.replace(",", ".") for part in parts]
     if "array" in types and re.match(r"""\[\s*["'\]]""", text):

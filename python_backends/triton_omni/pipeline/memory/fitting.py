@@ -173,6 +173,7 @@ def _way_out(asked: MemoryPlan) -> str:
         (settings.offload is False, "--offload", "offload", True),
         (asked.budgets["kv_cache_tokens"] > pool, f"--kv-cache-tokens {pool}", "kv_cache_tokens", pool),
         (bool(settings.kv_store_bytes), "--kv-store-bytes auto", "kv_store_bytes", None),
+        (bool(settings.max_adapter_bytes), "a lower --max-adapter-bytes", "max_adapter_bytes", None),
         (settings.ar_engine != "pytorch", "--ar-engine pytorch", "ar_engine", "pytorch"),
         (settings.dtype != "bfloat16", "--dtype bfloat16", "dtype", "bfloat16"),
         (settings.quantize != "int8", "--quantize int8", "quantize", "int8"),

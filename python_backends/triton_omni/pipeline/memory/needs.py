@@ -81,8 +81,7 @@ def pinned_bytes(config: BagelConfig, settings: PlannedSettings) -> int:
 
 def adapter_bytes(checkpoint: Checkpoint, settings: PlannedSettings) -> int:
     """Return the bytes of the switchable adapters, which stay on the device even with offloading."""
-    given = settings.value_bytes * sum(adapter.parameters for adapter in checkpoint.adapters.values())
-    return given + (settings.max_adapter_bytes or 0)
+    return settings.value_bytes * sum(adapter.parameters for adapter in checkpoint.adapters.values())
 
 
 def ar_need(config: BagelConfig, settings: PlannedSettings, device: str) -> StageMemory:
@@ -107,7 +106,8 @@ def ar_need(config: BagelConfig, settings: PlannedSettings, device: str) -> Stag
 def dit_need(
     config: BagelConfig, settings: PlannedSettings, device: str, *, shared: bool = False, adapters: int = 0
 ) -> StageMemory:
-    """The weights of a `shared` text expert count for the AR stage. `adapters` is their bytes."""
+    """The weights of a `shared` text expert count for the AR stage. `adapters` is the bytes of `--lora`."""
+    adapters += settings.max_adapter_bytes or 0
     vae_item = 4 if device == "cpu" else settings.value_bytes
     own = (1 if shared else 2) * _expert(config, settings) + adapters
     own += weights.around_image_expert(config) * settings.value_bytes + weights.vae(config.vae) * vae_item

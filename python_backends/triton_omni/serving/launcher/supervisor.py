@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 from triton_omni.api.errors import Overloaded, SetupError, StageFailed, Timeout
 from triton_omni.bagel import demo
 from triton_omni.jobs.messages import Failure
+from triton_omni.kv.opening import require_room_for_uploads
 from triton_omni.pipeline.engine_choice import fall_back
 from triton_omni.rpc.control import Instruction
 from triton_omni.runtime.address_space import require_room_for_a_server, with_limit
 from triton_omni.runtime.metrics import BufferedMetrics
 from triton_omni.runtime.run_folder import RunFolder
 from triton_omni.serving.common.log import count_dropped_lines
+from triton_omni.serving.common.model_ids import listed_ids
 from triton_omni.serving.launcher.ports import (
     announce_ports,
     check_ports,
@@ -49,7 +51,8 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
     raise_descriptor_limit()
     with ExitStack() as lasting:
         if settings.max_adapter_bytes and settings.runs("coordinator"):
-            settings = _with_uploads_folder(settings, lasting.enter_context(closing(RunFolder())))
+            require_room_for_uploads(settings, folder := lasting.enter_context(closing(RunFolder())))
+            settings = _with_uploads_folder(settings, folder)
         supervisor = _Supervisor(settings, flags, stop)
         if settings.openai_port:
             supervisor.open_routes(lasting, settings.openai_port)
@@ -59,15 +62,11 @@ def serve(settings: Settings, flags: Sequence[str], stop: threading.Event) -> No
 
 def _with_uploads_folder(settings: Settings, folder: RunFolder) -> Settings:
     """Every start has a new run folder, so uploaded adapters need another to survive a restart."""
-    fallback, model_ids = PlannedSettings.of(settings).fallback, tuple[str, ...]()
-    if settings.openai_port:
-        from triton_omni.serving.openai.wire.models import own_ids  # slow to import
-
-        model_ids = own_ids(settings)
+    fallback = PlannedSettings.of(settings).fallback
     return PlannedSettings.of(
         settings,
         uploads_folder=str(folder.path),
-        model_ids=model_ids,
+        model_ids=listed_ids(settings) if settings.openai_port else (),
         fallback=_with_uploads_folder(fallback, folder) if fallback else None,
     )
 

@@ -10,6 +10,7 @@ from triton_omni.bagel.files.uploads import checked_upload
 from triton_omni.jobs.messages import CheckedUpload
 from triton_omni.rpc import wire
 from triton_omni.serving.common.loaded_models import require_loaded
+from triton_omni.serving.common.model_ids import means_the_model
 from triton_omni.serving.triton.backend import calls, tensors
 from triton_omni.serving.triton.backend.base import WatchedModel
 
@@ -37,7 +38,8 @@ class Adapters(WatchedModel):
         if " and ".join(sorted(arrays, reverse=True)) != _INPUTS[action]:
             raise InvalidArgument(f"action {action} takes {_INPUTS[action] or 'no other input'}")
         name = checked_adapter_name(arrays["name"][0].decode(errors="replace")) if arrays else ""
-        if name in self.settings.model_ids:
+        ids = self.settings.model_ids
+        if action == "load" and ids and means_the_model(name, ids, self.settings.model):
             raise InvalidArgument(f"the adapter's name is {quote(name)}, which is an id of the model itself")
         try:
             digests = self._change(name, arrays["file"].data if action == "load" else None, config)

@@ -3,11 +3,14 @@
 import asyncio
 import base64
 import json
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -17,6 +20,8 @@ from triton_omni.serving.openai.backend import Events
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.serving.openai.wire.fields import Call
 
+_PIECE_BYTES = 3 << 18  # a multiple of three, so that base64 pads only the last piece
+
 
 def extras(call: Call, result: Result, *, logprobs: bool = False) -> dict[str, Any]:
     """The outputs of Triton's models for which the route has no field."""
@@ -24,11 +29,36 @@ def extras(call: Call, result: Result, *, logprobs: bool = False) -> dict[str, A
     more: dict[str, Any] = {"latent": result.latent.tolist()} if call.request.return_latent else {}
     if trajectory := result.trajectory:
         more["trajectory"] = {
-            "latents": base64.b64encode(trajectory.latents.data).decode(),  # as OpenAI sends embeddings
+            "latents": trajectory.latents,  # `_Json` writes it in base64, as OpenAI sends embeddings
             "times": trajectory.times.tolist(),
             "log_probs": trajectory.log_probs.tolist(),
         }
     return {"info": info, **more}
+
+
+class _Json:
+    """A value as JSON. An array in it is encoded piece by piece, so that other requests go on meanwhile."""
+
+    def __init__(self, value: object, encode: Callable[[object, Callable[[Any], str]], bytes]) -> None:
+        self._arrays: list[memoryview] = []
+        self._mark = secrets.token_hex(16)
+        self._texts = encode(value, self._set_aside).split(self._mark.encode())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._texts)) + sum(4 * -(-len(array) // 3) for array in self._arrays)
+
+    async def send(self, send: Send, *, more_body: bool) -> None:
+        for text, array in zip(self._texts, self._arrays, strict=False):
+            await send({"type": "http.response.body", "body": text, "more_body": True})
+            for start in range(0, len(array), _PIECE_BYTES):
+                piece = base64.b64encode(array[start : start + _PIECE_BYTES])
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": self._texts[-1], "more_body": more_body})
+
+    def _set_aside(self, array: NDArray[np.float32]) -> str:
+        self._arrays.append(array.data.cast("B"))
+        return self._mark
 
 
 class _WhileConnected(Response):
@@ -67,8 +97,10 @@ class WholeReply(_WhileConnected):
         self._render = render
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = msgspec.json.encode(await self._render(self._events))
-        await Response(body, media_type="application/json")(scope, receive, send)
+        body = _Json(await self._render(self._events), lambda x, hook: msgspec.json.encode(x, enc_hook=hook))
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await body.send(send, more_body=False)
 
 
 class StreamedReply(_WhileConnected):
@@ -87,7 +119,7 @@ class StreamedReply(_WhileConnected):
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_event(chunk: dict[str, Any]) -> None:
-            await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+            await _Json(chunk, _event).send(send, more_body=True)
 
         chunks = self._render(self._events)
         first = await anext(chunks)  # until here, an error has a status of its own
@@ -104,9 +136,9 @@ class StreamedReply(_WhileConnected):
         await send({"type": "http.response.body", "body": self._ending})
 
 
-def _event(chunk: dict[str, Any]) -> bytes:
+def _event(chunk: Any, hook: Callable[[Any], str]) -> bytes:
     """In ASCII, as some clients would break the line at U+2028 in the model's text."""
     if not chunk:
         return b":\n\n"
     name = f"event: {chunk['type']}\n" if "type" in chunk else ""
-    return f"{name}data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()
+    return f"{name}data: {json.dumps(chunk, separators=(',', ':'), default=hook)}\n\n".encode()

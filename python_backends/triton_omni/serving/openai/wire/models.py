@@ -1,21 +1,22 @@
 """The ids that a client may give as `model`."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.api.request import Modality, RecipeName
 from triton_omni.jobs.adapter_index import read_index
+from triton_omni.serving.common.model_ids import (
+    BAGEL,
+    BENCHMARK,
+    MODALITIES,
+    listed_ids,
+    means_the_model,
+    spellings_of,
+)
 from triton_omni.serving.openai.wire.errors import ApiError
 from triton_omni.settings import Settings
 from triton_omni.settings.planned import PlannedSettings
-
-_BAGEL = "bagel"
-_MODALITIES: dict[str, Modality] = {"bagel-image": "image", "bagel-interleaved": "interleaved"}
-_HUB_ID = "ByteDance-Seed/BAGEL-7B-MoT"
-_LITELLM_PREFIX = "openai/"
-_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+(.*)$")
 
 
 @dataclass(frozen=True)
@@ -28,23 +29,18 @@ class Model:
     @property
     def parent(self) -> str | None:
         """An adapter's base model, which is how vLLM marks an adapter in the list."""
-        return _BAGEL if self.lora else None
+        return BAGEL if self.lora else None
 
 
 # lmms-eval can set no field but `model`. This one is not listed, as people who chat have no use for it.
-_BENCHMARK = Model("bagel-benchmark", recipe="benchmark")
-
-
-def own_ids(settings: Settings) -> tuple[str, ...]:
-    """The ids that mean the model without an adapter."""
-    return _BAGEL, *_MODALITIES, *settings.served_model_name, _BENCHMARK.id
+_BENCHMARK = Model(BENCHMARK, recipe="benchmark")
 
 
 def listed_models(settings: Settings) -> dict[str, Model]:
-    ids = (_BAGEL, *_MODALITIES, *settings.served_model_name)
+    ids = listed_ids(settings)
     if "" in ids:
         raise SetupError("served_model_name must not be empty")
-    models = {name: Model(name, _MODALITIES.get(name)) for name in ids}
+    models = {name: Model(name, MODALITIES.get(name)) for name in ids}
     for name in _adapter_names(settings):
         if name in ids:
             raise SetupError(f"lora is named {quote(name)}, which is an id of the model itself; rename it")
@@ -56,14 +52,14 @@ def find_model(name: object, settings: Settings) -> Model:
     """Match exactly, as a name that is merely alike may be a mistyped adapter's."""
     models = listed_models(settings)
     if isinstance(name, str):
-        spellings = (name, name.removeprefix(_LITELLM_PREFIX))
+        spellings = spellings_of(name)
         for spelling in spellings:
             if spelling in models:
                 return models[spelling]
         if _BENCHMARK.id in spellings:
             return _BENCHMARK
-        if any(each == _HUB_ID or _names_checkpoint(each, settings.model) for each in spellings):
-            return models[_BAGEL]
+        if means_the_model(name, (), settings.model):
+            return models[BAGEL]
     raise ApiError(
         404, "model_not_found", f"model is {quote(name)}: this server has {', '.join(models)}", "model"
     )
@@ -77,12 +73,3 @@ def _adapter_names(settings: Settings) -> list[str]:
         for name, loaded in {**at_start, **(read_index(Path(folder)) if folder else {})}.items()
         if loaded
     ]
-
-
-def _names_checkpoint(name: str, path: str | None) -> bool:
-    """vLLM-Omni's clients send what `--model` was, which the launcher has since made an absolute path."""
-    if path is None:
-        return False
-    if (snapshot := _HUB_SNAPSHOT.search(path)) and name == "{}/{}{}".format(*snapshot.groups()):
-        return True
-    return f"/{path}".endswith("/" + name.removeprefix("./").removesuffix("/"))
