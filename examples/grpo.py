@@ -54,7 +54,7 @@ class Policy:
     def __init__(self) -> None:
         self.tokenizer = Tokenizer.from_str((CHECKPOINT / "tokenizer.json").read_text("utf-8"))
         stored = load((CHECKPOINT / "ema.safetensors").read_bytes())
-        self.weights = {name: value.float() for name, value in stored.items()}
+        self.weights = {name: stored[name].float() for name in sorted(stored)}  # `load` varies their order
         self.adapter: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
             if "_moe_gen" in name and weight.ndim == 2:

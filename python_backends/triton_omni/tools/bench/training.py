@@ -11,7 +11,7 @@ import torch
 from triton_omni.client import Client
 from triton_omni.tools.bench.models import BAGEL_7B, adapter_parameters, random_adapter
 from triton_omni.tools.bench.report import Measurement
-from triton_omni.tools.bench.target import PROMPT, BenchTarget, best_seconds, draw, seconds
+from triton_omni.tools.bench.target import PROMPT, BenchTarget, draw, seconds
 
 GROUP, RANK = 16, 64
 
@@ -23,20 +23,24 @@ _RECIPE: dict[str, Any] = {
     "cfg_interval": (0, 1),
 }
 _NOISE: dict[str, Any] = {"noise_level": 1.3, "sde_window": (2, 2)}
-_LONGEST_MS = 2**31 - 1  # on a CPU, a group can outlast the default deadline
+_AT_ONCE = 2  # so that one picture is sent while the next is drawn, as in a whole group
+_LONGEST_MS = 2**31 - 1  # on a CPU, a call can outlast the default deadline
 _NAME = "bench"
 
 
 def rollouts(target: BenchTarget) -> Iterator[Measurement]:
+    """The two kinds take turns in small calls, as a CPU's speed drifts by more than they differ."""
     side = target.side
     with target.serve(target.settings.model_copy(update={"timeout_ms": _LONGEST_MS})) as client:
 
-        def group(n: int = GROUP, **noise: Any) -> None:
+        def call(**noise: Any) -> None:
             fresh: dict[str, Any] = {"seed": secrets.randbits(31), "cache_salt": secrets.token_hex(8)}
-            client.generate_many(PROMPT, n=n, width=side, height=side, **fresh, **_RECIPE, **noise)
+            client.generate_many(PROMPT, n=_AT_ONCE, width=side, height=side, **fresh, **_RECIPE, **noise)
 
-        group(1, **_NOISE)  # builds the kernels for these shapes
-        noisy, plain = best_seconds(target.repeats, partial(group, **_NOISE), group)
+        call(**_NOISE)  # builds the kernels for these shapes
+        calls = range(target.repeats * GROUP // _AT_ONCE)
+        pairs = [(seconds(partial(call, **_NOISE)), seconds(call)) for _ in calls]
+    noisy, plain = (sum(kind) / target.repeats for kind in zip(*pairs, strict=True))
     yield Measurement(f"{GROUP} rollouts of {side}², over {GROUP} plain pictures", noisy, plain, "s")
 
 
