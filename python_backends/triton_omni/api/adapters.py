@@ -76,8 +76,8 @@ def _read_files(path: Path, *, has_config: bool) -> tuple[bytes, dict[str, objec
         return data, {**json.loads(beside.read_bytes())}
     except OSError as error:
         raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
-    except (ValueError, TypeError, RecursionError):
-        raise InvalidArgument(f"{beside} must hold a JSON object") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidArgument(f"{beside} must hold a JSON object: {error}") from None
 
 
 def _plain(value: object) -> object:
