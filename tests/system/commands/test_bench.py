@@ -151,16 +151,19 @@ def test_interleaving_times_one_answer_and_its_rounds_as_requests(measure, witne
 
 
 def test_rollouts_times_groups_that_differ_only_in_their_noise_and_seeds(measure, witness, monkeypatch):
-    monkeypatch.setattr(training, "GROUP", 3)
+    monkeypatch.setattr(training, "GROUP", 4)
     (figure,) = measure("rollouts")
-    assert [info.get("trajectory_shape") for info in witness.infos[1:]] == [[3, 16, 64]] * 3 + [None] * 3
-    noisy, plain = witness.infos[1]["request"], witness.infos[-1]["request"]
+    assert [info.get("trajectory_shape") for info in witness.infos[2:]] == (
+        [[3, 16, 64]] * 2 + [None] * 2
+    ) * 2
+    noisy, plain = witness.infos[2]["request"], witness.infos[-1]["request"]
     differing = {name for name in noisy | plain if noisy.get(name) != plain.get(name)}
     assert differing - {"cache_salt"} == {"seed", "noise_level", "sde_window"}
     assert (plain["num_inference_steps"], plain["cfg_interval"]) == (15, [0, 1])
-    assert len(set(witness.sent("seed"))) == 7
-    assert max(witness.seconds[1:4]) <= figure.value <= witness.waited_s
-    assert max(witness.seconds[4:]) <= figure.baseline <= witness.waited_s
+    assert len(set(witness.sent("seed"))) == 10
+    calls = [max(witness.seconds[first : first + 2]) for first in range(2, 10, 2)]
+    assert sum(calls[::2]) <= figure.value
+    assert sum(calls[1::2]) <= figure.baseline <= witness.waited_s - figure.value
 
 
 def test_swap_draws_twice_with_each_new_adapter_within_the_room_that_it_sets(small_checkpoint, monkeypatch):
