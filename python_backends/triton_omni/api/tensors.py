@@ -23,6 +23,7 @@ def _spec(schema: dict[str, Any]) -> TensorSpec:
 _FIELDS = {name: _spec(schema) for name, schema in Request.model_json_schema()["properties"].items()}
 _FILES = {"images": TensorSpec("BYTES", -1), "mask": TensorSpec("BYTES")}
 INPUTS = {"text_input": _FIELDS["text_input"], **_FILES, **_FIELDS}
+PAIRS = tuple(name for name, spec in INPUTS.items() if spec.length == 2)
 
 
 def binary_tensor(name: str, value: bytes) -> tuple[str, int, bytes]:

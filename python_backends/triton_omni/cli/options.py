@@ -15,7 +15,7 @@ from triton_omni.settings.config_file import read_config_file
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
-_PAIRS = {"cfg_interval": "LOW HIGH", "sde_window": "FIRST COUNT"}
+_PAIR_METAVARS = {"cfg_interval": "LOW HIGH", "sde_window": "FIRST COUNT"}
 
 
 def flags(model: type[BaseModel], names: Collection[str]) -> Callable[[Callback], Callback]:
@@ -59,7 +59,7 @@ def _flag(name: str, field: FieldInfo, *, is_setting: bool) -> Callable[[Callbac
     if int in kinds and not is_setting:
         common["callback"] = _whole_input
     if not repeats and tuple in map(get_origin, kinds):
-        return click.option(f"--{flag}", nargs=2, metavar=_PAIRS[name], **common)
+        return click.option(f"--{flag}", nargs=2, metavar=_PAIR_METAVARS[name], **common)
     return click.option(f"--{flag}", multiple=repeats, metavar="|".join(choices) or "VALUE", **common)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from triton_omni.api.adapters import UPLOADS_ARE_OFF
 from triton_omni.api.errors import InvalidArgument, Overloaded, SetupError, StageFailed, quote
 from triton_omni.api.request import Request
-from triton_omni.jobs.adapter_index import Entry, Index, read_index, write_index
+from triton_omni.jobs.adapter_index import Entry, Index, loaded_names, read_index, write_index
 from triton_omni.jobs.messages import CheckedUpload, Upload
 from triton_omni.jobs.ticket import Blob
 from triton_omni.kv.store import Store
@@ -92,11 +92,11 @@ class AdapterRegistry:
         with self._lock:
             self._read_index()
             digest = self._require(request.lora, "lora")
-            version = self._versions.get(digest) or _Version()
-            if (entry := self._index.get(request.lora)) and version.file is None:
-                version.file, version.size = self._open(digest), entry.size
             if request.draws:
-                self._versions.setdefault(digest, version).holders.update(holders)
+                version = self._versions.setdefault(digest, _Version())
+                if (entry := self._index.get(request.lora)) and version.file is None:
+                    version.file, version.size = self._open(digest), entry.size
+                version.holders.update(holders)
             return digest
 
     def release(self, holder: str, digest: str) -> None:
@@ -142,8 +142,10 @@ class AdapterRegistry:
             self._retire()
 
     def _digests(self) -> dict[str, str]:
-        uploads = {name: entry.digest if entry else "" for name, entry in self._index.items()}
-        return {name: digest for name, digest in {**self._at_start, **uploads}.items() if digest}
+        return {
+            name: entry.digest if (entry := self._index.get(name)) else self._at_start[name]
+            for name in loaded_names(self._at_start, self._index)
+        }
 
     def _require(self, name: str, what: str) -> str:
         if digest := (digests := self._digests()).get(name):

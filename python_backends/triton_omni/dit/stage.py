@@ -99,10 +99,10 @@ class DitStage:
 
     def submit(self, job: ImageSpanJob | DenoiseJob, emit: Emit) -> None:
         watch = Stopwatch(self._device)
-        means = self._model, self._spans, self._adapters, watch, self._make_pass
-        load = (
-            ImageSpanWork(job, *means) if isinstance(job, ImageSpanJob) else DenoiseWork(job, *means)
-        ).load
+        if isinstance(job, ImageSpanJob):
+            load = ImageSpanWork(job, self._model, self._spans, self._adapters, watch, self._make_pass).load
+        else:
+            load = DenoiseWork(job, self._model, self._spans, self._adapters, watch, self._make_pass).load
         self._inbox.put(_Task(job, emit, load, watch, time.monotonic()))
 
     def abort(self, job_id: str) -> None:

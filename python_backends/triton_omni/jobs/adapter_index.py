@@ -1,5 +1,6 @@
 """The file that says which upload each adapter's name stands for. Replacing it is what makes a swap."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,11 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 Index = dict[str, Entry | None]  # by name; None is an adapter of `--lora` that has been unloaded
+
+
+def loaded_names(at_start: Iterable[str], index: Index) -> list[str]:
+    """The names that a request may pick, given those of `--lora`."""
+    return [name for name in dict.fromkeys([*at_start, *index]) if name not in index or index[name]]
 
 
 def read_index(folder: Path) -> Index:

@@ -155,7 +155,7 @@ class Checkpoint:
                     "or move them away if they are another model's"
                 )
 
-    def switchable(self, path: Path, files: Files = LOCAL_FILES) -> StoredAdapter:
+    def switchable(self, path: Path, files: Files) -> StoredAdapter:
         """Open an adapter that requests may pick."""
         adapter = StoredAdapter(path, self.tensors, files)
         for weight in adapter.factors:

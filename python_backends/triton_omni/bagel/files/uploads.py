@@ -6,7 +6,6 @@ the manifest, a stage need not interpret the trainer's keys and config again.
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,8 +65,8 @@ def checked_upload(
     """Check an upload as `--lora` would. Its file is in `folder` during the block, which may move it."""
     check_upload_size(len(file), settings.max_adapter_bytes)
     check_upload_size(len(config), settings.max_adapter_bytes)
-    scratch = Path(tempfile.mkdtemp(prefix="upload-", dir=folder))
-    try:
+    with tempfile.TemporaryDirectory(prefix="upload-", dir=folder) as name:
+        scratch = Path(name)
         try:
             upload = _write(file, config, checkpoint, settings, scratch)
         except SetupError as error:
@@ -75,8 +74,6 @@ def checked_upload(
         except OSError as error:
             raise StageFailed(f"adapters: cannot write to {folder.parent}: {error.strerror}") from None
         yield upload
-    finally:
-        shutil.rmtree(scratch)
 
 
 def _write(

@@ -11,6 +11,7 @@ from typing import Any
 
 from triton_omni.api.errors import InvalidArgument, quote
 from triton_omni.api.request import Request
+from triton_omni.api.tensors import PAIRS
 from triton_omni.cli.batch.fields import INPUTS, OTHER_PROMPTS, letters, split_fields, without_repeats
 from triton_omni.settings.spellings import milliseconds, whole_number
 
@@ -158,7 +159,7 @@ def read_cell(name: str, text: str) -> object:
         raise InvalidArgument(f"{name} is {quote(text)}: {error}") from None
     if "number" in types and not re.fullmatch(r"[1-9]\d*,\d{3}", text):
         return text.replace(",", ".")
-    if name in ("cfg_interval", "sde_window"):
+    if name in PAIRS:
         parts = re.split(r"[,;]?\s+|;" if re.search(r"[\s;]", text) else ",", text.strip("[()] "))
         return [part.replace(",", ".") for part in parts]
     if "array" in types and re.match(r"""\[\s*["'\]]""", text):

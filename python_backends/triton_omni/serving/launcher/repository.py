@@ -104,7 +104,9 @@ def _earlier_config(folder: Path, name: str, is_wanted: bool) -> str:
         path.read_text(errors="replace") if path.exists() else ""
         for path in (folder / _CONFIG, folder / _SCRIPT)
     )
-    if f'"{name}_coordinator"' in config if folder.name == name else "triton_omni" in script:
+    is_ensemble = folder.name == name
+    is_ours = (f'"{name}_coordinator"' in config) if is_ensemble else ("triton_omni" in script)
+    if is_ours:
         return config
     if is_wanted:
         raise SetupError(f"{folder} holds another model; choose another --name or --out")

@@ -16,7 +16,7 @@ from triton_omni.serving.triton.backend.base import WatchedModel
 
 _log = logging.getLogger(__name__)
 
-_INPUTS = {"list": "", "unload": "name", "load": "name and file"}  # by action; a load may have a config too
+_INPUTS = {"list": (), "unload": ("name",), "load": ("name", "file")}  # a load may have a config too
 
 
 class Adapters(WatchedModel):
@@ -35,8 +35,10 @@ class Adapters(WatchedModel):
         config = arrays.pop("config", [b""])[0] if action == "load" else b""
         if action not in _INPUTS:
             raise InvalidArgument(f"action is {quote(action)}: must be load, unload or list")
-        if " and ".join(sorted(arrays, reverse=True)) != _INPUTS[action]:
-            raise InvalidArgument(f"action {action} takes {_INPUTS[action] or 'no other input'}")
+        if arrays.keys() != set(_INPUTS[action]):
+            raise InvalidArgument(
+                f"action {action} takes {' and '.join(_INPUTS[action]) or 'no other input'}"
+            )
         name = checked_adapter_name(arrays["name"][0].decode(errors="replace")) if arrays else ""
         ids = self.settings.model_ids
         if action == "load" and ids and means_the_model(name, ids, self.settings.model):

@@ -13,6 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from triton_omni.api.errors import quote
+from triton_omni.api.tensors import PAIRS
 from triton_omni.serving.openai.wire.errors import ApiError, invalid
 from triton_omni.serving.openai.wire.fields import HARMLESS
 from triton_omni.settings import Settings
@@ -20,7 +21,7 @@ from triton_omni.settings import Settings
 _SPARE_BYTES = 1 << 16  # for keys, numbers and the form's boundaries
 _TEXT_COPIES = 16  # A request has a few text inputs, and JSON may escape one byte as six.
 _FORM_FIELDS = 256
-_JSON_IN_A_FORM = ("cfg_interval", "sde_window", "extra_params", "extra_body", "chat_template_kwargs", "lora")
+_JSON_IN_A_FORM = (*PAIRS, "extra_params", "extra_body", "chat_template_kwargs", "lora")
 _PICTURES = ("image", "images", "url", "mask")
 
 

@@ -6,6 +6,7 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -41,8 +42,12 @@ class _Json:
 
     def __init__(self, value: object, encode: Callable[[object, Callable[[Any], str]], bytes]) -> None:
         self._arrays: list[memoryview] = []
-        self._mark = secrets.token_hex(16)
-        self._texts = encode(value, self._set_aside).split(self._mark.encode())
+        text = encode(value, self._set_aside)
+        self._texts = text.split(self._mark.encode()) if self._arrays else [text]
+
+    @cached_property
+    def _mark(self) -> str:
+        return secrets.token_hex(16)
 
     def __len__(self) -> int:
         return sum(map(len, self._texts)) + sum(4 * -(-len(array) // 3) for array in self._arrays)

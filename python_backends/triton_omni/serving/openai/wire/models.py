@@ -5,7 +5,7 @@ from pathlib import Path
 
 from triton_omni.api.errors import SetupError, quote
 from triton_omni.api.request import Modality, RecipeName
-from triton_omni.jobs.adapter_index import read_index
+from triton_omni.jobs.adapter_index import loaded_names, read_index
 from triton_omni.serving.common.model_ids import (
     BAGEL,
     BENCHMARK,
@@ -67,9 +67,5 @@ def find_model(name: object, settings: Settings) -> Model:
 
 def _adapter_names(settings: Settings) -> list[str]:
     folder = settings.uploads_folder if isinstance(settings, PlannedSettings) else None
-    at_start = dict.fromkeys((item.partition("=")[0].strip() for item in settings.lora), True)
-    return [
-        name
-        for name, loaded in {**at_start, **(read_index(Path(folder)) if folder else {})}.items()
-        if loaded
-    ]
+    at_start = (item.partition("=")[0].strip() for item in settings.lora)
+    return loaded_names(at_start, read_index(Path(folder)) if folder else {})
